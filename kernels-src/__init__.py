@@ -1,0 +1,1 @@
+"""Triton device code. Importing any module here needs Triton."""

@@ -1,0 +1,93 @@
+"""Each activation's value and slope, in the float32 or float64 of its argument.
+
+Everything is built on exp2 and arithmetic, which every vendor and the interpreter have.
+A kernel that uses only one of the pair does not pay for the other.
+"""
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+# tanh GELU: (1 + tanh u) / 2 = σ(2u), and 2u = 2√(2/π)·(x + 0.044715x³).
+GELU_LINEAR = tl.constexpr(1.5957691216057308)
+GELU_CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
+
+# Exact GELU: for a ≥ 0, Φ(-a) = exp(-a²/2)·P(s) / (a + 4) with s = (a - 4) / (a + 4), and P is
+# smooth and of order 1. These are `mpmath.chebyfit(P, [-1, top], terms)`, highest power first,
+# where `top` is the s at which the exponential underflows: 0.56 and 0.82.
+NORMAL_TAIL_32 = tl.constexpr((
+    4.46981047e-04, 1.63039228e-03, -3.67177102e-03, -7.59386627e-03, 6.04341189e-02,
+    -1.86509915e-01, 3.87134888e-01, -6.07897202e-01, 7.55285161e-01,
+))  # fmt: skip
+NORMAL_TAIL_64 = tl.constexpr((
+    -4.1937922472125461e-08, -1.0838567247934593e-07, 2.2626538283480701e-07,
+    9.5962236609090455e-07, -6.0354798679350325e-07, -5.8760473411768163e-06,
+    7.0805344435307482e-07, 3.5126243883360151e-05, -1.9066193983174948e-06,
+    -2.3109035620608902e-04, 1.3334412175422078e-04, 1.6308178089011645e-03,
+    -3.4796923492225042e-03, -7.5401889195979175e-03, 6.0396574889318225e-02,
+    -1.8652185796104054e-01, 3.8713740074228392e-01, -6.0789664197188376e-01,
+    7.5528513041575107e-01,
+))  # fmt: skip
+NORMAL_PEAK = tl.constexpr(0.3989422804014327)  # 1 / √(2π)
+
+# exp(-TAIL) is exactly 0 even in float64. A factor that multiplies a vanishing tail is held
+# within ±TAIL: that changes no result, and inf·0 cannot arise.
+TAIL = tl.constexpr(1000.0)
+
+
+@triton.jit
+def bounded(x: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(x, -TAIL), TAIL)
+
+
+@triton.jit
+def polynomial(s: tl.tensor, COEFFICIENTS: tl.constexpr, TERMS: tl.constexpr) -> tl.tensor:
+    total = tl.full(s.shape, COEFFICIENTS[0], s.dtype)
+    for i in tl.static_range(1, TERMS):
+        total = tl.fma(total, s, tl.full(s.shape, COEFFICIENTS[i], s.dtype))
+    return total
+
+
+@triton.jit
+def sigmoid(z: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """σ(z) and σ'(z) = σ(z)·σ(-z). Working from exp(-|z|), nothing overflows or cancels."""
+    decay = tl.exp2(tl.abs(z) * -LOG2_E)
+    upper = 1.0 / (1.0 + decay)
+    lower = decay * upper
+    return tl.where(z < 0, lower, upper), lower * upper
+
+
+@triton.jit
+def self_gated(x: tl.tensor, z: tl.tensor, z_slope: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """x·σ(z) and its slope σ(z) + x·z'·σ'(z), for z' > 0. A NaN passes through σ."""
+    sigma, sigma_slope = sigmoid(z)
+    # Where x·z' is beyond TAIL, |z| is beyond TAIL / 3 and the term is under 1e-140.
+    return tl.maximum(x, -TAIL) * sigma, sigma + bounded(x * z_slope) * sigma_slope
+
+
+@triton.jit
+def silu(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return self_gated(x, x, 1.0)
+
+
+@triton.jit
+def gelu_tanh(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    square = x * x
+    z = x * (GELU_LINEAR + square * GELU_CUBIC)
+    return self_gated(x, z, GELU_LINEAR + square * (3 * GELU_CUBIC))
+
+
+@triton.jit
+def gelu(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """x·Φ(x) and Φ(x) + x·φ(x). Φ comes from its tail, where 1 + erf would cancel."""
+    decay = tl.exp2(x * x * (-0.5 * LOG2_E))
+    reciprocal = 1.0 / (tl.abs(x) + 4.0)
+    s = 1.0 - 8.0 * reciprocal
+    if x.dtype == tl.float64:
+        fit = polynomial(s, NORMAL_TAIL_64, 19)
+    else:
+        fit = polynomial(s, NORMAL_TAIL_32, 9)
+    tail = fit * reciprocal * decay
+    cdf = tl.where(x < 0, tail, 1.0 - tail)
+    return tl.maximum(x, -TAIL) * cdf, cdf + bounded(x) * NORMAL_PEAK * decay

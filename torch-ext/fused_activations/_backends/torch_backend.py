@@ -1,0 +1,36 @@
+"""Plain PyTorch operations, on any device. `forward` is differentiable by torch itself."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from .._activations import ACTIVATIONS, Spec
+from . import Gradients, Inputs, reduce_to
+
+NAME = "torch"
+
+
+def _scaled(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1.0 else x * factor
+
+
+def forward(spec: Spec, inputs: Inputs) -> Tensor:
+    out = ACTIVATIONS[spec.activation].value(_scaled(inputs[0], spec.gate_scale))
+    if len(inputs) == 2:
+        out = out * inputs[1]
+    return _scaled(out, spec.scale)
+
+
+def backward(spec: Spec, inputs: Inputs, grad: Tensor, needs: tuple[bool, ...]) -> Gradients:
+    ops = ACTIVATIONS[spec.activation]
+    x = _scaled(inputs[0], spec.gate_scale)
+    grad = _scaled(grad, spec.scale)
+    if len(inputs) == 1:
+        return (_scaled(ops.gradient(grad, x), spec.gate_scale),)
+    gate, up = inputs
+    gate_grad = up_grad = None
+    if needs[0]:
+        gate_grad = _scaled(ops.gradient(reduce_to(gate, grad * up), x), spec.gate_scale)
+    if needs[1]:
+        up_grad = reduce_to(up, grad * ops.value(x))
+    return gate_grad, up_grad

@@ -1,0 +1,78 @@
+"""The public autograd Functions, under Liger's and PhysicsNeMo's names."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+from torch.autograd.function import FunctionCtx
+
+from . import _autograd, _checks
+from ._activations import PLAIN, Spec
+from ._tracing import interception
+
+
+class _Elementwise(Function):
+    """Shares one backward, and an `apply` that skips autograd as `_autograd.evaluate` does."""
+
+    backward = staticmethod(_autograd.backward)
+
+    @classmethod
+    def apply(cls, *args: Any, **kwargs: Any) -> Any:
+        if kwargs:  # Only positional tensors reach the graph.
+            raise TypeError(f"{cls.__name__}.apply takes no keywords, got {', '.join(kwargs)}")
+        if torch.is_grad_enabled():
+            for x in args:
+                if isinstance(x, Tensor) and x.requires_grad:
+                    if interception((x,)):
+                        break
+                    return super(Function, cls).apply(*args)  # type: ignore[misc]
+        return cls.forward(FunctionCtx(), *args)
+
+
+class SiLUMul(_Elementwise):
+    """`apply(a, b, gate_multiplier=1.0, down_multiplier=1.0)`
+
+    silu(a · gate_multiplier) · b · down_multiplier
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, a: Tensor, b: Tensor, gate_multiplier: float = 1.0, down_multiplier: float = 1.0
+    ) -> Tensor:
+        spec = Spec(
+            "silu",
+            _checks.multiplier("gate_multiplier", gate_multiplier),
+            _checks.multiplier("down_multiplier", down_multiplier),
+        )
+        return _autograd.forward(ctx, spec, _checks.pair("a", a, "b", b))
+
+
+class GELUMul(_Elementwise):
+    """`apply(a, b)`: gelu(a) · b, with the tanh form of GELU."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
+        return _autograd.forward(ctx, PLAIN["gelu_tanh"], _checks.pair("a", a, "b", b))
+
+
+class Sigmoid(_Elementwise):
+    """`apply(x)`: 1 / (1 + exp(-x))."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return _autograd.forward(ctx, PLAIN["sigmoid"], (_checks.real("x", x),))
+
+
+class FusedSiLU(_Elementwise):
+    """`apply(x)`: x · sigmoid(x)."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return _autograd.forward(ctx, PLAIN["silu"], (_checks.floating("x", x),))
+
+
+LigerSiLUMulFunction = SiLUMul
+LigerGELUMulFunction = GELUMul

@@ -1,0 +1,1 @@
+../../../kernels-src/__init__.py

@@ -1,0 +1,75 @@
+"""Which versions and devices are supported. Every such decision is made here."""
+
+from __future__ import annotations
+
+import functools
+import re
+
+import torch
+
+OLDEST_TORCH = (2, 8)
+OLDEST_TRITON = (3, 4)
+NEWEST_KNOWN_TRITON = (3, 9)  # Later ones run the kernels too, through their ordinary launch.
+OLDEST_NVIDIA = (8, 0)  # Compute capability. Triton supports none older.
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d+", version)[:2])
+
+
+def _dotted(release: tuple[int, ...]) -> str:
+    return ".".join(map(str, release))
+
+
+if _release(torch.__version__) < OLDEST_TORCH:
+    raise ImportError(
+        f"fused-activations needs torch {_dotted(OLDEST_TORCH)} or later, found {torch.__version__}"
+    )
+
+
+@functools.cache
+def triton_obstacle(device: torch.device) -> str | None:
+    """Why the Triton kernels cannot run on `device`, or None if they can."""
+    if device.type not in ("cuda", "xpu", "cpu"):
+        return f"there are no Triton kernels for {device.type} tensors"
+    try:
+        import triton
+
+        if _release(triton.__version__) < OLDEST_TRITON:
+            return f"Triton {triton.__version__} is older than {_dotted(OLDEST_TRITON)}"
+        from ._kernels.tiling import fused_activation
+    except Exception as error:  # A broken installation can raise anything.
+        return f"Triton cannot be imported ({error})"
+
+    if not isinstance(fused_activation, triton.JITFunction):
+        return None  # The interpreter serves any of these devices.
+    if device.type == "cpu":
+        return "CPU tensors need TRITON_INTERPRET=1 to be set when the process starts"
+    if device.type == "xpu" and not torch.xpu.get_device_properties(device).has_fp64:
+        return f"{device} has no float64, which the kernels' arguments need"
+    if device.type == "cuda" and torch.version.hip is None:
+        capability = torch.cuda.get_device_capability(device)
+        if capability < OLDEST_NVIDIA:
+            return (
+                f"{device} has compute capability {_dotted(capability)}, "
+                f"and Triton needs {_dotted(OLDEST_NVIDIA)}"
+            )
+    try:
+        triton.runtime.driver.active.get_current_target()
+    except Exception as error:  # Most often there is no C compiler.
+        return f"Triton cannot start its driver ({error})"
+    return None
+
+
+def can_launch_directly(compiled: object) -> bool:
+    """Whether we know how this Triton calls a compiled kernel, and what it specialised it on.
+
+    NVIDIA only: the AMD backend also specialises on the size of each tensor's storage.
+    """
+    import triton
+
+    return (
+        _release(triton.__version__) <= NEWEST_KNOWN_TRITON
+        and isinstance(compiled, triton.compiler.CompiledKernel)
+        and compiled.metadata.target.backend == "cuda"
+    )
