@@ -1,0 +1,36 @@
+# Every target sets up .venv first. To use an existing environment instead: make test PYTHON=python3
+ifeq ($(origin PYTHON),undefined)
+PYTHON := .venv/bin/python
+SETUP := .venv/installed
+endif
+WORKERS ?= 2
+LOCAL_BUILD := LOCAL_KERNELS="org/fused-activations=$(CURDIR)/build"
+
+.PHONY: demo build test lint bench sanitize
+
+demo: build
+	$(LOCAL_BUILD) $(PYTHON) examples/train_gated_mlp.py
+
+build: $(SETUP)
+	$(PYTHON) scripts/build.py
+
+test: $(SETUP)
+	$(PYTHON) -m pytest -q -n $(WORKERS)
+
+lint: $(SETUP)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+
+bench: build
+	$(LOCAL_BUILD) $(PYTHON) -m benchmarks
+
+# Without torch's caching allocator, a stray access cannot land in a neighbouring tensor unseen.
+sanitize: $(SETUP)
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
+		$(PYTHON) -m pytest -q tests/test_layouts.py -k triton
+
+.venv/installed: requirements-dev.txt
+	python3 -m venv .venv
+	.venv/bin/python -m pip install --quiet -r requirements-dev.txt
+	touch $@
