@@ -2,8 +2,8 @@
 
 The elements of a launch are numbered from 0 to `count`, and each program takes BLOCK consecutive
 numbers. `sizes` holds the extents, innermost first, with 1 in place of the outermost, which is
-not needed. `strides` holds a tuple for each tensor, inputs first. No tuple may hold None: Triton 3.6
-cannot pass such a tuple on to a function.
+not needed. `strides` holds a tuple for each tensor, inputs first. No tuple may hold None: Triton
+3.4 and 3.6 cannot pass such a tuple on to a function.
 
 Triton specialises on integers that are 1 or multiples of 16. So dense tensors need no index
 arithmetic, and rows whose width is a multiple of 16 need one division per vector.
@@ -41,7 +41,7 @@ def apply_rule(
     COMPUTE: tl.constexpr,
 ) -> None:
     """Load and widen the inputs, apply the rule, then round and store each wanted output."""
-    tiles = ()
+    tiles = ()  # type: tl.tuple
     for i in tl.static_range(len(inputs)):
         tile = tl.load(inputs[i] + offsets(index, sizes, strides[i]), mask=mask)
         tiles += (tile.to(COMPUTE),)
@@ -87,6 +87,20 @@ def fused_activation(
 
     # Only the last tile is masked: a mask of unknown length would split up every vector access.
     if count - start >= BLOCK:
-        apply_rule(inputs, outputs, sizes, strides, index, None, scales, RULE, WANTED, FORMULA, COMPUTE)
+        apply_rule(
+            inputs, outputs, sizes, strides, index, None, scales, RULE, WANTED, FORMULA, COMPUTE
+        )
     else:
-        apply_rule(inputs, outputs, sizes, strides, index, index < count, scales, RULE, WANTED, FORMULA, COMPUTE)
+        apply_rule(
+            inputs,
+            outputs,
+            sizes,
+            strides,
+            index,
+            index < count,
+            scales,
+            RULE,
+            WANTED,
+            FORMULA,
+            COMPUTE,
+        )

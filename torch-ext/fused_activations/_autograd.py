@@ -54,7 +54,7 @@ def backward(ctx: Any, grad: Tensor) -> Gradients:
 
 
 class FusedActivation(Function):
-    """The graph node of every plain function. Its arguments are the inputs, then (spec, backend)."""
+    """The graph node of every plain function. It takes the inputs, then (spec, backend)."""
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
@@ -65,7 +65,7 @@ class FusedActivation(Function):
 
 
 # Function.apply's Python part only serves torch.func, which never gets this far.
-_record: Callable[..., Tensor] = super(Function, FusedActivation).apply  # type: ignore[misc]
+_record: Callable[..., Tensor] = super(Function, FusedActivation).apply
 
 
 class FusedGradient(Function):

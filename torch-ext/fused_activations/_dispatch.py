@@ -62,13 +62,17 @@ def backend(x: Tensor) -> str:
     return select(x.device, interception((x,))).NAME
 
 
-@contextlib.contextmanager
-def use_backend(name: str) -> Iterator[None]:
+def use_backend(name: str) -> contextlib.AbstractContextManager[None]:
     """Force "triton" or "torch" in this thread or task. A backward pass follows its forward.
 
     A call for which Triton is forced but cannot run raises RuntimeError with the reason.
     """
-    token = _forced.set(_checks.choice("name", name, _NAMES))
+    return _forcing(_checks.choice("name", name, _NAMES))
+
+
+@contextlib.contextmanager
+def _forcing(name: str) -> Iterator[None]:
+    token = _forced.set(name)
     try:
         yield
     finally:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import torch
@@ -21,8 +22,10 @@ class _Elementwise(Function):
 
     @classmethod
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
-        if kwargs:  # Only positional tensors reach the graph.
-            raise TypeError(f"{cls.__name__}.apply takes no keywords, got {', '.join(kwargs)}")
+        if kwargs:  # Autograd sees only positional arguments.
+            bound = inspect.signature(cls.forward).bind(None, *args, **kwargs)
+            bound.apply_defaults()
+            args = bound.args[1:]
         if torch.is_grad_enabled():
             for x in args:
                 if isinstance(x, Tensor) and x.requires_grad:

@@ -1,0 +1,59 @@
+"""Timers. Contenders take turns, and each one's result is its median in microseconds."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Mapping
+from typing import Callable
+
+import torch
+
+Call = Callable[[], object]
+Sampler = Callable[[], float]
+
+
+def interleaved(samplers: Mapping[str, Sampler], rounds: int) -> dict[str, float]:
+    """A first round warms up and compiles. The order rotates, so nobody always follows the same."""
+    names = list(samplers)
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(1 + rounds):
+        first = turn % len(names)
+        for name in names[first:] + names[:first]:
+            samples[name].append(samplers[name]())
+    return {name: statistics.median(times[1:]) for name, times in samples.items()}
+
+
+def gpu_time(prepare: Callable[[], Call], calls: int = 4) -> Sampler:
+    """Time on the GPU alone, of calls that `prepare` makes ready, each to be run once."""
+
+    def sample() -> float:
+        # The GPU spins while the host queues the calls, so that launch costs stay out of the time.
+        for cycles in 6e6, 2e7, 1e8, 1e9:
+            ready = [prepare() for _ in range(1 + calls)]
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            torch.cuda._sleep(int(cycles))
+            ready[0]()
+            start.record()
+            for call in ready[1:]:
+                call()
+            end.record()
+            queued_in_time = not start.query()
+            end.synchronize()
+            if queued_in_time:
+                return 1e3 * start.elapsed_time(end) / calls
+        raise RuntimeError("the host never got ahead of the GPU: does the call synchronise?")
+
+    return sample
+
+
+def wall_time(call: Call, calls: int = 200) -> Sampler:
+    def sample() -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        torch.cuda.synchronize()
+        return 1e6 * (time.perf_counter() - start) / calls
+
+    return sample

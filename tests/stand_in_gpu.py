@@ -1,0 +1,48 @@
+"""A Triton driver with no GPU behind it: kernels are really compiled, and launches are recorded."""
+
+from types import SimpleNamespace
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "sm_100": GPUTarget("cuda", 100, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+
+
+class StandInGPU:
+    def __init__(self, target="sm_90"):
+        self.target = TARGETS[target]
+        self.device = self.stream = 0
+        self.binaries = []
+        self.launches = []
+        self.utils = SimpleNamespace(
+            get_device_properties=lambda device: {"max_shared_mem": 2**16},
+            load_binary=self._load_binary,
+            unload_module=lambda module: None,
+        )
+        triton.runtime.driver.set_active(self)
+
+    def _load_binary(self, name, binary, shared_memory, device):
+        self.binaries.append(binary)
+        return "module", len(self.binaries), 32, 0, 1024
+
+    def launcher_cls(self, source, metadata):
+        def record(x, y, z, stream, function, packed, hook_metadata, enter, leave, *arguments):
+            call = SimpleNamespace(grid=(x, y, z), stream=stream, function=function, packed=packed)
+            call.arguments = arguments
+            self.launches.append(call)
+
+        return record
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return self.device
+
+    def get_current_stream(self, device):
+        return self.stream

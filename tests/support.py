@@ -1,0 +1,88 @@
+"""The package, loaded as users load it, and what the tests share."""
+
+import functools
+import importlib
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from kernels import get_kernel
+
+fa = get_kernel("org/fused-activations", version=1, trust_remote_code=True)
+
+ROOT = Path(__file__).parent.parent
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
+triton_only = pytest.mark.parametrize("backend", ["triton"], indirect=True)
+torch_only = pytest.mark.parametrize("backend", ["torch"], indirect=True)
+
+
+def private(name):
+    return importlib.import_module(f"{fa.__name__}.{name}")
+
+
+ACTIVATIONS = list(private("_activations").ACTIVATIONS)
+
+
+def by_name(activation):
+    """Any row of the table as a function of (x) or (gate, up), whether or not it is public."""
+    spec = private("_activations").PLAIN[activation]
+    return lambda *inputs: private("_autograd").evaluate(spec, inputs)
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape, dtype=dtype, device=DEVICE)
+
+
+def tensor(values, dtype=torch.float32):
+    return torch.tensor(values, dtype=dtype, device=DEVICE)
+
+
+def value_and_grads(function, inputs, grad=None):
+    """[the output, each input's gradient], with every input's strides and offset kept."""
+    inputs = [x.detach().requires_grad_() for x in inputs]
+    out = function(*inputs)
+    grad = torch.ones_like(out) if grad is None else grad
+    return [out.detach(), *torch.autograd.grad(out, inputs, grad)]
+
+
+def assert_identical(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def run_python(code, **environment):
+    """Run `code` in a new process and return its output. A variable set to None is removed."""
+    paths = [str(ROOT / "tests"), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
+    merged = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **environment}
+    result = subprocess.run(
+        [sys.executable, "-c", code],
+        env={name: value for name, value in merged.items() if value is not None},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def in_fresh_process(before="", **environment):
+    """Run a test in its own process, after the code `before`. Its parameters must be literals."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def wrapper(**parameters):
+            module = test.__module__
+            call = f"{module}.{test.__name__}.__wrapped__(**{parameters!r})"
+            run_python(f"{before}\nimport {module}\n{call}", **environment)
+
+        return wrapper
+
+    return decorate

@@ -1,0 +1,91 @@
+"""The public names, and bad input."""
+
+import inspect
+import math
+
+import pytest
+import torch
+
+from support import DEVICE, assert_identical, fa, randn, tensor
+
+FUNCTIONS = {
+    "backend": "x",
+    "gelu_mul": "gate up approximate",
+    "sigmoid": "x",
+    "silu": "x",
+    "silu_mul": "gate up",
+    "use_backend": "name",
+}
+CLASSES = {
+    "FusedSiLU": "ctx x",
+    "GELUMul": "ctx a b",
+    "LigerGELUMulFunction": "ctx a b",
+    "LigerSiLUMulFunction": "ctx a b gate_multiplier down_multiplier",
+    "SiLUMul": "ctx a b gate_multiplier down_multiplier",
+    "Sigmoid": "ctx x",
+}
+
+
+def test_the_public_names_and_their_arguments():
+    public = {name for name in vars(fa) if not name.startswith("_")}
+    assert public == set(fa.__all__) == {*FUNCTIONS, *CLASSES}
+    for name, arguments in FUNCTIONS.items():
+        assert list(inspect.signature(getattr(fa, name)).parameters) == arguments.split()
+    for name, arguments in CLASSES.items():
+        assert issubclass(getattr(fa, name), torch.autograd.Function)
+        assert list(inspect.signature(getattr(fa, name).forward).parameters) == arguments.split()
+    assert fa.LigerSiLUMulFunction is fa.SiLUMul
+    assert fa.LigerGELUMulFunction is fa.GELUMul
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64], ids=str)
+def test_sigmoid_takes_integers_and_bools(backend, dtype):
+    x = tensor([0, 1], dtype)
+    for function in fa.sigmoid, fa.Sigmoid.apply:
+        torch.testing.assert_close(function(x), torch.sigmoid(x))
+
+
+def test_multipliers_may_be_integers_or_keywords(backend):
+    a, b = randn(2, 5)
+    expected = fa.SiLUMul.apply(a, b, 1.0, 3.0)
+    assert_identical(fa.SiLUMul.apply(a, b, 1, 3), expected)
+    out = fa.SiLUMul.apply(a.requires_grad_(), down_multiplier=3.0, b=b.requires_grad_())
+    assert_identical(out, expected)
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), b)[0], 3 * fa.silu(a))
+
+
+X = torch.ones(2, 3, device=DEVICE)
+BAD_TYPES = [
+    (lambda: fa.silu([1.0]), "x must be a torch.Tensor, got list"),
+    (lambda: fa.backend("cuda"), "x must be a torch.Tensor, got str"),
+    (lambda: fa.silu_mul(X, 2.0), "up must be a torch.Tensor, got float"),
+    (lambda: fa.GELUMul.apply(X, None), "b must be a torch.Tensor, got NoneType"),
+    (lambda: fa.silu(X.long()), "x must be float16, bfloat16, float32 or float64, got torch.int64"),
+    (lambda: fa.FusedSiLU.apply(X.bool()), "x must be float16.* got torch.bool"),
+    (lambda: fa.sigmoid(X.cfloat()), "x must be float16.* got torch.complex64"),
+    (lambda: fa.gelu_mul(X.int(), X), "gate must be float16.* got torch.int32"),
+    (lambda: fa.SiLUMul.apply(X, X.to(torch.float8_e5m2)), "b must be .* got torch.float8_e5m2"),
+    (lambda: fa.silu(X.to_sparse()), "x must be a strided tensor, got a torch.sparse_coo"),
+    (lambda: fa.silu(torch.nested.as_nested_tensor(X, layout=torch.jagged)), "x .* got a nested"),
+    (lambda: fa.SiLUMul.apply(X, X, X.sum()), "gate_multiplier must be a real number, got Tensor"),
+    (lambda: fa.SiLUMul.apply(X, X, 1, "2"), "down_multiplier must be a real number, got str"),
+    (lambda: fa.gelu_mul(X, X, True), "approximate must be one of 'tanh', 'none', got True"),
+    (lambda: fa.SiLUMul.apply(X, X, scale=2), "scale"),
+]
+BAD_VALUES = [
+    (lambda: fa.silu_mul(X, X.T), r"gate and up .* broadcast, got \(2, 3\) and \(3, 2\)"),
+    (lambda: fa.SiLUMul.apply(X[:0], X), r"a and b .* broadcast, got \(0, 3\) and \(2, 3\)"),
+    (lambda: fa.gelu_mul(X, X.to("meta")), f"gate and up .* same device, got {DEVICE}.* and meta"),
+    (lambda: fa.gelu_mul(X, X, "erf"), "approximate must be one of 'tanh', 'none', got 'erf'"),
+    (lambda: fa.SiLUMul.apply(X, X, math.nan), "gate_multiplier must be finite, got nan"),
+    (lambda: fa.use_backend("cuda"), "name must be one of 'triton', 'torch', got 'cuda'"),
+]
+
+
+@pytest.mark.parametrize(
+    "error, call, message",
+    [(TypeError, *case) for case in BAD_TYPES] + [(ValueError, *case) for case in BAD_VALUES],
+)
+def test_bad_input(backend, error, call, message):
+    with pytest.raises(error, match=message):
+        call()

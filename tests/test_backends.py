@@ -1,0 +1,157 @@
+"""Choosing a backend, and falling back."""
+
+import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
+
+from support import (
+    DEVICE,
+    ON_GPU,
+    assert_identical,
+    fa,
+    in_fresh_process,
+    needs_triton,
+    private,
+    randn,
+    run_python,
+    value_and_grads,
+)
+
+GPU = torch.device("cuda", 0)
+
+
+def test_the_default_is_triton_on_a_gpu_and_torch_on_the_cpu():
+    assert fa.backend(torch.ones(1)) == "torch"
+    assert fa.backend(randn(1)) == ("triton" if ON_GPU else "torch")
+
+
+@needs_triton
+def test_use_backend_nests_unwinds_and_stays_in_its_thread():
+    x = randn(1)
+    default = fa.backend(x)
+    other = "torch" if default == "triton" else "triton"
+    with fa.use_backend(other):
+        with pytest.raises(KeyError), fa.use_backend(default):
+            assert fa.backend(x) == default
+            raise KeyError
+        assert fa.backend(x) == other
+        with ThreadPoolExecutor() as pool:
+            assert pool.submit(fa.backend, x).result() == default
+    assert fa.backend(x) == default
+
+
+@needs_triton
+@pytest.mark.parametrize("first, then", [("triton", "torch"), ("torch", "triton")])
+def test_backward_follows_its_forward(first, then):
+    x = randn(4).requires_grad_()
+    module = private(f"_backends.{first}_backend")
+    with fa.use_backend(first):
+        outs = fa.silu(x), fa.FusedSiLU.apply(x)
+    with fa.use_backend(then), mock.patch.object(module, "backward", wraps=module.backward) as spy:
+        sum(outs).sum().backward()
+    assert spy.call_count == 2
+
+
+@needs_triton
+@in_fresh_process(FUSED_ACTIVATIONS_BACKEND="triton", TRITON_INTERPRET="1")
+def test_the_environment_sets_the_default():
+    assert fa.backend(torch.ones(1)) == "triton"
+    with fa.use_backend("torch"):
+        assert fa.backend(torch.ones(1)) == "torch"
+
+
+def import_error(before="", **environment):
+    code = f"{before}\ntry:\n import support\nexcept Exception as error:\n print(repr(error))"
+    return run_python(code, **environment)
+
+
+def test_an_unknown_backend_in_the_environment():
+    message = "FUSED_ACTIVATIONS_BACKEND must be one of 'triton', 'torch', got 'fast'"
+    assert message in import_error(FUSED_ACTIVATIONS_BACKEND="fast")
+
+
+def test_too_old_a_torch():
+    message = "needs torch 2.8 or later, found 2.7.1"
+    assert message in import_error("import torch; torch.__version__ = '2.7.1'")
+
+
+def assert_computes_on_torch(device):
+    inputs = torch.randn(2, 5, device=device)
+    assert fa.backend(inputs) == "torch"
+    expected = value_and_grads(lambda a, b: F.silu(a) * b, inputs)
+    assert_identical(value_and_grads(fa.silu_mul, inputs), expected)
+
+
+def assert_refused(x, reason):
+    with fa.use_backend("triton"), pytest.raises(RuntimeError, match=f"forced.*{reason}"):
+        fa.silu(x)
+
+
+def assert_gpu_user_is_warned_once(reason):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        chosen = {private("_dispatch").select(GPU, None).NAME for _ in range(3)}
+    assert chosen == {"torch"}
+    assert len(caught) == 1
+    assert reason in str(caught[0].message)
+
+
+@needs_triton
+@in_fresh_process(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET=None)
+def test_without_a_gpu():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert_computes_on_torch("cpu")
+    assert f"{fa.__name__}._kernels" not in sys.modules
+    assert_refused(torch.ones(1), "TRITON_INTERPRET=1")
+
+
+@in_fresh_process("import sys; sys.modules['triton'] = None")
+def test_without_triton():
+    assert_gpu_user_is_warned_once("Triton cannot be imported")
+    assert_computes_on_torch(DEVICE)
+    assert_refused(randn(1), "Triton cannot be imported")
+
+
+@needs_triton
+@in_fresh_process("import triton; triton.__version__ = '3.3.1'")
+def test_too_old_a_triton():
+    assert_gpu_user_is_warned_once("Triton 3.3.1 is older than 3.4")
+    assert_computes_on_torch(DEVICE)
+    assert_refused(randn(1), "Triton 3.3.1 is older than 3.4")
+
+
+@needs_triton
+@in_fresh_process(TRITON_INTERPRET=None)
+def test_a_gpu_that_triton_cannot_serve():
+    with mock.patch("torch.cuda.get_device_capability", return_value=(7, 5)):
+        assert_gpu_user_is_warned_once("compute capability 7.5")
+    private("_support").triton_obstacle.cache_clear()
+    with (
+        mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
+        mock.patch("triton.runtime.driver") as driver,
+    ):
+        driver.active.get_current_target.side_effect = RuntimeError("Failed to find C compiler")
+        assert_gpu_user_is_warned_once("Failed to find C compiler")
+
+
+@pytest.mark.filterwarnings("ignore:fused-activations is using plain PyTorch")
+def test_tensors_that_a_kernel_cannot_read():
+    class Tagged(torch.Tensor):
+        pass
+
+    x = randn(2, 3)
+    tagged, meta = x.as_subclass(Tagged), x.to("meta")
+    assert type(fa.silu(tagged)) is Tagged
+    assert torch.equal(fa.silu(tagged), F.silu(x))
+    assert_refused(tagged, "Tagged is a tensor subclass")
+    assert [y.shape for y in value_and_grads(fa.silu_mul, [meta, meta])] == [x.shape] * 3
+    assert_refused(meta, "no Triton kernels for meta")
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert fa.silu(x).shape == x.shape

@@ -1,0 +1,113 @@
+"""The local build, and loading what it writes."""
+
+import base64
+import hashlib
+import json
+import os
+import shutil
+
+import pytest
+import torch
+from kernels import get_local_kernel
+
+from scripts.build import BuildError, build
+from support import ROOT, fa, run_python
+
+PACKAGE = "torch-ext/fused_activations"
+
+
+@pytest.fixture
+def project(tmp_path):
+    root = tmp_path / "project"
+    for name in "kernels-src", "torch-ext":
+        shutil.copytree(ROOT / name, root / name, symlinks=True)
+    shutil.copy(ROOT / "build.toml", root)
+    return root
+
+
+def contents(directory):
+    files = (path for path in directory.rglob("*") if path.is_file())
+    return {path.relative_to(directory).as_posix(): path.read_bytes() for path in files}
+
+
+def test_every_kernel_source_has_its_relative_link():
+    links = {path.name: os.readlink(path) for path in (ROOT / PACKAGE / "_kernels").glob("*.py")}
+    sources = [path.name for path in (ROOT / "kernels-src").glob("*.py")]
+    assert links == {name: f"../../../kernels-src/{name}" for name in sources}
+
+
+def test_each_variant_has_metadata_and_a_digest_of_every_other_file(tmp_path):
+    variants = build(tmp_path)
+    assert sorted(os.listdir(tmp_path)) == ["torch-cpu", "torch-cuda", "torch-rocm", "torch-xpu"]
+    ids = set()
+    for variant in variants:
+        files = contents(variant)
+        metadata = json.loads(files.pop("metadata.json"))
+        assert metadata["digest"]["files"] == {
+            name: base64.b64encode(hashlib.sha256(data).digest()).decode()
+            for name, data in files.items()
+        }
+        assert f"torch-{metadata['backend']['type']}" == variant.name
+        assert files["_kernels/tiling.py"] == (ROOT / "kernels-src/tiling.py").read_bytes()
+        assert not any(path.is_symlink() for path in variant.rglob("*"))
+        ids.add(metadata["id"])
+    assert len(ids) == len(variants)
+
+
+def test_kernels_loads_it_without_a_warning():
+    output = run_python(
+        "import logging, sys, warnings, kernels, torch\n"
+        "logging.basicConfig(stream=sys.stdout, level=logging.WARNING, force=True)\n"
+        "warnings.simplefilter('error')\n"
+        "print(kernels.get_kernel('org/fused-activations', version=1).silu(torch.zeros(1)))"
+    )
+    assert output == "tensor([0.])\n"
+
+
+def test_old_clients_find_the_package_inside_the_variant(tmp_path):
+    variant = build(tmp_path)[0]
+    output = run_python(
+        f"import sys, torch; sys.path.insert(0, {str(variant)!r})\n"
+        "import fused_activations as old\n"
+        "print(old.__all__, old.sigmoid(torch.zeros(())).item())"
+    )
+    assert output == f"{fa.__all__} 0.5\n"
+
+
+def test_two_builds_in_one_process_run_their_own_code(project):
+    table = project / PACKAGE / "_activations.py"
+    table.write_bytes(table.read_bytes().replace(b"TorchOps(F.silu", b"TorchOps(torch.neg"))
+    build(project / "build", project)
+    other = get_local_kernel(project / "build")
+    x = torch.ones(1)
+    for prepare in (lambda f: f), torch.compile(fullgraph=True, backend="eager"):
+        assert prepare(other.silu)(x).item() == -1
+        assert prepare(fa.silu)(x).item() == pytest.approx(0.7310586)
+
+
+def test_a_rebuild_is_reproducible_and_holds_only_what_the_builder_sees(project):
+    first = contents(build(project / "build", project)[0])
+    (project / PACKAGE / "notes.txt").write_text("not Python")
+    (project / "build/torch-cpu/stale.py").write_text("")
+    assert contents(build(project / "build", project)[0]) == first
+
+
+def test_links_that_the_builder_would_skip_are_an_error(project):
+    config = project / "build.toml"
+    config.write_text(config.read_text().partition("[kernel.triton]")[0])
+    with pytest.raises(BuildError, match="kernel-builder would skip"):
+        build(project / "build", project)
+
+
+def test_a_committed_ops_module_is_an_error(project):
+    (project / PACKAGE / "_ops.py").write_text("")
+    with pytest.raises(BuildError, match="the build generates it"):
+        build(project / "build", project)
+
+
+def test_a_directory_that_is_not_our_build_is_left_alone(tmp_path):
+    (tmp_path / "torch-xpu").mkdir()
+    (tmp_path / "torch-xpu/mine.txt").write_text("keep")
+    with pytest.raises(BuildError, match="not a build of fused-activations"):
+        build(tmp_path)
+    assert contents(tmp_path) == {"torch-xpu/mine.txt": b"keep"}

@@ -1,0 +1,106 @@
+"""What only a GPU can show: launches, streams, graphs, devices and very large tensors."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from support import assert_identical, fa, in_fresh_process, needs_gpu, randn, value_and_grads
+
+pytestmark = needs_gpu
+
+
+def step(gate, up, grad):
+    return value_and_grads(fa.silu_mul, [gate, up], grad)
+
+
+@in_fresh_process()
+def test_one_kernel_each_way_and_no_other_allocation():
+    gate, up = randn(64, 2048).chunk(2, -1)
+    grad = randn().expand(64, 1024)
+    for _ in "ordinary", "direct":
+        before = torch.cuda.memory_stats()["allocation.all.allocated"]
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            step(gate, up, grad)
+            torch.cuda.synchronize()
+        on_device = [e.name for e in profile.events() if e.device_type.name == "CUDA"]
+        assert on_device == ["fused_activation"] * 2
+        assert torch.cuda.memory_stats()["allocation.all.allocated"] - before == 3
+
+
+def test_the_current_stream_is_used_and_the_host_does_not_wait():
+    source = randn(3, 8, 1024)
+    expected = step(*source)
+    operands = torch.zeros_like(source)
+    side = torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        torch.cuda.synchronize()
+        step(*operands.copy_(operands + 1))  # Fills this stream's memory pool.
+        torch.cuda._sleep(2 * 10**9)
+        operands.copy_(source)  # A kernel on any other stream would run before this.
+        actual = step(*operands)
+        assert not side.query()
+    torch.cuda.synchronize()
+    assert_identical(actual, expected)
+
+
+@pytest.mark.parametrize("warm_up", [0, 2])
+@in_fresh_process()
+def test_cuda_graph_capture(warm_up):
+    operands = randn(3, 4, 1000)
+    value_and_grads(torch.mul, operands[:2], operands[2])  # Starts autograd's thread.
+    for _ in range(warm_up):
+        step(*operands)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = step(*operands)
+    operands.normal_()
+    graph.replay()
+    assert_identical(captured, step(*operands))
+
+
+@in_fresh_process()
+def test_the_first_calls_may_come_from_several_threads():
+    batches = randn(16, 3, 4096)
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda operands: step(*operands), batches))
+    assert_identical(results, [step(*operands) for operands in batches])
+
+
+def test_a_new_thread_may_launch_directly():
+    x = randn(100)
+    expected = [fa.silu(x) for _ in range(2)].pop()
+    with ThreadPoolExecutor(1) as pool:
+        assert_identical(pool.submit(fa.silu, x).result(), expected)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_the_kernel_runs_on_the_tensors_device():
+    operands = randn(3, 5000)
+    expected = step(*operands)
+    for _ in range(2):
+        actual = step(*operands.to("cuda:1"))
+        assert torch.cuda.current_device() == 0
+        assert {x.device.index for x in actual} == {1}
+        assert_identical([x.to("cuda:0") for x in actual], expected)
+
+
+def test_a_cpu_scalar_is_another_device():
+    with pytest.raises(ValueError, match="same device, got cuda:0 and cpu"):
+        fa.silu_mul(randn(3), torch.tensor(2.0))
+
+
+def test_more_than_2_to_the_31_elements_or_offsets():
+    if torch.cuda.mem_get_info()[0] < 30 * 2**30:
+        pytest.skip("needs 30 GiB of GPU memory")
+
+    def check(gate, up):
+        grad = randn(gate.shape[1], dtype=torch.bfloat16)
+        results = step(gate, up, grad.expand_as(gate))
+        for row in 0, len(gate) // 2, -1:
+            alone = step(gate[row].clone(), up[row].clone(), grad)
+            assert_identical([x[row] for x in results], alone)
+
+    check(*randn(2, 65537, 32768, dtype=torch.bfloat16))
+    check(*randn(32769, 65536, dtype=torch.bfloat16).chunk(2, -1))
+    torch.cuda.empty_cache()
