@@ -4,6 +4,9 @@ from types import SimpleNamespace
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.driver import CudaLauncher
+
+from support import private
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -25,18 +28,29 @@ class StandInGPU:
             unload_module=lambda module: None,
         )
         triton.runtime.driver.set_active(self)
+        private("_dispatch").triton_obstacle = lambda device: None
 
     def _load_binary(self, name, binary, shared_memory, device):
         self.binaries.append(binary)
         return "module", len(self.binaries), 32, 0, 1024
 
     def launcher_cls(self, source, metadata):
-        def record(x, y, z, stream, function, packed, hook_metadata, enter, leave, *arguments):
-            call = SimpleNamespace(grid=(x, y, z), stream=stream, function=function, packed=packed)
-            call.arguments = arguments
-            self.launches.append(call)
-
-        return record
+        """Triton's own launcher, with a recorder in place of the C function that it ends in."""
+        launcher = CudaLauncher.__new__(CudaLauncher)
+        vars(launcher).update(
+            launch=lambda *call: self.launches.append(call),
+            num_ctas=1,
+            launch_cooperative_grid=False,
+            launch_pdl=False,
+            global_scratch_size=0,
+            global_scratch_align=1,
+            profile_scratch_size=0,
+            profile_scratch_align=1,
+            gsan_enabled=False,
+            arg_annotations="annotations",
+            kernel_signature="signature",
+        )
+        return launcher
 
     def get_current_target(self):
         return self.target

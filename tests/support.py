@@ -36,7 +36,7 @@ ACTIVATIONS = list(private("_activations").ACTIVATIONS)
 def by_name(activation):
     """Any row of the table as a function of (x) or (gate, up), whether or not it is public."""
     spec = private("_activations").PLAIN[activation]
-    return lambda *inputs: private("_autograd").evaluate(spec, inputs)
+    return lambda *inputs: private("_autograd").evaluate(spec, ("gate", "up"), inputs)
 
 
 def randn(*shape, dtype=torch.float32):

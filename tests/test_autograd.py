@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from reference import ENTRY_POINTS
-from support import assert_identical, fa, randn, tensor, triton_only, value_and_grads
+from support import ON_GPU, assert_identical, fa, randn, tensor, triton_only, value_and_grads
 
 every_entry_point = pytest.mark.parametrize("entry", ENTRY_POINTS)
 falls_back = pytest.mark.filterwarnings("ignore:fused-activations is using plain PyTorch")
@@ -23,8 +23,8 @@ def leaves(count, *shape):
 def test_only_the_inputs_are_kept(backend, entry):
     function, _, arity = ENTRY_POINTS[entry]
     inputs = leaves(arity, 4)
-    saved = function(*inputs).grad_fn.saved_tensors
-    assert [x.data_ptr() for x in saved] == [x.data_ptr() for x in inputs]
+    out = function(*inputs)
+    assert [x.data_ptr() for x in out.grad_fn.saved_tensors] == [x.data_ptr() for x in inputs]
 
 
 @every_entry_point
@@ -63,7 +63,9 @@ def test_only_the_output_and_the_needed_gradients_are_allocated(backend, wanted)
     sources = [inputs[i].requires_grad_() for i in wanted]
     with TensorsMade() as made:
         grads = torch.autograd.grad(fa.silu_mul(*inputs), sources, grad)
-    assert made.operations == [torch.ops.aten.empty_strided.default] * (1 + len(wanted))
+    # On a GPU the outputs are allocated beneath the dispatcher; test_gpu.py counts them there.
+    outputs = [] if ON_GPU else [torch.ops.aten.empty_strided.default] * (1 + len(wanted))
+    assert made.operations == outputs
     assert_identical(grads, [expected[i] for i in wanted])
 
 

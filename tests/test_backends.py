@@ -20,6 +20,7 @@ from support import (
     private,
     randn,
     run_python,
+    tensor,
     value_and_grads,
 )
 
@@ -49,13 +50,14 @@ def test_use_backend_nests_unwinds_and_stays_in_its_thread():
 @needs_triton
 @pytest.mark.parametrize("first, then", [("triton", "torch"), ("torch", "triton")])
 def test_backward_follows_its_forward(first, then):
-    x = randn(4).requires_grad_()
-    module = private(f"_backends.{first}_backend")
-    with fa.use_backend(first):
-        outs = fa.silu(x), fa.FusedSiLU.apply(x)
-    with fa.use_backend(then), mock.patch.object(module, "backward", wraps=module.backward) as spy:
-        sum(outs).sum().backward()
-    assert spy.call_count == 2
+    """Far out, the two backends' slopes differ: torch's cancels to 0."""
+    x = tensor([30.0]).requires_grad_()
+    for function in fa.sigmoid, fa.Sigmoid.apply:
+        with fa.use_backend(first):
+            out = function(x)
+        with fa.use_backend(then):
+            (slope,) = torch.autograd.grad(out.sum(), x)
+        assert (slope.item() > 0) == (first == "triton")
 
 
 @needs_triton
@@ -96,7 +98,7 @@ def assert_refused(x, reason):
 def assert_gpu_user_is_warned_once(reason):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        chosen = {private("_dispatch").select(GPU, None).NAME for _ in range(3)}
+        chosen = {private("_dispatch").select(GPU, ()).NAME for _ in range(3)}
     assert chosen == {"torch"}
     assert len(caught) == 1
     assert reason in str(caught[0].message)

@@ -6,21 +6,18 @@ from unittest import mock
 import pytest
 import torch
 
-from support import ACTIVATIONS, DTYPES, in_fresh_process, private
+from support import ACTIVATIONS, DTYPES, by_name, fa, in_fresh_process, private, value_and_grads
 
 triton = pytest.importorskip("triton")
 
-from stand_in_gpu import TARGETS, StandInGPU  # noqa: E402
+from stand_in_gpu import CudaLauncher, StandInGPU  # noqa: E402
 
-compiling = in_fresh_process(TRITON_INTERPRET=None)
-Spec = private("_activations").Spec
-kernels = private("_backends.triton_backend")
+compiling = in_fresh_process(TRITON_INTERPRET=None, FUSED_ACTIVATIONS_BACKEND="triton")
 kernel = private("_kernels.tiling").fused_activation
 
 
-def forward_and_backward(spec, *inputs):
-    out = kernels.forward(spec, inputs)
-    kernels.backward(spec, inputs, out, (True,) * len(inputs))
+def scaled(a, b):
+    return fa.SiLUMul.apply(a, b, 0.5, 2.0)
 
 
 def assembly(kind):
@@ -42,11 +39,11 @@ def test_the_kernels_compile(target):
     for dtype in DTYPES:
         x = torch.empty(4, 64, dtype=dtype)
         for name in ACTIVATIONS:
-            forward_and_backward(Spec(name), x, x)
-        forward_and_backward(Spec("silu"), x)
+            value_and_grads(by_name(name), [x, x])
+        value_and_grads(fa.silu, [x])
     huge = torch.empty(2**16, 2**16, dtype=torch.bfloat16, device="meta")
-    forward_and_backward(Spec("silu", 0.5, 2.0), *huge.chunk(2, -1))
-    forward_and_backward(Spec("silu"), x.bfloat16(), x[0, 0])
+    value_and_grads(scaled, huge.chunk(2, -1))
+    value_and_grads(fa.silu_mul, [x.bfloat16(), x[0, 0]])
     assert len(gpu.binaries) == 2 * (len(DTYPES) * (len(ACTIVATIONS) + 1) + 2)
     assert all(binary.startswith(b"\x7fELF") for binary in gpu.binaries)
 
@@ -55,10 +52,9 @@ def test_the_kernels_compile(target):
 def test_whole_tiles_use_vector_accesses_and_unused_work_is_dropped():
     StandInGPU()
     odd, packed = torch.empty(7, 1001), torch.empty(7, 2048)
-    kernels.forward(Spec("silu"), (odd, odd))
-    kernels.forward(Spec("silu"), packed.chunk(2, -1))
-    kernels.backward(Spec("silu"), (odd, odd), odd, (True, True))
-    kernels.backward(Spec("silu"), (odd, odd), odd, (False, True))
+    fa.silu_mul(*packed.chunk(2, -1))
+    value_and_grads(fa.silu_mul, [odd, odd])
+    value_and_grads(lambda up: fa.silu_mul(odd, up), [odd])
     counts = [(ptx.count("ld.global.v4"), ptx.count("st.global.v4")) for ptx in assembly("ptx")]
     assert counts == [(2, 1), (2, 1), (3, 2), (2, 1)]
 
@@ -69,34 +65,44 @@ def test_token_counts_and_multipliers_cause_no_recompilation():
     for tokens in range(1, 201):
         for width in 1024, 1001:
             x = torch.empty(tokens, width)
-            forward_and_backward(Spec("silu", 1 + 1 / tokens, 2.0), x, x)
+            value_and_grads(lambda a, b, m=1 + 1 / tokens: fa.SiLUMul.apply(a, b, m), [x, x])
     assert len(gpu.binaries) == 2
     assert not any(re.search(r"(mul|add|fma)\S*\.f64", ptx) for ptx in assembly("ptx"))
     for tokens in range(1, 201):
-        forward_and_backward(Spec("silu", 0.5, 2.0), *torch.empty(tokens, 2048).chunk(2, -1))
+        value_and_grads(scaled, torch.empty(tokens, 2048).chunk(2, -1))
     assert len(gpu.binaries) == 4
 
 
 def ordinary_launches(x, calls):
     with mock.patch.object(kernel, "run", wraps=kernel.run) as run:
         for _ in range(calls):
-            kernels.forward(Spec("silu"), (x, x))
+            fa.silu_mul(x, x)
     return run.call_count
+
+
+def split(call):
+    """A call of Triton's C launcher as (what comes first, the kernel's arguments)."""
+    if isinstance(call[-1], tuple):
+        return call[:-1], call[-1]
+    return call[: -len(kernel.arg_names)], call[-len(kernel.arg_names) :]
 
 
 @compiling
 def test_a_direct_launch_is_what_triton_would_have_launched():
     gpu = StandInGPU()
-    x = torch.empty(3000)
-    assert ordinary_launches(x, 1) == 1
+    with (
+        mock.patch.object(triton.knobs.runtime, "launch_enter_hook", None),
+        mock.patch.object(triton.knobs.runtime, "launch_exit_hook", None),
+    ):
+        assert ordinary_launches(torch.empty(3000), 2) == 1
     gpu.stream = 7
-    assert ordinary_launches(x, 1) == 0
-    ordinary, direct = gpu.launches
-    assert (ordinary.stream, direct.stream) == (0, 7)
-    assert direct.grid == ordinary.grid == (3, 1, 1)
-    assert (direct.function, direct.packed) == (ordinary.function, ordinary.packed)
-    assert [y is x for y in direct.arguments[0]] == [True, True]
-    assert direct.arguments[2:] == ordinary.arguments[2:]
+    gate, up = torch.empty(3000), torch.empty(3000)
+    out = fa.silu_mul(gate, up)
+    (ordinary, ordinary_arguments), _, (direct, arguments) = map(split, gpu.launches)
+    assert (ordinary[:4], direct[:4]) == ((3, 1, 1, 0), (3, 1, 1, 7))
+    assert direct[4:] == ordinary[4:]
+    assert arguments[:2] == ((gate.data_ptr(), up.data_ptr()), (out.data_ptr(),))
+    assert arguments[2:] == ordinary_arguments[2:]
 
 
 @compiling
@@ -111,18 +117,26 @@ def test_anything_unusual_takes_the_ordinary_launch():
         assert ordinary_launches(x[1:], 3) == 3
     with mock.patch.object(triton, "__version__", "3.10.0"):
         assert ordinary_launches(x[:5], 3) == 3
-    gpu.device, gpu.target = 1, TARGETS["gfx942"]
+    gpu.device = 1
     assert ordinary_launches(x[1:], 1) == 1  # Its binary is for a device that is not current.
-    assert ordinary_launches(x[:6], 3) == 3
+    with mock.patch.object(CudaLauncher, "__call__", lambda self, *call: self.launch(0, *call)):
+        assert ordinary_launches(x[:6], 3) == 3  # A convention that we do not recognise.
+
+
+@needs_rocm_linker
+@compiling
+def test_amd_always_takes_the_ordinary_launch():
+    StandInGPU("gfx942")
+    assert ordinary_launches(torch.empty(64), 3) == 3
 
 
 @compiling
 def test_plans_are_capped_without_recompiling():
     gpu = StandInGPU()
-    with mock.patch.object(kernels, "_MOST_PLANS", 10):
+    with mock.patch.object(private("_plans"), "_MOST_PLANS", 10):
         for size in range(1, 50):
-            kernels.forward(Spec("silu"), (torch.empty(size),))
-            assert len(kernels._plans) <= 10
+            fa.silu(torch.empty(size))
+            assert len(private("_plans")._plans) <= 10
     assert len(gpu.binaries) == 1
 
 
@@ -131,6 +145,6 @@ def test_indices_are_64_bits_wide_only_when_they_must_be():
     gpu = StandInGPU()
     base = torch.empty(2**32, device="meta")
     for x in base[: 2**30], base[: 2**31 - 1], base[: 2**31], base[:: 2**30]:
-        kernels.forward(Spec("silu"), (x,))
+        fa.silu(x)
     wide = kernel.arg_names.index("WIDE")
-    assert [call.arguments[wide] for call in gpu.launches] == [False, True, True, True]
+    assert [split(call)[1][wide] for call in gpu.launches] == [False, True, True, True]

@@ -16,45 +16,40 @@ _INTEGERS = frozenset(
 )
 
 
-def tensor(name: str, x: object) -> Tensor:
+def tensor(name: str, x: object) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(x).__name__}")
     if x.is_nested or x.layout is not torch.strided:
         kind = "nested" if x.is_nested else x.layout
         raise TypeError(f"{name} must be a strided tensor, got a {kind} one")
-    return x
 
 
-def floating(name: str, x: object) -> Tensor:
-    x = tensor(name, x)
-    if x.dtype not in _FLOATS:
-        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {x.dtype}")
-    return x
-
-
-def real(name: str, x: object) -> Tensor:
-    """Like `floating`, but integers and bools are converted to the default float type."""
+def integers_as_floats(x: Tensor) -> Tensor:
+    """An integer or bool tensor in the default float type; anything else as it is."""
     if isinstance(x, Tensor) and x.dtype in _INTEGERS:
-        x = x.to(torch.get_default_dtype())
-    return floating(name, x)
+        return x.to(torch.get_default_dtype())
+    return x
 
 
-def pair(gate_name: str, gate: Tensor, up_name: str, up: Tensor) -> tuple[Tensor, Tensor]:
-    floating(gate_name, gate)
-    floating(up_name, up)
+def operands(names: tuple[str, ...], inputs: tuple[Tensor, ...]) -> None:
+    for name, x in zip(names, inputs):
+        tensor(name, x)
+        if x.dtype not in _FLOATS:
+            raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {x.dtype}")
+    if len(inputs) == 1:
+        return
+    (gate_name, up_name), (gate, up) = names, inputs
     if gate.device != up.device:
         raise ValueError(
             f"{gate_name} and {up_name} must be on the same device, "
             f"got {gate.device} and {up.device}"
         )
-    if gate.shape != up.shape:
-        for left, right in zip(reversed(gate.shape), reversed(up.shape)):
-            if left != 1 and right != 1 and left != right:
-                raise ValueError(
-                    f"{gate_name} and {up_name} must have shapes that broadcast, "
-                    f"got {tuple(gate.shape)} and {tuple(up.shape)}"
-                )
-    return gate, up
+    for left, right in zip(reversed(gate.shape), reversed(up.shape)):
+        if left != right and left != 1 and right != 1:
+            raise ValueError(
+                f"{gate_name} and {up_name} must have shapes that broadcast, "
+                f"got {tuple(gate.shape)} and {tuple(up.shape)}"
+            )
 
 
 def multiplier(name: str, value: float) -> float:

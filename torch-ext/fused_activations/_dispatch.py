@@ -14,16 +14,16 @@ from torch import Tensor
 
 from . import _checks
 from ._backends import Backend, torch_backend
+from ._signature import COMPILING, Signature, signature
 from ._support import triton_obstacle
-from ._tracing import COMPILING, interception
 
-_CPU = torch.device("cpu")
 _NAMES = ("triton", "torch")
 _VARIABLE = "FUSED_ACTIVATIONS_BACKEND"
 _default = os.environ.get(_VARIABLE)
 _forced: ContextVar[str | None] = ContextVar(
     "backend", default=_checks.choice(_VARIABLE, _default, _NAMES) if _default else None
 )
+forced = _forced.get
 _warned: set[str] = set()
 
 
@@ -34,24 +34,24 @@ def _triton_backend() -> Backend:
     return triton_backend
 
 
-def select(device: torch.device, intercepted: str | None) -> Backend:
-    """The backend for tensors on `device`, given what `interception` said of them."""
-    if intercepted == COMPILING:
+def select(device: torch.device, traits: Signature) -> Backend:
+    """The backend for tensors on `device` that have this signature."""
+    if traits == COMPILING:
         return torch_backend  # The compiler fuses the expression itself.
-    forced = _forced.get()
-    if forced == "torch" or (forced is None and device == _CPU):
+    name = forced()
+    if name == "torch" or (name is None and device.type == "cpu"):
         return torch_backend
-    obstacle = intercepted or triton_obstacle(device)
+    obstacle = traits if isinstance(traits, str) else triton_obstacle(device)
     if obstacle is None:
         return _triton_backend()
-    if forced:
+    if name:
         raise RuntimeError(f"the Triton backend was forced, but cannot run: {obstacle}")
     if device.type not in ("cpu", "meta") and obstacle not in _warned:
         _warned.add(obstacle)
         warnings.warn(
             f"fused-activations is using plain PyTorch instead of its kernels: {obstacle}. "
             f"Set {_VARIABLE}=torch to accept that silently.",
-            stacklevel=4,
+            stacklevel=2,
         )
     return torch_backend
 
@@ -59,7 +59,7 @@ def select(device: torch.device, intercepted: str | None) -> Backend:
 def backend(x: Tensor) -> str:
     """The name of the backend that would run for `x`: "triton" or "torch"."""
     _checks.tensor("x", x)
-    return select(x.device, interception((x,))).NAME
+    return select(x.device, signature((x,))).NAME
 
 
 def use_backend(name: str) -> contextlib.AbstractContextManager[None]:

@@ -12,7 +12,15 @@ from torch.autograd.function import FunctionCtx
 
 from . import _autograd, _checks
 from ._activations import PLAIN, Spec
-from ._tracing import interception
+from ._backends import Inputs
+from ._plans import forward_plan
+from ._signature import signature
+
+_ONE = 1.0  # A default that can be recognised, and so need not be checked.
+
+
+def _forward(ctx: Any, spec: Spec, names: tuple[str, ...], inputs: Inputs) -> Tensor:
+    return _autograd.forward(ctx, forward_plan(spec, names, inputs), inputs)
 
 
 class _Elementwise(Function):
@@ -29,8 +37,8 @@ class _Elementwise(Function):
         if torch.is_grad_enabled():
             for x in args:
                 if isinstance(x, Tensor) and x.requires_grad:
-                    if interception((x,)):
-                        break
+                    if isinstance(signature(()), str):
+                        break  # A transform or tracer has to see the plain expression.
                     return super(Function, cls).apply(*args)  # type: ignore[misc]
         return cls.forward(FunctionCtx(), *args)
 
@@ -43,14 +51,16 @@ class SiLUMul(_Elementwise):
 
     @staticmethod
     def forward(
-        ctx: Any, a: Tensor, b: Tensor, gate_multiplier: float = 1.0, down_multiplier: float = 1.0
+        ctx: Any, a: Tensor, b: Tensor, gate_multiplier: float = _ONE, down_multiplier: float = _ONE
     ) -> Tensor:
-        spec = Spec(
-            "silu",
-            _checks.multiplier("gate_multiplier", gate_multiplier),
-            _checks.multiplier("down_multiplier", down_multiplier),
-        )
-        return _autograd.forward(ctx, spec, _checks.pair("a", a, "b", b))
+        spec = PLAIN["silu"]
+        if gate_multiplier is not _ONE or down_multiplier is not _ONE:
+            spec = Spec(
+                "silu",
+                _checks.multiplier("gate_multiplier", gate_multiplier),
+                _checks.multiplier("down_multiplier", down_multiplier),
+            )
+        return _forward(ctx, spec, ("a", "b"), (a, b))
 
 
 class GELUMul(_Elementwise):
@@ -58,7 +68,7 @@ class GELUMul(_Elementwise):
 
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
-        return _autograd.forward(ctx, PLAIN["gelu_tanh"], _checks.pair("a", a, "b", b))
+        return _forward(ctx, PLAIN["gelu_tanh"], ("a", "b"), (a, b))
 
 
 class Sigmoid(_Elementwise):
@@ -66,7 +76,7 @@ class Sigmoid(_Elementwise):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        return _autograd.forward(ctx, PLAIN["sigmoid"], (_checks.real("x", x),))
+        return _forward(ctx, PLAIN["sigmoid"], ("x",), (_checks.integers_as_floats(x),))
 
 
 class FusedSiLU(_Elementwise):
@@ -74,7 +84,7 @@ class FusedSiLU(_Elementwise):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        return _autograd.forward(ctx, PLAIN["silu"], (_checks.floating("x", x),))
+        return _forward(ctx, PLAIN["silu"], ("x",), (x,))
 
 
 LigerSiLUMulFunction = SiLUMul

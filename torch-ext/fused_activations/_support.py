@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import re
+from operator import attrgetter
+from typing import Any
 
 import torch
 
@@ -72,4 +74,19 @@ def can_launch_directly(compiled: object) -> bool:
         _release(triton.__version__) <= NEWEST_KNOWN_TRITON
         and isinstance(compiled, triton.compiler.CompiledKernel)
         and compiled.metadata.target.backend == "cuda"
+        and hasattr(compiled.run, "launch")
+        # Instrumented kernels need new scratch memory for every launch.
+        and not getattr(compiled.metadata, "global_scratch_size", 0)
+        and not getattr(compiled.metadata, "profile_scratch_size", 0)
     )
+
+
+def cuda_shortcut(device: torch.device, name: str) -> Any:
+    """`torch._C.<name>` if `device` is a CUDA one and this torch has it, else None.
+
+    These private functions work on the current device, and skip the overhead of the public ones.
+    """
+    try:
+        return attrgetter(name)(torch._C) if device.type == "cuda" else None
+    except AttributeError:
+        return None

@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-from typing import Optional, Protocol
+from typing import Any, Callable, Optional, Protocol
 
 from torch import Tensor
 
 from .._activations import Spec
 
 Inputs = tuple[Tensor, ...]  # (gate, up), or (x,) for a unary activation
+Needs = tuple[bool, ...]  # for each input, whether its gradient is needed
 Gradients = tuple[Optional[Tensor], ...]
+Run = Callable[[Inputs], tuple[Any, ...]]
 
 
 class Backend(Protocol):
-    """Arguments arrive validated, and no backend writes to them."""
-
     NAME: str
 
-    def forward(self, spec: Spec, inputs: Inputs) -> Tensor: ...
+    def prepare(self, spec: Spec, tensors: Inputs, needs: Needs | None) -> Run:
+        """A function of any tensors with the signature of these. It neither keeps nor writes them.
 
-    def backward(
-        self, spec: Spec, inputs: Inputs, grad: Tensor, needs: tuple[bool, ...]
-    ) -> Gradients:
-        """Each input's gradient, in that input's shape and dtype, or None if it is not needed."""
+        If `needs` is None, it maps validated inputs to (output,). Otherwise it maps the inputs and
+        the incoming gradient to each input's gradient, in that input's shape and dtype, or None.
+        """
 
 
 def reduce_to(x: Tensor, grad: Tensor) -> Tensor:

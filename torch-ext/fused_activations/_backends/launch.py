@@ -1,66 +1,107 @@
-"""Launches a Triton kernel for a quarter of the host time that `kernel[grid](...)` takes."""
+"""Allocates outputs and launches a Triton kernel, in far less host time than `kernel[grid]`."""
 
 from __future__ import annotations
 
+import copy
 import threading
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Callable
 
 import torch
 import triton
 
-from .._support import can_launch_directly
+from .._support import can_launch_directly, cuda_shortcut
 from . import Inputs
+from .geometry import Dims
 
 _knobs = triton.knobs.runtime
+_address = torch.Tensor.data_ptr
 
 # Neither loading a kernel nor interpreting one is safe from two threads at once.
 _ordinary_launch = threading.Lock()
 
 
-def _hooked() -> bool:
-    """Whether a profiler is listening. A hook is None or a function, or a chain of them."""
-    enter, leave = _knobs.launch_enter_hook, _knobs.launch_exit_hook
-    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
-
-
 class Launch:
-    """`kernel[(programs,)](inputs, outputs, *arguments, **options)`, for repeated use.
+    """`kernel[(programs,)](inputs, outputs, *arguments, **options)` into new outputs, repeatedly.
 
-    The first call takes Triton's ordinary launch, which finds or compiles the right binary. Later
-    ones call that binary's launcher, so their tensors must have the dtypes and 16-byte alignment
-    of the first call's. Anything unusual takes the ordinary launch again.
+    The first run takes Triton's ordinary launch, which finds or compiles the right binary. Later
+    ones go straight to the C function beneath it, so their inputs must have the dtypes and 16-byte
+    alignment of the first run's. Anything unusual takes the ordinary launch again.
     """
 
     def __init__(
         self,
         kernel: Any,
-        device: torch.device,
         programs: int,
         arguments: tuple[object, ...],
         options: dict[str, object],
+        device: torch.device,
+        outputs: Sequence[tuple[Dims, Dims, torch.dtype]],  # shape, strides, dtype
     ) -> None:
-        self._kernel = kernel
-        self._device = device
-        self._programs = programs
-        self._arguments = arguments
-        self._options = options
-        self._direct: tuple[Any, Any, int] | None = None
+        self._kernel, self._programs = kernel, programs
+        self._arguments, self._options, self._device = arguments, options, device
+        self._outputs = outputs
+        self._allocate = cuda_shortcut(device, "_dynamo.guards._empty_strided_cuda") or partial(
+            _allocate, device
+        )
+        self._direct: tuple[Any, ...] | None = None
 
-    def __call__(self, inputs: Inputs, outputs: Inputs) -> None:
-        if self._direct is not None:
-            compiled, driver, index = self._direct
-            if driver.get_current_device() == index and not _hooked():
-                compiled.run(
-                    self._programs, 1, 1,
-                    driver.get_current_stream(index),
-                    compiled.function, compiled.packed_metadata,
-                    None, None, None,  # The hooks and their metadata.
-                    inputs, outputs, *self._arguments,
-                )  # fmt: skip
-                return
+    def run(self, inputs: Inputs) -> Inputs:
+        if self._direct is None:
+            return self._run_ordinarily(inputs)
+        launch, leading, packed, index, current_device, current_stream = self._direct
+        # A profiler's hook is None or a function, or, after Triton 3.4, a chain of them.
+        enter, leave = _knobs.launch_enter_hook, _knobs.launch_exit_hook
+        hooked = getattr(enter, "calls", enter) or getattr(leave, "calls", leave)
+        if hooked or current_device() != index:
+            return self._run_ordinarily(inputs)
+
+        outputs: Inputs = ()
+        for layout in self._outputs:
+            outputs += (self._allocate(*layout),)
+        arguments = (tuple(map(_address, inputs)), tuple(map(_address, outputs))) + self._arguments
+        if packed:
+            arguments = (arguments,)
+        launch(*(self._programs, 1, 1, current_stream(index)) + leading + arguments)
+        return outputs
+
+    def _run_ordinarily(self, inputs: Inputs) -> Inputs:
         with _ordinary_launch, torch.accelerator.device_index(self._device.index):
-            launch = self._kernel[(self._programs,)]
-            compiled = launch(inputs, outputs, *self._arguments, **self._options)
-            if can_launch_directly(compiled):
-                driver = triton.runtime.driver.active
-                self._direct = compiled, driver, driver.get_current_device()
+            outputs = tuple(self._allocate(*layout) for layout in self._outputs)
+            if self._programs:
+                launch = self._kernel[(self._programs,)]
+                compiled = launch(inputs, outputs, *self._arguments, **self._options)
+                if self._direct is None and can_launch_directly(compiled):
+                    self._direct = self._learn(compiled)
+        return outputs
+
+    def _learn(self, compiled: Any) -> tuple[Any, ...] | None:
+        """Watch how Triton's launcher calls its C function, which differs between releases.
+
+        A copy of the launcher is run with a recorder in that function's place. The call must be
+        (grid, stream, what stays the same, the kernel's arguments either spread or as one tuple).
+        """
+        calls: list[tuple[object, ...]] = []
+        launcher = copy.copy(compiled.run)
+        launcher.launch = lambda *call: calls.append(call)
+        start, arguments = (self._programs, 1, 1, object()), (object(), object())
+        hooks = (None, None, None)
+        launcher(*start, compiled.function, compiled.packed_metadata, *hooks, *arguments)
+
+        call = calls[0] if len(calls) == 1 else ()
+        if call[:4] != start or not (call[-2:] == arguments or call[-1] == arguments):
+            return None
+        packed = call[-1] == arguments
+        driver = triton.runtime.driver.active
+        current_device: Callable[[], int] = (
+            cuda_shortcut(self._device, "_cuda_getDevice") or driver.get_current_device
+        )
+        leading = call[4 : -1 if packed else -2]
+        self._binary = compiled  # Triton unloads a binary once nothing refers to it.
+        launch = compiled.run.launch
+        return launch, leading, packed, current_device(), current_device, driver.get_current_stream
+
+
+def _allocate(device: torch.device, shape: Dims, strides: Dims, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)

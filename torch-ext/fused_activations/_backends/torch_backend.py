@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from torch import Tensor
 
 from .._activations import ACTIVATIONS, Spec
-from . import Gradients, Inputs, reduce_to
+from . import Gradients, Inputs, Needs, Run, reduce_to
 
 NAME = "torch"
+
+
+def prepare(spec: Spec, tensors: Inputs, needs: Needs | None) -> Run:
+    return partial(forward, spec) if needs is None else partial(backward, spec, needs)
 
 
 def _scaled(x: Tensor, factor: float) -> Tensor:
     return x if factor == 1.0 else x * factor
 
 
-def forward(spec: Spec, inputs: Inputs) -> Tensor:
+def forward(spec: Spec, inputs: Inputs) -> tuple[Tensor]:
     out = ACTIVATIONS[spec.activation].value(_scaled(inputs[0], spec.gate_scale))
     if len(inputs) == 2:
         out = out * inputs[1]
-    return _scaled(out, spec.scale)
+    return (_scaled(out, spec.scale),)
 
 
-def backward(spec: Spec, inputs: Inputs, grad: Tensor, needs: tuple[bool, ...]) -> Gradients:
+def backward(spec: Spec, needs: Needs, tensors: Inputs) -> Gradients:
+    *inputs, grad = tensors
     ops = ACTIVATIONS[spec.activation]
     x = _scaled(inputs[0], spec.gate_scale)
     grad = _scaled(grad, spec.scale)

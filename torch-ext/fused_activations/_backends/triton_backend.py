@@ -1,18 +1,18 @@
-"""Runs the Triton kernel. What a call needs is worked out once per signature, as a plan."""
+"""Works out the Triton kernel's outputs and arguments for a call."""
 
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 import triton.language as tl
-from torch import Tensor
 
 from .._activations import Spec
 from .._kernels import formulas, rules
 from .._kernels.tiling import fused_activation
-from . import Gradients, Inputs, geometry, reduce_to
+from . import Gradients, Inputs, Needs, Run, geometry, reduce_to
 from .geometry import Dims
 from .launch import Launch
 
@@ -22,55 +22,30 @@ NAME = "triton"
 # the next, and an element's bits would depend on its tensor's layout.
 _OPTIONS: dict[str, object] = {"num_warps": 8, "enable_fp_fusion": False}
 
-# Every new shape makes a plan, so their number is capped. Dropping one recompiles nothing.
-_MOST_PLANS = 8192
+
+def prepare(spec: Spec, tensors: Inputs, needs: Needs | None) -> Run:
+    if any(x.is_neg() or x._is_zerotensor() for x in tensors):
+        return partial(_run_on_copies, spec, needs)
+    run = _launch(spec, tensors, needs).run
+    if needs is None or all(
+        need and x.shape == tensors[-1].shape for x, need in zip(tensors, needs)
+    ):
+        return run
+    return partial(_run_and_reduce, run, needs)
 
 
-class _Plan(NamedTuple):
-    shape: Dims
-    outputs: list[tuple[Dims, torch.dtype]]  # strides and dtype
-    launch: Launch | None  # None if there are no elements
+def _run_on_copies(spec: Spec, needs: Needs | None, tensors: Inputs) -> Gradients:
+    """For tensors whose sign or zeros torch keeps implicit, so that memory does not hold them."""
+    copies = tuple(x.clone() for x in tensors)
+    return prepare(spec, copies, needs)(copies)
 
 
-_plans: dict[tuple[object, ...], _Plan] = {}
+def _run_and_reduce(run: Run, needs: Needs, tensors: Inputs) -> Gradients:
+    grads = iter(run(tensors))
+    return tuple(reduce_to(x, next(grads)) if need else None for x, need in zip(tensors, needs))
 
 
-def forward(spec: Spec, inputs: Inputs) -> Tensor:
-    return _run(spec, inputs, None)[0]
-
-
-def backward(spec: Spec, inputs: Inputs, grad: Tensor, needs: tuple[bool, ...]) -> Gradients:
-    grads = iter(_run(spec, (*inputs, grad), needs))
-    return tuple([reduce_to(x, next(grads)) if need else None for x, need in zip(inputs, needs)])
-
-
-def _run(spec: Spec, inputs: Inputs, needs: tuple[bool, ...] | None) -> Inputs:
-    """Allocate the outputs and fill them: forward if `needs` is None, else backward."""
-    device = inputs[0].device
-    key: tuple[object, ...] = (spec, needs, device)
-    for x in inputs:
-        address = x.data_ptr()
-        if x.is_neg() or (not address and x._is_zerotensor()):
-            # torch keeps these values implicit, so that memory does not hold them.
-            return _run(spec, tuple(y.clone() if y is x else y for y in inputs), needs)
-        key += (x.shape, x.stride(), x.dtype, address % 16)
-
-    plan = _plans.get(key)
-    if plan is None:
-        if len(_plans) >= _MOST_PLANS:
-            _plans.clear()
-        plan = _plans[key] = _make_plan(spec, inputs, needs)
-
-    shape, layouts, launch = plan
-    outputs: Inputs = ()
-    for strides, dtype in layouts:
-        outputs += (torch.empty_strided(shape, strides, dtype=dtype, device=device),)
-    if launch is not None:
-        launch(inputs, outputs)
-    return outputs
-
-
-def _make_plan(spec: Spec, inputs: Inputs, needs: tuple[bool, ...] | None) -> _Plan:
+def _launch(spec: Spec, inputs: Inputs, needs: Needs | None) -> Launch:
     shape = geometry.broadcast_shape(inputs)
     count = math.prod(shape)
     input_strides = [geometry.broadcast_strides(x, shape) for x in inputs]
@@ -89,9 +64,6 @@ def _make_plan(spec: Spec, inputs: Inputs, needs: tuple[bool, ...] | None) -> _P
     output_strides = [
         geometry.dense_strides(shape, [input_strides[i], *input_strides]) for i in wanted
     ]
-    outputs = list(zip(output_strides, dtypes))
-    if count == 0:
-        return _Plan(shape, outputs, None)
 
     sizes, strides = geometry.coalesce(shape, input_strides + output_strides)
     # Four elements a thread, or eight where four would keep too few bytes in flight.
@@ -111,5 +83,6 @@ def _make_plan(spec: Spec, inputs: Inputs, needs: tuple[bool, ...] | None) -> _P
         BLOCK=block,
     )
     ordered = tuple(arguments[name] for name in fused_activation.arg_names[2:])
-    launch = Launch(fused_activation, inputs[0].device, -(-count // block), ordered, _OPTIONS)
-    return _Plan(shape, outputs, launch)
+    outputs = [(shape, *output) for output in zip(output_strides, dtypes)]
+    programs = -(-count // block)
+    return Launch(fused_activation, programs, ordered, _OPTIONS, inputs[0].device, outputs)

@@ -1,0 +1,49 @@
+"""Reduces a call's tensors to everything that validation, dispatch and a launch depend on."""
+
+from __future__ import annotations
+
+from typing import Union
+
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.nn import Parameter
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+# A hashable description of plain tensors in eager execution. Otherwise torch has to see every
+# operation, so that a kernel launch would be lost on it, and this is a string that says why.
+Signature = Union[tuple[object, ...], str]
+
+COMPILING = "torch.compile or torch.export is tracing"
+
+
+def _in_tracing_mode() -> bool:
+    from torch._guards import active_fake_mode
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return get_proxy_mode() is not None or active_fake_mode() is not None
+
+
+def signature(tensors: tuple[Tensor, ...]) -> Signature:
+    """This runs on every call, forward and backward, and before validation: it never raises."""
+    if is_dynamo_compiling():
+        return COMPILING
+    if _are_functorch_transforms_active():
+        return "a torch.func transform is active"
+    if forward_ad._current_level >= 0:
+        return "forward-mode differentiation is active"
+    if _is_tracing() or (is_in_torch_dispatch_mode() and _in_tracing_mode()):
+        return COMPILING if is_compiling() else "a tracer is recording"
+    traits: tuple[object, ...] = ()
+    for x in tensors:
+        kind = type(x)
+        if kind is not Tensor and kind is not Parameter:
+            return f"{kind.__name__} is a tensor subclass"
+        try:
+            address = x.data_ptr()
+            alignment = address % 16 if address else None
+            traits += (x.shape, x.stride(), x.dtype, x.device, x.is_neg(), alignment)
+        except RuntimeError:
+            return "a tensor, batched or sparse perhaps, has no memory that a kernel can read"
+    return traits
