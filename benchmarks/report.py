@@ -89,7 +89,7 @@ def chart(results: Results) -> Figure:
         bars = axes[name].bar(labels, [row[contender] for contender in CONTENDERS], color=colours)
         axes[name].bar_label(bars, fmt="%.0f")
         axes[name].set(ylabel="µs per call (lower is better)", xticks=[], ymargin=0.12)
-        axes[name].set_title(f"One token, {row['mode']}", fontsize=10)
+        axes[name].set_title(f"One token,\n{row['mode']}", fontsize=10)
     figure.legend(bars, labels, loc="outside lower center", ncols=len(labels), frameon=False)
     figure.suptitle(f"bfloat16 on {results['setting']}", fontsize=10)
     return figure

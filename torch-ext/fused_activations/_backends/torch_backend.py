@@ -39,5 +39,7 @@ def backward(spec: Spec, needs: Needs, tensors: Inputs) -> Gradients:
     if needs[0]:
         gate_grad = _scaled(ops.gradient(reduce_to(gate, grad * up), x), spec.gate_scale)
     if needs[1]:
-        up_grad = reduce_to(up, grad * ops.value(x))
+        value = ops.value(x)  # A temporary: reusing it saves an allocation.
+        reusable = value.shape == grad.shape and value.dtype is grad.dtype
+        up_grad = reduce_to(up, value.mul_(grad) if reusable else value * grad)
     return gate_grad, up_grad
