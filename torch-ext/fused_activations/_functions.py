@@ -10,23 +10,25 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.function import FunctionCtx
 
-from . import _autograd, _checks
+from . import _checks
 from ._activations import PLAIN, Spec
+from ._autograd import FusedActivation
 from ._backends import Inputs
-from ._plans import forward_plan
+from ._plans import plan_for
 from ._signature import signature
 
+_shared_forward = FusedActivation.forward
 _ONE = 1.0  # A default that can be recognised, and so need not be checked.
 
 
 def _forward(ctx: Any, spec: Spec, names: tuple[str, ...], inputs: Inputs) -> Tensor:
-    return _autograd.forward(ctx, forward_plan(spec, names, inputs), inputs)
+    return _shared_forward(ctx, *inputs, plan_for(spec, names, inputs))
 
 
 class _Elementwise(Function):
-    """Shares one backward, and an `apply` that skips autograd as `_autograd.evaluate` does."""
+    """Shares one backward, and an `apply` that skips autograd as the functions do."""
 
-    backward = staticmethod(_autograd.backward)
+    backward = staticmethod(FusedActivation.backward)
 
     @classmethod
     def apply(cls, *args: Any, **kwargs: Any) -> Any:

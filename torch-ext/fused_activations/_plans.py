@@ -6,11 +6,9 @@ lookup here.
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from . import _checks
 from ._activations import Spec
-from ._backends import Backend, Inputs, Needs, Run
+from ._backends import Inputs, Needs, Run
 from ._dispatch import forced, select
 from ._signature import Signature, signature
 
@@ -18,44 +16,36 @@ from ._signature import Signature, signature
 _MOST_PLANS = 8192
 
 
-class Plan(NamedTuple):
-    spec: Spec
-    backend: Backend
-    run: Run
-    eager: bool  # If not, `run` is a plain expression that torch must trace or differentiate.
+class Plan:
+    """How to run calls that have one signature."""
+
+    __slots__ = ("spec", "backend", "run", "eager", "backward_runs")
+
+    def __init__(
+        self, spec: Spec, names: tuple[str, ...], inputs: Inputs, traits: Signature
+    ) -> None:
+        _checks.operands(names, inputs)
+        self.spec = spec
+        self.backend = select(inputs[0].device, traits)
+        self.run = self.backend.prepare(spec, inputs, None)
+        # If not eager, `run` is a plain expression that torch must trace or differentiate.
+        self.eager = not isinstance(traits, str)
+        # By which gradients are needed, and by the signature of the saved inputs and the gradient.
+        self.backward_runs: dict[tuple[Needs, Signature], Run] = {}
 
 
 _plans: dict[object, Plan] = {}
 
 
-def _remember(key: object, plan: Plan) -> Plan:
-    if len(_plans) >= _MOST_PLANS:
-        _plans.clear()
-    _plans[key] = plan
-    return plan
-
-
-def forward_plan(spec: Spec, names: tuple[str, ...], inputs: Inputs) -> Plan:
+def plan_for(spec: Spec, names: tuple[str, ...], inputs: Inputs) -> Plan:
     """`names` are the caller's names for `inputs`, for error messages."""
     traits = signature(inputs)
-    if isinstance(traits, str):
-        return _new_forward_plan(spec, names, inputs, traits)
+    if type(traits) is str:
+        return Plan(spec, names, inputs, traits)
     key = (spec, forced(), traits)
-    return _plans.get(key) or _remember(key, _new_forward_plan(spec, names, inputs, traits))
-
-
-def _new_forward_plan(
-    spec: Spec, names: tuple[str, ...], inputs: Inputs, traits: Signature
-) -> Plan:
-    _checks.operands(names, inputs)
-    backend = select(inputs[0].device, traits)
-    return Plan(spec, backend, backend.prepare(spec, inputs, None), not isinstance(traits, str))
-
-
-def backward_plan(forward: Plan, needs: Needs, tensors: Inputs, traits: Signature) -> Plan:
-    """The plan for eager `tensors`, the inputs and then the gradient, on the forward's backend."""
-    spec, backend, _, _ = forward
-    key = (spec, backend, needs, traits)
-    return _plans.get(key) or _remember(
-        key, Plan(spec, backend, backend.prepare(spec, tensors, needs), True)
-    )
+    plan = _plans.get(key)
+    if plan is None:
+        if len(_plans) >= _MOST_PLANS:
+            _plans.clear()
+        plan = _plans[key] = Plan(spec, names, inputs, traits)
+    return plan

@@ -5,11 +5,10 @@ from __future__ import annotations
 from typing import Union
 
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_tracing
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Parameter
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 # A hashable description of plain tensors in eager execution. Otherwise torch has to see every
 # operation, so that a kernel launch would be lost on it, and this is a string that says why.
@@ -33,13 +32,13 @@ def signature(tensors: tuple[Tensor, ...]) -> Signature:
         return "a torch.func transform is active"
     if forward_ad._current_level >= 0:
         return "forward-mode differentiation is active"
-    if _is_tracing() or (is_in_torch_dispatch_mode() and _in_tracing_mode()):
+    if _is_tracing() or (_len_torch_dispatch_stack() and _in_tracing_mode()):
         return COMPILING if is_compiling() else "a tracer is recording"
     traits: tuple[object, ...] = ()
     for x in tensors:
         kind = type(x)
         if kind is not Tensor and kind is not Parameter:
-            return f"{kind.__name__} is a tensor subclass"
+            return COMPILING if is_compiling() else f"{kind.__name__} is a tensor subclass"
         try:
             address = x.data_ptr()
             alignment = address % 16 if address else None

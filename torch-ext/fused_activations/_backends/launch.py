@@ -16,7 +16,6 @@ from . import Inputs
 from .geometry import Dims
 
 _knobs = triton.knobs.runtime
-_address = torch.Tensor.data_ptr
 
 # Neither loading a kernel nor interpreting one is safe from two threads at once.
 _ordinary_launch = threading.Lock()
@@ -51,16 +50,20 @@ class Launch:
         if self._direct is None:
             return self._run_ordinarily(inputs)
         launch, leading, packed, index, current_device, current_stream = self._direct
-        # A profiler's hook is None or a function, or, after Triton 3.4, a chain of them.
-        enter, leave = _knobs.launch_enter_hook, _knobs.launch_exit_hook
-        hooked = getattr(enter, "calls", enter) or getattr(leave, "calls", leave)
-        if hooked or current_device() != index:
+        hook = _knobs.launch_enter_hook  # A profiler's: None, a function, or a chain of them.
+        if getattr(hook, "calls", hook) or current_device() != index:
             return self._run_ordinarily(inputs)
 
         outputs: Inputs = ()
-        for layout in self._outputs:
-            outputs += (self._allocate(*layout),)
-        arguments = (tuple(map(_address, inputs)), tuple(map(_address, outputs))) + self._arguments
+        sources: tuple[int, ...] = ()
+        targets: tuple[int, ...] = ()
+        for x in inputs:
+            sources += (x.data_ptr(),)
+        for shape, strides, dtype in self._outputs:
+            x = self._allocate(shape, strides, dtype)
+            outputs += (x,)
+            targets += (x.data_ptr(),)
+        arguments = (sources, targets) + self._arguments
         if packed:
             arguments = (arguments,)
         launch(*(self._programs, 1, 1, current_stream(index)) + leading + arguments)

@@ -67,7 +67,7 @@ def _launch(spec: Spec, inputs: Inputs, needs: Needs | None) -> Launch:
 
     sizes, strides = geometry.coalesce(shape, input_strides + output_strides)
     # Four elements a thread, or eight where four would keep too few bytes in flight.
-    block = 2048 if sum(x.element_size() for x in inputs) == 2 else 1024
+    block = 2048 if len(inputs) <= 2 and all(x.element_size() == 2 for x in inputs) else 1024
     arguments = dict(
         sizes=(*sizes[:-1], 1),
         strides=strides,
