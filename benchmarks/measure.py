@@ -115,7 +115,7 @@ def one_token() -> Iterator[Row]:
     }
     for mode, call in modes.items():
         samplers = {name: wall_time(call(function)) for name, function in contenders.items()}
-        yield {"mode": mode, **interleaved(samplers, rounds=25)}
+        yield {"mode": mode, **interleaved(samplers, rounds=100)}
 
 
 def setting() -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import statistics
 import time
 from collections.abc import Mapping
@@ -14,12 +15,12 @@ Sampler = Callable[[], float]
 
 
 def interleaved(samplers: Mapping[str, Sampler], rounds: int) -> dict[str, float]:
-    """A first round warms up and compiles. The order rotates, so nobody always follows the same."""
+    """A first round warms up and compiles. Shuffled, since a call affects the next one."""
     names = list(samplers)
     samples: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(1 + rounds):
-        first = turn % len(names)
-        for name in names[first:] + names[:first]:
+    shuffler = random.Random(0)
+    for _ in range(1 + rounds):
+        for name in shuffler.sample(names, len(names)):
             samples[name].append(samplers[name]())
     return {name: statistics.median(times[1:]) for name, times in samples.items()}
 
@@ -47,7 +48,7 @@ def gpu_time(prepare: Callable[[], Call], calls: int = 4) -> Sampler:
     return sample
 
 
-def wall_time(call: Call, calls: int = 200) -> Sampler:
+def wall_time(call: Call, calls: int = 100) -> Sampler:
     def sample() -> float:
         torch.cuda.synchronize()
         start = time.perf_counter()
