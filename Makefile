@@ -28,7 +28,7 @@ bench: build
 # Without torch's caching allocator, a stray access cannot land in a neighbouring tensor unseen.
 sanitize: $(SETUP)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
-		$(PYTHON) -m pytest -q tests/test_layouts.py -k triton
+		$(PYTHON) -m pytest -q tests/test_layouts.py tests/test_packed.py -k triton
 
 .venv/installed: requirements-dev.txt
 	python3 -m venv .venv

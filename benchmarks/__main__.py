@@ -1,40 +1,66 @@
-"""Time fused-activations beside eager, torch.compile and Liger; write the tables and the chart."""
+"""Measure speed and accuracy beside eager, torch.compile and Liger; write the docs' figures."""
 
 from __future__ import annotations
 
 import argparse
 import json
+import platform
+from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from . import report
 
 ROOT = Path(__file__).resolve().parent.parent
+PARTS = [part for parts in report.PAGES.values() for part in parts]
+
+
+def setting(part: str) -> str:
+    if part == "cpu":
+        return f"{torch.get_num_threads()} {platform.machine()} threads, torch {torch.__version__}"
+    return (
+        f"{torch.cuda.get_device_name()}, torch {torch.__version__}, "
+        f"Triton {version('triton')}, liger-kernel {version('liger-kernel')}"
+    )
+
+
+def measure(part: str) -> dict[str, Any]:
+    from . import errors, speed
+    from .references import fa
+
+    print(f"Measuring {part}", flush=True)
+    torch.manual_seed(0)
+    rows = getattr(speed if part in report.PAGES["benchmarks.md"] else errors, part)
+    # A fallback must fail rather than be measured.
+    with fa.use_backend("torch" if part == "cpu" else "triton"):
+        return {"setting": setting(part), "rows": list(rows())}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--output", type=Path, default=ROOT / "docs", help="default: docs/")
-    parser.add_argument(
-        "--redraw", action="store_true", help="reuse the output's benchmarks.json; needs no GPU"
+    what = parser.add_mutually_exclusive_group()
+    what.add_argument(
+        "--only", nargs="+", choices=PARTS, default=PARTS, help="keep the other stored parts"
     )
+    what.add_argument("--redraw", action="store_true", help="measure nothing; needs no GPU")
     options = parser.parse_args()
+    parts = [] if options.redraw else options.only
     raw = options.output / "benchmarks.json"
+    if options.redraw and not raw.is_file():
+        parser.error(f"there is nothing to redraw: {raw} does not exist")
+    if set(parts) - {"cpu"} and not torch.cuda.is_available():
+        parser.error("every part but cpu needs a GPU, and torch finds none")
 
-    if options.redraw:
-        if not raw.is_file():
-            parser.error(f"there is nothing to redraw: {raw} does not exist")
-    else:
-        if not torch.cuda.is_available():
-            parser.error("the benchmark needs a GPU, and torch finds none")
-        from .measure import measure
-
-        options.output.mkdir(parents=True, exist_ok=True)
-        raw.write_text(json.dumps(measure()) + "\n")
-    results = json.loads(raw.read_text())
+    options.output.mkdir(parents=True, exist_ok=True)
+    results = json.loads(raw.read_text()) if raw.is_file() else {}
+    for part in parts:
+        results[part] = measure(part)
+        raw.write_text(json.dumps(results) + "\n")
+        print(report.section(results, part), flush=True)
     report.write(results, options.output)
-    print(report.tables(results))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-Results = dict[str, Any]
+Results = dict[str, Any]  # For each part, its "setting" and its "rows".
+Rows = list[dict[str, Any]]
 
 PASSES = ("forward", "backward")
 CONTENDERS = {  # label and colour
@@ -39,7 +40,7 @@ def shares(row: dict[str, Any], names: Iterable[str]) -> list[str]:
     return cells + [" / ".join(f"{share(row[p], name):.3f}" for p in PASSES) for name in names]
 
 
-def one_token_table(rows: list[dict[str, Any]]) -> str:
+def one_token_table(rows: Rows) -> str:
     names = ["function", "ours", "eager", "compile", "Liger"]
     heading = ["", "`silu_mul`", "`SiLUMul.apply`", "eager", "torch.compile", "Liger"]
     heading += ["eager ÷ `silu_mul`", "Liger ÷ `SiLUMul.apply`"]
@@ -51,29 +52,104 @@ def one_token_table(rows: list[dict[str, Any]]) -> str:
     return table("One token (1×14336, bfloat16): µs of wall time per call", heading, cells)
 
 
-def tables(results: Results) -> str:
-    parts = [f"Measured on {results['setting']}.", "![Benchmark chart](benchmarks.png)"]
-    parts.append(one_token_table(results["one_token"]))
-    labels = [label for label, _ in CONTENDERS.values()]
-    for dtype in dict.fromkeys(row["dtype"] for row in results["large"]):
-        rows = [
-            [f"`{row['function']}`", shape_of(row), *shares(row, CONTENDERS)]
-            for row in results["large"]
-            if row["dtype"] == dtype
-        ]
-        title = f"Large, {dtype}: share of the ceiling, forward / backward"
-        parts.append(table(title, ["", "shape", "our µs", *labels], rows))
-    rows = [[row["case"], *shares(row, ["ours", "eager"])] for row in results["other_cases"]]
-    title = f"Other cases ({shape_of(results['large'][0])}, bfloat16), in the same terms"
-    parts.append(table(title, ["", "our µs", labels[0], "eager"], rows))
-    return "\n\n".join(parts) + "\n"
+def by_dtype(rows: Rows) -> dict[str, Rows]:
+    return {row["dtype"]: [r for r in rows if r["dtype"] == row["dtype"]] for row in rows}
+
+
+def forms_of(rows: Rows) -> list[str]:
+    return [key for key, value in rows[0].items() if isinstance(value, dict)]
+
+
+def large_tables(rows: Rows) -> str:
+    heading = ["", "shape", "our µs", *(label for label, _ in CONTENDERS.values())]
+    return "\n\n".join(
+        table(
+            f"Large, {dtype}: share of the ceiling, forward / backward",
+            heading,
+            ([f"`{row['function']}`", shape_of(row), *shares(row, CONTENDERS)] for row in group),
+        )
+        for dtype, group in by_dtype(rows).items()
+    )
+
+
+def activations_table(rows: Rows) -> str:
+    def lowest(name: str, form: str) -> str:
+        return f"{min(share(r[form], 'ours') for r in rows if r['activation'] == name):.3f}"
+
+    names, forms = dict.fromkeys(row["activation"] for row in rows), forms_of(rows)
+    title = "Every activation, bfloat16, forward plus backward: lowest share over the large shapes"
+    return table(title, ["", *forms], ([n, *(lowest(n, form) for form in forms)] for n in names))
+
+
+def other_cases_table(rows: Rows) -> str:
+    title = "Other cases (8192×14336, bfloat16): share of the ceiling, forward / backward"
+    cells = ([row["case"], *shares(row, ["ours", "eager"])] for row in rows)
+    return table(title, ["", "our µs", CONTENDERS["ours"][0], "eager"], cells)
+
+
+def cpu_table(rows: Rows) -> str:
+    groups, forms = by_dtype(rows), forms_of(rows)
+    cells = (
+        [pair[0]["activation"]]
+        + [" / ".join(f"{r[form]['ours'] / r[form]['eager']:.2f}" for r in pair) for form in forms]
+        for pair in zip(*groups.values())
+    )
+    title = f"CPU (2048×4096), forward plus backward: our time ÷ eager's, {' / '.join(groups)}"
+    return table(title, ["", *forms], cells)
+
+
+def error_cell(errors: dict[str, float]) -> str:
+    counts = [(errors["over"], "over"), (errors["not finite"], "not finite")]
+    notes = ", ".join(f"{count} {label}" for count, label in counts if count)
+    worst = f"{errors['worst']:.2f}" if errors["worst"] < 10 else f"{errors['worst']:.3g}"
+    return f"{worst} ({notes})" if notes else worst
+
+
+def accuracy_tables(rows: Rows) -> str:
+    names = {"ours": "ours", "eager": "torch", "Liger": "Liger"}
+    heading = [f"{result}, {name}" for result in ("value", "derivative") for name in names.values()]
+    return "\n\n".join(
+        table(
+            f"{dtype}: worst error in ulps",
+            ["", *heading],
+            (
+                [row["activation"]]
+                + [error_cell(row[n][i]) if n in row else "" for i in (0, 1) for n in names]
+                for row in group
+            ),
+        )
+        for dtype, group in by_dtype(rows).items()
+    )
+
+
+def cache_table(rows: Rows) -> str:
+    cells = ([f"`te.{r['module']}`", f"{r['normal']:.2%}", f"{r['outliers']:.2%}"] for r in rows)
+    return table("The FP8 cache: error of the gradient", ["", "normal", "with outliers"], cells)
+
+
+# Each page's parts. A part is measured by the function of its name in speed.py or errors.py.
+PAGES = {
+    "benchmarks.md": {
+        "one_token": one_token_table,
+        "large": large_tables,
+        "activations": activations_table,
+        "other_cases": other_cases_table,
+        "cpu": cpu_table,
+    },
+    "accuracy.md": {"accuracy": accuracy_tables, "cache": cache_table},
+}
+
+
+def section(results: Results, part: str) -> str:
+    (render,) = (parts[part] for parts in PAGES.values() if part in parts)
+    return f"{render(results[part]['rows'])}\n\nMeasured on {results[part]['setting']}.\n"
 
 
 def chart(results: Results) -> Figure:
     figure = Figure(figsize=(11, 6), layout="constrained")
     panels = ("forward", "token", "backward", "step")
     axes = dict(zip(panels, figure.subplots(2, 2, width_ratios=[3.5, 1]).flat))
-    rows = [row for row in results["large"] if row["dtype"] == "bfloat16"]
+    rows = by_dtype(results["large"]["rows"])["bfloat16"]
     for name in PASSES:
         for slot, (contender, (_, colour)) in enumerate(CONTENDERS.items()):
             places = [i + 0.2 * (slot - 1.5) for i in range(len(rows))]
@@ -85,19 +161,23 @@ def chart(results: Results) -> Figure:
         axes[name].margins(x=0.01)
 
     labels, colours = zip(*CONTENDERS.values())
-    for name, row in ("token", results["one_token"][0]), ("step", results["one_token"][-1]):
+    token = results["one_token"]["rows"]
+    for name, row in ("token", token[0]), ("step", token[-1]):
         bars = axes[name].bar(labels, [row[contender] for contender in CONTENDERS], color=colours)
         axes[name].bar_label(bars, fmt="%.0f")
         axes[name].set(ylabel="µs per call (lower is better)", xticks=[], ymargin=0.12)
         axes[name].set_title(f"One token,\n{row['mode']}", fontsize=10)
     figure.legend(bars, labels, loc="outside lower center", ncols=len(labels), frameon=False)
-    figure.suptitle(f"bfloat16 on {results['setting']}", fontsize=10)
+    figure.suptitle(f"bfloat16 on {results['large']['setting']}", fontsize=10)
     return figure
 
 
 def write(results: Results, directory: Path) -> None:
-    """Replace the generated part of benchmarks.md, keeping all other text, and the chart."""
-    page = directory / "benchmarks.md"
-    prose = page.read_text("utf-8").partition(MARKER)[0] if page.exists() else ""
-    page.write_text(f"{prose}{MARKER}\n\n{tables(results)}", "utf-8")
-    chart(results).savefig(directory / "benchmarks.png", dpi=110)
+    """Replace the generated part of each page, keeping all other text, and the chart."""
+    for name, parts in PAGES.items():
+        page = directory / name
+        prose = page.read_text("utf-8").partition(MARKER)[0] if page.exists() else ""
+        sections = [section(results, part) for part in parts if part in results]
+        page.write_text("\n".join([f"{prose}{MARKER}\n", *sections]), "utf-8")
+    if "large" in results and "one_token" in results:
+        chart(results).savefig(directory / "benchmarks.png", dpi=110)

@@ -49,12 +49,14 @@ def gpu_time(prepare: Callable[[], Call], calls: int = 4) -> Sampler:
 
 
 def wall_time(call: Call, calls: int = 100) -> Sampler:
+    synchronize = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+
     def sample() -> float:
-        torch.cuda.synchronize()
+        synchronize()
         start = time.perf_counter()
         for _ in range(calls):
             call()
-        torch.cuda.synchronize()
+        synchronize()
         return 1e6 * (time.perf_counter() - start) / calls
 
     return sample

@@ -2,8 +2,11 @@
 
 The elements of a launch are numbered from 0 to `count`, and each program takes BLOCK consecutive
 numbers. `sizes` holds the extents, innermost first, with 1 in place of the outermost, which is
-not needed. `strides` holds a tuple for each tensor, inputs first. No tuple may hold None: Triton
-3.4 and 3.6 cannot pass such a tuple on to a function.
+not needed. `strides` and LANES hold an entry for each tensor, inputs first. No tuple may hold
+None: Triton 3.4 and 3.6 cannot pass such a tuple on to a function.
+
+A tensor with two lanes holds two operands, interleaved. It is accessed whole, as a tensor with
+twice the innermost extent, and the lanes are parted or joined in registers.
 
 Triton specialises on integers that are 1 or multiples of 16. So dense tensors need no index
 arithmetic, and rows whose width is a multiple of 16 need one division per vector.
@@ -12,16 +15,22 @@ arithmetic, and rows whose width is a multiple of 16 need one division per vecto
 import triton
 import triton.language as tl
 
+from .rules import NEUTRAL
+
 
 @triton.jit
-def offsets(index: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
-    """Where each numbered element lies in a tensor."""
+def offsets(
+    start: tl.tensor, sizes: tl.tuple, strides: tl.tuple, LANES: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """Where the tile's elements lie in a tensor."""
+    index = start * LANES + tl.arange(0, BLOCK * LANES)
     offset = tl.full(index.shape, 0, index.dtype)
     for dim in tl.static_range(len(sizes)):
         coordinate = index
         if dim < len(sizes) - 1:
-            coordinate = index % sizes[dim]
-            index = index // sizes[dim]
+            size = sizes[dim] * tl.full((), LANES if dim == 0 else 1, index.dtype)
+            coordinate = index % size
+            index = index // size
         offset += coordinate * strides[dim]
     return offset
 
@@ -32,25 +41,38 @@ def apply_rule(
     outputs: tl.tuple,
     sizes: tl.tuple,
     strides: tl.tuple,
-    index: tl.tensor,
-    mask: tl.tensor,
-    scales: tl.tuple,
+    start: tl.tensor,
+    length: tl.tensor,
+    options: tl.tuple,
+    USED: tl.constexpr,
     RULE: tl.constexpr,
     WANTED: tl.constexpr,
     FORMULA: tl.constexpr,
     COMPUTE: tl.constexpr,
+    LANES: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    """Load and widen the inputs, apply the rule, then round and store each wanted output."""
+    """Load and widen `length` elements, apply the rule, then round and store what is wanted."""
     tiles = ()  # type: tl.tuple
     for i in tl.static_range(len(inputs)):
-        tile = tl.load(inputs[i] + offsets(index, sizes, strides[i]), mask=mask)
-        tiles += (tile.to(COMPUTE),)
-    results = RULE(tiles, scales, FORMULA)
-    for i in tl.static_range(len(outputs)):
-        result = results[WANTED[i]]
-        if outputs[i].dtype.element_ty.primitive_bitwidth < 32:
+        source = inputs[i] + offsets(start, sizes, strides[i], LANES[i], BLOCK)
+        tile = tl.load(source, tl.arange(0, BLOCK * LANES[i]) < length * LANES[i])
+        if LANES[i] == 2:
+            even, odd = tl.split(tl.reshape(tile, (BLOCK, 2)))
+            tiles += (even.to(COMPUTE), odd.to(COMPUTE))
+        else:
+            tiles += (tile.to(COMPUTE),)
+
+    results = RULE(tiles, options, USED, FORMULA)
+
+    for i in tl.static_range(len(inputs), len(strides)):
+        output, result = outputs[i - len(inputs)], results[WANTED[i - len(inputs)]]
+        if LANES[i] == 2:
+            result = tl.interleave(results[0], results[1])
+        if output.dtype.element_ty.primitive_bitwidth < 32:
             result = result.to(tl.float32)  # Not every target narrows float64 in one step.
-        tl.store(outputs[i] + offsets(index, sizes, strides[len(inputs) + i]), result, mask)
+        target = output + offsets(start, sizes, strides[i], LANES[i], BLOCK)
+        tl.store(target, result, tl.arange(0, BLOCK * LANES[i]) < length * LANES[i])
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -60,47 +82,45 @@ def fused_activation(
     sizes: tl.tuple,
     strides: tl.tuple,
     count: tl.tensor,
+    gate_low: tl.float64,
+    gate_high: tl.float64,
+    up_low: tl.float64,
+    up_high: tl.float64,
+    up_offset: tl.float64,
     gate_scale: tl.float64,
     scale: tl.float64,
+    USED: tl.constexpr,
     RULE: tl.constexpr,
     WANTED: tl.constexpr,
     FORMULA: tl.constexpr,
-    SCALED: tl.constexpr,
     COMPUTE: tl.constexpr,
+    LANES: tl.constexpr,
     WIDE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Output i gets the rule's result WANTED[i]. The compiler drops what only the others need.
 
-    The scales count only if SCALED is set, and arrive as float64 so that float64 tensors get all
-    their digits. COMPUTE is the type of the arithmetic. WIDE selects 64-bit indices.
+    Option i counts only if USED[i] is set. Options arrive as float64 so that float64 tensors get
+    all their digits. COMPUTE is the type of the arithmetic. WIDE selects 64-bit indices.
     """
-    scales = (1.0, 1.0)
-    if SCALED:
-        scales = (tl.full((), gate_scale, COMPUTE), tl.full((), scale, COMPUTE))
+    given = (gate_low, gate_high, up_low, up_high, -up_offset, gate_scale, scale)
+    options = ()  # type: tl.tuple
+    for i in tl.static_range(len(given)):
+        options += (tl.full((), given[i] if USED[i] else NEUTRAL[i], COMPUTE),)
 
     program = tl.program_id(0)
     if WIDE:
         program = program.to(tl.int64)
     start = program * BLOCK
-    index = start + tl.arange(0, BLOCK)
 
-    # Only the last tile is masked: a mask of unknown length would split up every vector access.
+    # A mask of unknown length would split up every vector access, so only the last tile has one.
     if count - start >= BLOCK:
         apply_rule(
-            inputs, outputs, sizes, strides, index, None, scales, RULE, WANTED, FORMULA, COMPUTE
-        )
+            inputs, outputs, sizes, strides, start, BLOCK,
+            options, USED, RULE, WANTED, FORMULA, COMPUTE, LANES, BLOCK,
+        )  # fmt: skip
     else:
         apply_rule(
-            inputs,
-            outputs,
-            sizes,
-            strides,
-            index,
-            index < count,
-            scales,
-            RULE,
-            WANTED,
-            FORMULA,
-            COMPUTE,
-        )
+            inputs, outputs, sizes, strides, start, count - start,
+            options, USED, RULE, WANTED, FORMULA, COMPUTE, LANES, BLOCK,
+        )  # fmt: skip

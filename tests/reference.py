@@ -1,24 +1,21 @@
-"""The true functions in float64, written so that tails do not cancel, and the promised errors."""
+"""Each entry point's plain expression, and the promised errors."""
 
 import functools
-import math
 
 import torch
 import torch.nn.functional as F
 
+from benchmarks.references import GPT_OSS, PLAIN, TRUE, gating_formula, halves, ulp
 from support import fa, value_and_grads
 
-
-def _sigmoid(x):
-    return F.logsigmoid(x).exp()
-
-
-TRUE = {
-    "sigmoid": _sigmoid,
-    "silu": lambda x: x * _sigmoid(x),
-    "gelu": lambda x: x * torch.erfc(-x / math.sqrt(2)) / 2,
-    "gelu_tanh": lambda x: x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
-}
+EVERY_OPTION = fa.Gating(
+    "gelu_tanh",
+    gate_clamp=(-1, 1.5),
+    up_clamp=(-0.5, 1),
+    up_offset=0.25,
+    gate_scale=0.7,
+    scale=-1.3,
+)
 
 # Each public entry point: the call, the plain PyTorch expression, the number of tensors.
 ENTRY_POINTS = {
@@ -36,6 +33,27 @@ ENTRY_POINTS = {
     "gelu_mul": (fa.gelu_mul, lambda a, b: F.gelu(a, approximate="tanh") * b, 2),
     "gelu_mul-exact": (lambda a, b: fa.gelu_mul(a, b, "none"), lambda a, b: F.gelu(a) * b, 2),
     "GELUMul": (fa.GELUMul.apply, lambda a, b: F.gelu(a, approximate="tanh") * b, 2),
+    "gelu": (fa.gelu, F.gelu, 1),
+    "gelu-tanh": (lambda x: fa.gelu(x, "tanh"), PLAIN["gelu_tanh"], 1),
+    "activate": (lambda x: fa.activate(x, "softplus"), F.softplus, 1),
+    "Activation": (fa.Activation("tanh"), torch.tanh, 1),
+    "gated": (fa.gated, lambda a, b: F.silu(a) * b, 2),
+    "gated-Gating": (
+        lambda a, b: fa.gated(a, b, EVERY_OPTION),
+        lambda a, b: gating_formula(EVERY_OPTION, a, b, PLAIN),
+        2,
+    ),
+    "gated_packed": (
+        lambda x: fa.gated_packed(x, GPT_OSS, layout="interleaved"),
+        lambda x: gating_formula(GPT_OSS, *halves(x, "interleaved"), PLAIN),
+        1,
+    ),
+    "glu": (fa.glu, F.glu, 1),
+    "te": (
+        fa.te.SReGLU(),
+        lambda x: PLAIN["squared_relu"](x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
+        1,
+    ),
 }
 
 
@@ -57,8 +75,7 @@ def promised_error(true, x, dtype):
     elif dtype == torch.float32:
         error = torch.where(x.abs() <= 2, 2e-6, 1e-4) * true.abs()
     else:
-        info = torch.finfo(dtype)
-        error = info.eps * true.abs().clamp(min=info.tiny).log2().floor().exp2()
+        error = ulp(true, dtype)
     return torch.where(true.abs() < 1e-30, error.clamp(min=1e-30), error)
 
 
@@ -69,3 +86,12 @@ def assert_within(actual, true, allowed, x):
         f"{int(wrong.sum())} wrong; at {x[wrong][:4].tolist()}: "
         f"{actual[wrong][:4].tolist()} instead of {true[wrong][:4].tolist()}"
     )
+
+
+def assert_as_accurate_as_plain(function, plain, true, inputs, grad):
+    """The mean error of each result is at most 1.5 times the plain expression's, or negligible."""
+    actual, usual = (value_and_grads(f, inputs, grad) for f in (function, plain))
+    for ours, theirs, exact in zip(actual, usual, in_float64(true, inputs, grad)):
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+        floor = torch.finfo(ours.dtype).eps / 4 * exact.abs().mean()
+        assert (ours - exact).abs().mean() <= 1.5 * max((theirs - exact).abs().mean(), floor)

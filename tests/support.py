@@ -10,15 +10,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from kernels import get_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
 
-fa = get_kernel("org/fused-activations", version=1, trust_remote_code=True)
+from benchmarks.references import fa
+from benchmarks.references import value_and_grads as value_and_grads
 
 ROOT = Path(__file__).parent.parent
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+LAYOUTS = ["gate_first", "gate_last", "interleaved"]
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
@@ -34,9 +36,8 @@ ACTIVATIONS = list(private("_activations").ACTIVATIONS)
 
 
 def by_name(activation):
-    """Any row of the table as a function of (x) or (gate, up), whether or not it is public."""
-    spec = private("_activations").PLAIN[activation]
-    return lambda *inputs: private("_autograd").evaluate(spec, ("gate", "up"), inputs)
+    """An activation as a function of (x) or of (gate, up)."""
+    return lambda *inputs: (fa.gated if len(inputs) == 2 else fa.activate)(*inputs, activation)
 
 
 def randn(*shape, dtype=torch.float32):
@@ -47,16 +48,22 @@ def tensor(values, dtype=torch.float32):
     return torch.tensor(values, dtype=dtype, device=DEVICE)
 
 
-def value_and_grads(function, inputs, grad=None):
-    """[the output, each input's gradient], with every input's strides and offset kept."""
-    inputs = [x.detach().requires_grad_() for x in inputs]
-    out = function(*inputs)
-    grad = torch.ones_like(out) if grad is None else grad
-    return [out.detach(), *torch.autograd.grad(out, inputs, grad)]
-
-
 def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+class TensorsMade(TorchDispatchMode):
+    """Lists the operations that return new, non-empty tensors."""
+
+    def __init__(self):
+        super().__init__()
+        self.operations = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        if not (operation.is_view or operation._schema.is_mutable) and result.numel():
+            self.operations.append(operation)
+        return result
 
 
 def run_python(code, **environment):

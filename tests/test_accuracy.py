@@ -3,12 +3,14 @@
 import itertools
 import math
 
+import mpmath
 import pytest
 import torch
 
+from benchmarks.references import PLAIN, TRUE, every_finite
 from reference import (
     ENTRY_POINTS,
-    TRUE,
+    assert_as_accurate_as_plain,
     assert_within,
     in_float64,
     promised_error,
@@ -33,17 +35,12 @@ from support import (
 INF, NAN = math.inf, math.nan
 
 
-def every_finite(dtype):
-    x = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=DEVICE).view(dtype)
-    return x[x.isfinite()]
-
-
 def sweep(dtype):
     if dtype.itemsize == 2:
-        return every_finite(dtype)
+        return every_finite(dtype, DEVICE)
     count = 2**20 if ON_GPU else 2**13
-    spans = [torch.linspace(-r, r, count, dtype=dtype, device=DEVICE) for r in (2, 15, 100)]
-    return torch.cat([every_finite(torch.bfloat16)[::4].to(dtype), *spans])
+    spans = [torch.linspace(-r, r, count, dtype=dtype, device=DEVICE) for r in (0.5, 2, 15, 100)]
+    return torch.cat([every_finite(torch.bfloat16, DEVICE)[::4].to(dtype), *spans])
 
 
 @triton_only
@@ -55,7 +52,7 @@ def test_the_accuracy_promise(backend, name, gated, dtype):
         pytest.skip("the interpreter truncates to bfloat16 instead of rounding")
     x = sweep(dtype)
     up, grad = randn(2, len(x), dtype=dtype).unbind()
-    inputs = [x, up] if gated else [x]
+    inputs, grad = ([x, up], grad) if gated else ([x], torch.ones_like(x))
     true = in_float64(lambda x, up=1: TRUE[name](x) * up, inputs, grad)
     allowed = [promised_error(result, x, dtype) for result in true]
     factor = (grad.double() * (up if gated else 1)).abs()
@@ -70,7 +67,8 @@ def test_the_accuracy_promise(backend, name, gated, dtype):
 @pytest.mark.parametrize("entry", ENTRY_POINTS)
 def test_each_entry_point_computes_its_formula(backend, entry, dtype):
     function, plain, arity = ENTRY_POINTS[entry]
-    grad, *inputs = randn(1 + arity, 5, 300, dtype=dtype)
+    inputs = randn(arity, 5, 300, dtype=dtype)
+    grad = torch.randn_like(plain(*inputs))
     actual = [x.double() for x in value_and_grads(function, inputs, grad)]
     tolerance = 32 * torch.finfo(dtype).eps
     torch.testing.assert_close(
@@ -80,18 +78,80 @@ def test_each_entry_point_computes_its_formula(backend, entry, dtype):
 
 @torch_only
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("entry", ENTRY_POINTS)
+@pytest.mark.parametrize(
+    "entry", [e for e in ENTRY_POINTS if e not in ("activate", "gated_packed")]
+)
 def test_the_torch_backend_has_the_bits_of_the_plain_expression(backend, entry, dtype):
+    """Softplus and the quick GELU are written differently, and left to the next test."""
     function, plain, arity = ENTRY_POINTS[entry]
-    grad, *inputs = 3 * randn(1 + arity, 5, 300, dtype=dtype)
+    inputs = 3 * randn(arity, 5, 256, dtype=dtype)
+    grad = 3 * torch.randn_like(plain(*inputs))
     assert_identical(value_and_grads(function, inputs, grad), value_and_grads(plain, inputs, grad))
+
+
+@torch_only
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_the_torch_backend_is_as_accurate_as_the_plain_expression(backend, name, dtype):
+    grad, *operands = 3 * randn(3, 5000, dtype=dtype)
+    plain, true = (lambda x, up=1, f=table[name]: f(x) * up for table in (PLAIN, TRUE))
+    for inputs in operands[:1], operands:
+        assert_as_accurate_as_plain(by_name(name), plain, true, inputs, grad)
+
+
+def mp_sigmoid(x):
+    return 1 / (1 + mpmath.exp(-x))
+
+
+MPMATH = {
+    "sigmoid": mp_sigmoid,
+    "tanh": mpmath.tanh,
+    "silu": lambda x: x * mp_sigmoid(x),
+    "gelu": lambda x: x * mpmath.ncdf(x),
+    "gelu_tanh": lambda x: (
+        x * (1 + mpmath.tanh(mpmath.sqrt(2 / mpmath.pi) * (x + 0.044715 * x**3))) / 2
+    ),
+    "quick_gelu": lambda x: x * mp_sigmoid(1.702 * x),
+    "relu": lambda x: max(x, 0),
+    "squared_relu": lambda x: max(x, 0) ** 2,
+    "softplus": lambda x: mpmath.log1p(mpmath.exp(x)),
+}
+
+
+@triton_only
+@pytest.mark.parametrize("name", MPMATH)
+def test_float64_and_its_reference_match_mpmath(backend, name):
+    sizes = [1e-20, 1e-5, 0.049, 0.051, 0.4, 3, 6, 11, 20, 33, 65, 700, 1e50]
+    points = sizes + [-size for size in sizes]
+    with mpmath.workdps(120):
+        rows = [mpmath.taylor(MPMATH[name], mpmath.mpf(x), 1, chop=False) for x in points]
+    x = tensor(points, torch.float64)
+    expected = tensor([[float(term) for term in row] for row in rows], torch.float64).T
+    for function in by_name(name), TRUE[name]:
+        for actual, true in zip(value_and_grads(function, [x]), expected):
+            assert_within(actual, true, promised_error(true, x, torch.float64), x)
 
 
 def test_which_gelu_each_entry_point_is(backend):
     gate, up = tensor([-3.0]), tensor([1.0])
-    for tanh_form in (fa.gelu_mul, fa.GELUMul.apply, fa.LigerGELUMulFunction.apply):
-        assert tanh_form(gate, up).item() == pytest.approx(-0.00363739, abs=2e-7)
-    assert fa.gelu_mul(gate, up, approximate="none").item() == pytest.approx(-0.00404969, abs=2e-7)
+    packed = torch.cat([gate, up])
+
+    def through(name):
+        calls = [fa.activate(gate, name), fa.Activation(name)(gate), fa.gated_packed(packed, name)]
+        return calls + [fa.gated(gate, up, name), fa.gated(gate, up, fa.Gating(name))]
+
+    exact = [fa.gelu(gate), fa.gelu_mul(gate, up, approximate="none"), *through("gelu")]
+    tanh = [fa.gelu(gate, "tanh"), fa.te.GELU()(gate), fa.te.GEGLU()(packed)]
+    tanh += [f(gate, up) for f in (fa.gelu_mul, fa.GELUMul.apply, fa.LigerGELUMulFunction.apply)]
+    for name in "gelu_tanh", "gelu_pytorch_tanh", "gelu_new", "gelu_fast":
+        tanh += through(name)
+    for results, expected in (exact, -0.00404969), (tanh, -0.00363739):
+        assert torch.cat(results).tolist() == pytest.approx([expected] * len(results), abs=2e-7)
+
+
+def test_relu_has_slope_zero_at_zero(backend):
+    for name in "relu", "squared_relu":
+        assert value_and_grads(by_name(name), [tensor([0.0, -0.0])])[1].tolist() == [0, 0]
 
 
 @triton_only
@@ -99,8 +159,9 @@ def test_which_gelu_each_entry_point_is(backend):
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_infinities_give_the_limit_and_nan_gives_nan(backend, name, dtype):
     value, slope = value_and_grads(by_name(name), [tensor([-INF, INF, NAN], dtype)])
-    top, top_slope = (1, 0) if name == "sigmoid" else (INF, 1)
-    assert_identical(value, tensor([0, top, NAN], dtype))
+    limits = {"sigmoid": (0, 1, 0), "tanh": (-1, 1, 0), "squared_relu": (0, INF, INF)}
+    bottom, top, top_slope = limits.get(name, (0, INF, 1))
+    assert_identical(value, tensor([bottom, top, NAN], dtype))
     assert_identical(slope, tensor([0, top_slope, NAN], dtype))
 
 
@@ -114,6 +175,15 @@ def test_no_finite_input_gives_nan(backend, name):
         assert not result.isnan().any()
 
 
+@triton_only
+def test_a_square_beyond_float32_still_meets_a_small_up(backend):
+    gate, up, grad = tensor([[1e30, 3e38], [1e-30, 1e-39], [1e-25, 1e-39]])
+    true = in_float64(lambda a, b: a * a * b, [gate, up], grad)
+    for result, exact in zip(value_and_grads(by_name("squared_relu"), [gate, up], grad), true):
+        assert_within(result, exact, promised_error(exact, gate, torch.float32), gate)
+
+
+@triton_only
 @pytest.mark.parametrize("bad", [INF, -INF, NAN])
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_loss_scaling_sees_a_non_finite_up_or_gradient(backend, name, bad):

@@ -9,7 +9,14 @@ import torch
 from support import DEVICE, assert_identical, fa, randn, tensor
 
 FUNCTIONS = {
+    "Activation": "name",
+    "Gating": "activation gate_clamp up_clamp up_offset gate_scale scale",
+    "activate": "x activation",
     "backend": "x",
+    "gated": "gate up activation",
+    "gated_packed": "x activation layout dim",
+    "gelu": "x approximate",
+    "glu": "x dim",
     "gelu_mul": "gate up approximate",
     "sigmoid": "x",
     "silu": "x",
@@ -28,7 +35,7 @@ CLASSES = {
 
 def test_the_public_names_and_their_arguments():
     public = {name for name in vars(fa) if not name.startswith("_")}
-    assert public == set(fa.__all__) == {*FUNCTIONS, *CLASSES}
+    assert public == set(fa.__all__) == {*FUNCTIONS, *CLASSES, "te"}
     for name, arguments in FUNCTIONS.items():
         assert list(inspect.signature(getattr(fa, name)).parameters) == arguments.split()
     for name, arguments in CLASSES.items():
@@ -36,6 +43,12 @@ def test_the_public_names_and_their_arguments():
         assert list(inspect.signature(getattr(fa, name).forward).parameters) == arguments.split()
     assert fa.LigerSiLUMulFunction is fa.SiLUMul
     assert fa.LigerGELUMulFunction is fa.GELUMul
+
+
+@pytest.mark.parametrize("alias, name", [("swish", "silu"), ("relu2", "squared_relu")])
+def test_aliases(alias, name):
+    x = randn(9)
+    assert_identical(fa.activate(x, alias), fa.activate(x, name))
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64], ids=str)
@@ -71,6 +84,19 @@ BAD_TYPES = [
     (lambda: fa.SiLUMul.apply(X, X, 1, "2"), "down_multiplier must be a real number, got str"),
     (lambda: fa.gelu_mul(X, X, True), "approximate must be one of 'tanh', 'none', got True"),
     (lambda: fa.SiLUMul.apply(X, X, scale=2), "scale"),
+    (lambda: fa.activate(X, fa.Gating()), "activation must be one of 'sigmoid', .* got Gating"),
+    (lambda: fa.activate(X.int(), "sigmoid"), "x must be float16.* got torch.int32"),
+    (lambda: fa.gated(X, X, torch.relu), "activation must be a name or a Gating, got <built-in"),
+    (lambda: fa.gated_packed(None), "x must be a torch.Tensor, got NoneType"),
+    (lambda: fa.glu(X, 0.0), "dim must be an integer, got float"),
+    (lambda: fa.glu(X, False), "dim must be an integer, got bool"),
+    (lambda: fa.Gating(gate_clamp=7), r"gate_clamp must be a pair \(low, high\) .* got 7"),
+    (lambda: fa.Gating(up_clamp=(0, "7")), r"up_clamp\[1\] must be a real number, got str"),
+    (lambda: fa.Gating(scale=X.sum()), "scale must be a real number, got Tensor"),
+    (lambda: fa.te.ReLU()([1.0]), "x must be a torch.Tensor, got list"),
+    (lambda: torch.autocast(DEVICE)(fa.te.ReLU())(X.int()), "x must be float16.* got torch.int32"),
+    (lambda: fa.te.ReLU(cache_quantized_input="no"), "cache_quantized_input must be True or Fal"),
+    (lambda: fa.te.ClampedSwiGLU(None), "clamp_value must be a real number, got NoneType"),
 ]
 BAD_VALUES = [
     (lambda: fa.silu_mul(X, X.T), r"gate and up .* broadcast, got \(2, 3\) and \(3, 2\)"),
@@ -79,6 +105,25 @@ BAD_VALUES = [
     (lambda: fa.gelu_mul(X, X, "erf"), "approximate must be one of 'tanh', 'none', got 'erf'"),
     (lambda: fa.SiLUMul.apply(X, X, math.nan), "gate_multiplier must be finite, got nan"),
     (lambda: fa.use_backend("cuda"), "name must be one of 'triton', 'torch', got 'cuda'"),
+    (
+        lambda: fa.activate(X, "mish"),
+        "activation must be one of 'sigmoid', .*'softplus', got 'mish'",
+    ),
+    (lambda: fa.gated(X, X, "SiLU"), "activation must be one of .* got 'SiLU'"),
+    (lambda: fa.Gating("mish"), "activation must be one of .* got 'mish'"),
+    (lambda: fa.Activation("mish"), "name must be one of .* got 'mish'"),
+    (lambda: fa.gelu(X, "erf"), "approximate must be one of 'tanh', 'none', got 'erf'"),
+    (lambda: fa.gated_packed(X, layout="up"), "layout must be one of 'gate_first', .* got 'up'"),
+    (lambda: fa.gated_packed(X), r"x must have an even size along dim -1, got 3 in shape \(2, 3\)"),
+    (lambda: fa.te.SwiGLU()(X), "x must have an even size along dim -1, got 3"),
+    (lambda: fa.glu(X, 2), r"dim must be from -2 to 1 for x of shape \(2, 3\), got 2"),
+    (lambda: fa.glu(X[0, 0]), "x must have a dimension to split in half, got a 0-d tensor"),
+    (lambda: fa.Gating(gate_clamp=(1, 0)), r"gate_clamp must have low <= high.* got \(1, 0\)"),
+    (lambda: fa.Gating(up_clamp=(math.nan, None)), "up_clamp must have low <= high.* got .nan"),
+    (lambda: fa.Gating(up_clamp=(math.inf, None)), "up_clamp must have .* finite or None"),
+    (lambda: fa.Gating(up_clamp=(1, 2, 3)), "up_clamp must be a pair"),
+    (lambda: fa.Gating(up_offset=math.inf), "up_offset must be finite, got inf"),
+    (lambda: fa.te.ClampedSwiGLU(-1), "clamp_value must be positive, got -1"),
 ]
 
 

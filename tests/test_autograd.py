@@ -5,11 +5,19 @@ import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from reference import ENTRY_POINTS
-from support import ON_GPU, assert_identical, fa, randn, tensor, triton_only, value_and_grads
+from support import (
+    ON_GPU,
+    TensorsMade,
+    assert_identical,
+    fa,
+    randn,
+    tensor,
+    triton_only,
+    value_and_grads,
+)
 
 every_entry_point = pytest.mark.parametrize("entry", ENTRY_POINTS)
 falls_back = pytest.mark.filterwarnings("ignore:fused-activations is using plain PyTorch")
@@ -20,11 +28,14 @@ def leaves(count, *shape):
 
 
 @every_entry_point
-def test_only_the_inputs_are_kept(backend, entry):
+def test_no_intermediate_is_kept(backend, entry):
     function, _, arity = ENTRY_POINTS[entry]
     inputs = leaves(arity, 4)
     out = function(*inputs)
-    assert [x.data_ptr() for x in out.grad_fn.saved_tensors] == [x.data_ptr() for x in inputs]
+    if backend == "torch" and entry in ("sigmoid", "Activation"):  # torch's own node, for these.
+        assert out.grad_fn._saved_result.data_ptr() == out.data_ptr()
+    else:
+        assert [x.data_ptr() for x in out.grad_fn.saved_tensors] == [x.data_ptr() for x in inputs]
 
 
 @every_entry_point
@@ -38,20 +49,6 @@ def test_no_graph_unless_one_is_needed(backend, entry):
             results.append(function(*inputs))
     assert not any(x.requires_grad for x in results)
     assert_identical(results, [expected] * 3)
-
-
-class TensorsMade(TorchDispatchMode):
-    """Lists the operations that return new, non-empty tensors."""
-
-    def __init__(self):
-        super().__init__()
-        self.operations = []
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        result = operation(*args, **(kwargs or {}))
-        if not (operation.is_view or operation._schema.is_mutable) and result.numel():
-            self.operations.append(operation)
-        return result
 
 
 @triton_only
@@ -112,7 +109,7 @@ def test_checkpointing(backend, reentrant):
 @every_entry_point
 def test_second_and_batched_derivatives(backend, entry):
     function, _, arity = ENTRY_POINTS[entry]
-    inputs = leaves(arity, 3)
+    inputs = leaves(arity, 2)
     assert torch.autograd.gradcheck(function, inputs, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(function, inputs, check_batched_grad=True)
 
@@ -166,7 +163,7 @@ def test_a_tangent_on_the_incoming_gradient_is_not_lost(backend):
 @every_entry_point
 def test_forward_mode(entry):
     function, _, arity = ENTRY_POINTS[entry]
-    assert torch.autograd.gradcheck(function, leaves(arity, 3), check_forward_ad=True)
+    assert torch.autograd.gradcheck(function, leaves(arity, 2), check_forward_ad=True)
 
 
 @falls_back

@@ -76,7 +76,7 @@ def test_old_clients_find_the_package_inside_the_variant(tmp_path):
 
 def test_two_builds_in_one_process_run_their_own_code(project):
     table = project / PACKAGE / "_activations.py"
-    table.write_bytes(table.read_bytes().replace(b"TorchOps(F.silu", b"TorchOps(torch.neg"))
+    table.write_bytes(table.read_bytes().replace(b"Row(F.silu", b"Row(torch.neg"))
     build(project / "build", project)
     other = get_local_kernel(project / "build")
     x = torch.ones(1)

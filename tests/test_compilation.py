@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
+from reference import EVERY_OPTION
 from support import ACTIVATIONS, DTYPES, by_name, fa, in_fresh_process, private, value_and_grads
 
 triton = pytest.importorskip("triton")
@@ -18,6 +19,10 @@ kernel = private("_kernels.tiling").fused_activation
 
 def scaled(a, b):
     return fa.SiLUMul.apply(a, b, 0.5, 2.0)
+
+
+def interleaved(x):
+    return fa.gated_packed(x, EVERY_OPTION, layout="interleaved")
 
 
 def assembly(kind):
@@ -36,15 +41,17 @@ needs_rocm_linker = pytest.mark.skipif(
 @compiling
 def test_the_kernels_compile(target):
     gpu = StandInGPU(target)
-    for dtype in DTYPES:
-        x = torch.empty(4, 64, dtype=dtype)
-        for name in ACTIVATIONS:
+    for name in ACTIVATIONS:
+        for dtype in torch.bfloat16, torch.float64:  # Arithmetic in float32, and in float64.
+            x = torch.empty(4, 64, dtype=dtype)
             value_and_grads(by_name(name), [x, x])
-        value_and_grads(fa.silu, [x])
+    for dtype in DTYPES:
+        value_and_grads(interleaved, [x.to(dtype)])
+    value_and_grads(fa.silu, [x.half()])
     huge = torch.empty(2**16, 2**16, dtype=torch.bfloat16, device="meta")
     value_and_grads(scaled, huge.chunk(2, -1))
     value_and_grads(fa.silu_mul, [x.bfloat16(), x[0, 0]])
-    assert len(gpu.binaries) == 2 * (len(DTYPES) * (len(ACTIVATIONS) + 1) + 2)
+    assert len(gpu.binaries) == 2 * (2 * len(ACTIVATIONS) + len(DTYPES) + 3)
     assert all(binary.startswith(b"\x7fELF") for binary in gpu.binaries)
 
 
@@ -55,8 +62,23 @@ def test_whole_tiles_use_vector_accesses_and_unused_work_is_dropped():
     fa.silu_mul(*packed.chunk(2, -1))
     value_and_grads(fa.silu_mul, [odd, odd])
     value_and_grads(lambda up: fa.silu_mul(odd, up), [odd])
+    value_and_grads(fa.gated_packed, [packed])
+    value_and_grads(lambda x: fa.gated_packed(x, layout="interleaved"), [packed])
     counts = [(ptx.count("ld.global.v4"), ptx.count("st.global.v4")) for ptx in assembly("ptx")]
-    assert counts == [(2, 1), (2, 1), (3, 2), (2, 1)]
+    assert counts == [(2, 1), (2, 1), (3, 2), (2, 1)] + [(3, 2), (2, 1), (3, 2)]
+
+
+@compiling
+def test_an_unused_option_costs_nothing():
+    StandInGPU()
+    x = torch.empty(4096)
+    options = [{}, {"up_offset": 1}, {"scale": 2}, {"gate_scale": 2}, {"up_clamp": (None, 1)}]
+    for given in options:
+        fa.gated(x, x, fa.Gating("relu", **given))
+    arithmetic = r"\b(add|sub|mul|setp|min|max)\S*\.f32"
+    plain, *others = (len(re.findall(arithmetic, ptx)) for ptx in assembly("ptx"))
+    assert plain == 2 * 8  # A comparison and a product for 4 elements, in a whole and a last tile.
+    assert others == [3 * 8] * 4
 
 
 @compiling
@@ -65,12 +87,15 @@ def test_token_counts_and_multipliers_cause_no_recompilation():
     for tokens in range(1, 201):
         for width in 1024, 1001:
             x = torch.empty(tokens, width)
-            value_and_grads(lambda a, b, m=1 + 1 / tokens: fa.SiLUMul.apply(a, b, m), [x, x])
+            value_and_grads(lambda a, b, m=1 + 1 / tokens: fa.SiLUMul.apply(a, b, m, m), [x, x])
     assert len(gpu.binaries) == 2
     assert not any(re.search(r"(mul|add|fma)\S*\.f64", ptx) for ptx in assembly("ptx"))
     for tokens in range(1, 201):
         value_and_grads(scaled, torch.empty(tokens, 2048).chunk(2, -1))
     assert len(gpu.binaries) == 4
+    for tokens in range(1, 201):
+        value_and_grads(interleaved, [torch.empty(tokens, 2048)])
+    assert len(gpu.binaries) == 6
 
 
 def ordinary_launches(x, calls):
@@ -103,6 +128,15 @@ def test_a_direct_launch_is_what_triton_would_have_launched():
     assert direct[4:] == ordinary[4:]
     assert arguments[:2] == ((gate.data_ptr(), up.data_ptr()), (out.data_ptr(),))
     assert arguments[2:] == ordinary_arguments[2:]
+
+    for _ in "ordinary", "direct":
+        _, grad = value_and_grads(
+            lambda x: fa.gated_packed(x, layout="gate_last"), [gate], up[:1500]
+        )
+        sources, targets = split(gpu.launches[-1])[1][:2]
+        pointers = [x if isinstance(x, int) else x.data_ptr() for x in sources + targets]
+        expected = gate[1500:], gate, up, grad[1500:], grad
+        assert pointers == [x.data_ptr() for x in expected]
 
 
 @compiling
@@ -146,5 +180,7 @@ def test_indices_are_64_bits_wide_only_when_they_must_be():
     base = torch.empty(2**32, device="meta")
     for x in base[: 2**30], base[: 2**31 - 1], base[: 2**31], base[:: 2**30]:
         fa.silu(x)
+    for rows in 2**19, 2**21:  # Few offsets, but the lanes are numbered too.
+        interleaved(base[:1024].expand(rows, 1024))
     wide = kernel.arg_names.index("WIDE")
-    assert [split(call)[1][wide] for call in gpu.launches] == [False, True, True, True]
+    assert [split(call)[1][wide] for call in gpu.launches] == [False, True, True, True, False, True]

@@ -1,11 +1,20 @@
 """What only a GPU can show: launches, streams, graphs, devices and very large tensors."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
 
-from support import assert_identical, fa, in_fresh_process, needs_gpu, randn, value_and_grads
+from support import (
+    LAYOUTS,
+    assert_identical,
+    fa,
+    in_fresh_process,
+    needs_gpu,
+    randn,
+    value_and_grads,
+)
 
 pytestmark = needs_gpu
 
@@ -18,14 +27,15 @@ def step(gate, up, grad):
 def test_one_kernel_each_way_and_no_other_allocation():
     gate, up = randn(64, 2048).chunk(2, -1)
     grad = randn().expand(64, 1024)
-    for _ in "ordinary", "direct":
+    packed = partial(value_and_grads, fa.gated_packed, [randn(64, 2048)], grad)
+    for call, results in [(partial(step, gate, up, grad), 3), (packed, 2)] * 2:  # Then directly.
         before = torch.cuda.memory_stats()["allocation.all.allocated"]
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            step(gate, up, grad)
+            call()
             torch.cuda.synchronize()
         on_device = [e.name for e in profile.events() if e.device_type.name == "CUDA"]
         assert on_device == ["fused_activation"] * 2
-        assert torch.cuda.memory_stats()["allocation.all.allocated"] - before == 3
+        assert torch.cuda.memory_stats()["allocation.all.allocated"] - before == results
 
 
 def test_the_current_stream_is_used_and_the_host_does_not_wait():
@@ -41,6 +51,17 @@ def test_the_current_stream_is_used_and_the_host_does_not_wait():
         actual = step(*operands)
         assert not side.query()
     torch.cuda.synchronize()
+    assert_identical(actual, expected)
+
+
+def test_the_fp8_cache_does_not_wait_for_the_gpu():
+    module, x = fa.te.SwiGLU(cache_quantized_input=True), randn(8, 1024, dtype=torch.bfloat16)
+    expected = value_and_grads(module, [x])
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        actual = value_and_grads(module, [x])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
     assert_identical(actual, expected)
 
 
@@ -94,13 +115,19 @@ def test_more_than_2_to_the_31_elements_or_offsets():
     if torch.cuda.mem_get_info()[0] < 30 * 2**30:
         pytest.skip("needs 30 GiB of GPU memory")
 
-    def check(gate, up):
-        grad = randn(gate.shape[1], dtype=torch.bfloat16)
-        results = step(gate, up, grad.expand_as(gate))
-        for row in 0, len(gate) // 2, -1:
-            alone = step(gate[row].clone(), up[row].clone(), grad)
+    def check(function, inputs):
+        grad = randn(32768, dtype=torch.bfloat16)
+        rows = len(inputs[0])
+        results = value_and_grads(function, inputs, grad.expand(rows, -1))
+        for row in 0, rows // 2, -1:
+            alone = value_and_grads(function, [x[row].clone() for x in inputs], grad)
             assert_identical([x[row] for x in results], alone)
 
-    check(*randn(2, 65537, 32768, dtype=torch.bfloat16))
-    check(*randn(32769, 65536, dtype=torch.bfloat16).chunk(2, -1))
+    check(fa.silu_mul, randn(2, 65537, 32768, dtype=torch.bfloat16))
+    torch.cuda.empty_cache()
+    packed = randn(32769, 65536, dtype=torch.bfloat16)
+    check(fa.silu_mul, packed.chunk(2, -1))
+    for layout in LAYOUTS:
+        check(partial(fa.gated_packed, layout=layout), [packed])
+    del packed
     torch.cuda.empty_cache()

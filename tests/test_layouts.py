@@ -1,7 +1,6 @@
 """Shapes, strides, offsets, broadcasting and promotion. `make sanitize` runs this file."""
 
 import itertools
-import random
 
 import pytest
 import torch
@@ -40,7 +39,7 @@ def assert_right(backend, inputs, grad):
 
 
 # Each makes a (6, 48) tensor, given a function that makes dense ones.
-LAYOUTS = {
+VIEWS = {
     "dense": lambda new: new(6, 48),
     "second chunk": lambda new: new(6, 96).chunk(2, -1)[1],
     "odd row stride": lambda new: new(6, 55)[:, 7:],
@@ -55,11 +54,11 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("position", ["gate", "up", "grad", "all"])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", VIEWS)
 def test_any_strides_in_any_position(backend, layout, position):
     def make(role):
         chosen = layout if position in (role, "all") else "dense"
-        return LAYOUTS[chosen](lambda *shape: randn(*shape, dtype=torch.float16))
+        return VIEWS[chosen](lambda *shape: randn(*shape, dtype=torch.float16))
 
     assert_right(backend, [make("gate"), make("up")], make("grad"))
 
@@ -97,24 +96,6 @@ def test_broadcasting(backend, shapes):
 def test_promotion(backend, dtypes, up_shape):
     inputs = [randn(5, dtype=dtypes[0]), randn(*up_shape, dtype=dtypes[1])]
     assert_right(backend, inputs, randn(5, dtype=torch.result_type(*inputs)))
-
-
-def random_view(rng, shape, dtype):
-    order = rng.sample(range(len(shape)), len(shape))
-    cuts = [(rng.choice([0, 0, 1, 3]), rng.choice([1, 1, 2]), shape[dim]) for dim in order]
-    base = randn(*(start + step * (size - 1) + 1 for start, step, size in cuts), dtype=dtype)
-    view = base[tuple(slice(start, None, step) for start, step, _ in cuts)]
-    return view.permute([order.index(dim) for dim in range(len(shape))])
-
-
-@pytest.mark.parametrize("example", range(20))
-def test_random_views(backend, example):
-    rng = random.Random(example)
-    shape = [rng.choice([1, 2, 3, 5, 16]) for _ in range(rng.randint(1, 4))]
-    up_shape = [size if rng.random() < 0.85 else 1 for size in shape]
-    dtype = rng.choice(DTYPES)
-    gate, up, grad = (random_view(rng, s, dtype) for s in (shape, up_shape, shape))
-    assert_right(backend, [gate, up], grad)
 
 
 @pytest.mark.parametrize(

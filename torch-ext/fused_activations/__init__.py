@@ -1,8 +1,8 @@
 """Fused activation functions for PyTorch: Triton kernels, with a plain PyTorch fallback."""
 
-from . import _support  # noqa: F401  (first, so that too old a torch is reported as such)
+from . import _support, te  # noqa: F401  (_support first, to report too old a torch as such)
 from ._dispatch import backend, use_backend
-from ._functional import gelu_mul, sigmoid, silu, silu_mul
+from ._functional import activate, gated, gated_packed, gelu, gelu_mul, glu, sigmoid, silu, silu_mul
 from ._functions import (
     FusedSiLU,
     GELUMul,
@@ -11,18 +11,28 @@ from ._functions import (
     Sigmoid,
     SiLUMul,
 )
+from ._gating import Gating
+from ._modules import Activation
 
 __all__ = [
+    "Activation",
     "FusedSiLU",
     "GELUMul",
+    "Gating",
     "LigerGELUMulFunction",
     "LigerSiLUMulFunction",
     "SiLUMul",
     "Sigmoid",
+    "activate",
     "backend",
+    "gated",
+    "gated_packed",
+    "gelu",
     "gelu_mul",
+    "glu",
     "sigmoid",
     "silu",
     "silu_mul",
+    "te",
     "use_backend",
 ]

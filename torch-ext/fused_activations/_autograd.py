@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, Callable
 
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.autograd import Function
 
-from ._activations import Spec
-from ._backends import Gradients, Inputs, Needs, Run, torch_backend
-from ._plans import plan_for
+from . import _fp8
+from ._backends import Gradients, Inputs, Needs, Run, prepare, torch_backend
+from ._plans import Plan, plan_for
 from ._signature import COMPILING, signature
+from ._spec import Spec
 
 
-def evaluate(spec: Spec, names: tuple[str, ...], inputs: Inputs) -> Tensor:
+def evaluate(
+    spec: Spec, names: tuple[str, ...], inputs: Inputs, cache_quantized: bool = False
+) -> Tensor:
     """Compute `spec`, paying for autograd only if it is needed."""
     plan = plan_for(spec, names, inputs)
     wanted = (inputs[0].requires_grad or inputs[-1].requires_grad) and is_grad_enabled()
-    if wanted and plan.eager:
-        return _apply_node(*inputs, plan)
+    if wanted and plan.opaque:
+        return (QuantizedCache.apply if cache_quantized else _apply_node)(*inputs, plan)
     return plan.run(inputs)[0]
 
 
@@ -46,13 +50,13 @@ class FusedActivation(Function):
             key = (needs, traits)
             run = plan.backward_runs.get(key)
             if run is None:
-                run = plan.backward_runs[key] = plan.backend.prepare(plan.spec, tensors, needs)
+                run = plan.backward_runs[key] = prepare(plan.backend, plan.spec, tensors, needs)
             if is_grad_enabled():
                 grads = FusedGradient.apply(plan.spec, needs, run, *tensors)
             else:
                 grads = run(tensors)
         elif traits == COMPILING:
-            grads = torch_backend.backward(plan.spec, needs, tensors)
+            grads = torch_backend.gradient_expression(plan.spec, needs, tensors)
         else:
             grads = _differentiable_backward(plan.spec, needs, tensors)
         return grads + (None,) * (len(wanted) - len(inputs))
@@ -60,6 +64,29 @@ class FusedActivation(Function):
 
 # Function.apply's Python part only serves torch.func, which never gets this far.
 _apply_node: Callable[..., Tensor] = super(Function, FusedActivation).apply
+
+
+class QuantizedCache(Function):
+    """`FusedActivation` of one input, which it keeps as scaled FP8."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, plan: Plan) -> Tensor:
+        ctx.plan = plan
+        ctx.save_for_backward(*_fp8.quantize(x))
+        return plan.run((x,))[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        if is_grad_enabled():
+            raise RuntimeError(
+                "create_graph=True needs the exact input, but cache_quantized_input=True kept "
+                "only an FP8 copy: turn the cache off to take higher derivatives"
+            )
+        x = _fp8.dequantize(*ctx.saved_tensors).requires_grad_()
+        restored = SimpleNamespace(
+            plan=ctx.plan, saved_tensors=(x,), needs_input_grad=(True, False)
+        )
+        return FusedActivation.backward(restored, grad)
 
 
 class FusedGradient(Function):
@@ -79,7 +106,8 @@ class FusedGradient(Function):
 
 
 def _differentiable_backward(spec: Spec, needs: Needs, tensors: Inputs) -> Gradients:
-    return _pull_back(partial(torch_backend.forward, spec), tensors[:-1], tensors[-1:], needs)
+    function = partial(torch_backend.expression, spec)
+    return _pull_back(function, tensors[:-1], tensors[-1:], needs)
 
 
 def _pull_back(function: Run, operands: Inputs, cotangents: Gradients, needs: Needs) -> Gradients:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -52,12 +52,56 @@ def operands(names: tuple[str, ...], inputs: tuple[Tensor, ...]) -> None:
             )
 
 
-def multiplier(name: str, value: float) -> float:
+def packed(name: str, x: Tensor, dim: int) -> None:
+    if x.dim() == 0:
+        raise ValueError(f"{name} must have a dimension to split in half, got a 0-d tensor")
+    if not -x.dim() <= dim < x.dim():
+        raise ValueError(
+            f"dim must be from {-x.dim()} to {x.dim() - 1} "
+            f"for {name} of shape {tuple(x.shape)}, got {dim}"
+        )
+    if x.shape[dim] % 2:
+        raise ValueError(
+            f"{name} must have an even size along dim {dim}, "
+            f"got {x.shape[dim]} in shape {tuple(x.shape)}"
+        )
+
+
+def integer(name: str, value: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
+        raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
+    return int(value)
+
+
+def flag(name: str, value: bool) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return value
+
+
+def real(name: str, value: float) -> float:
     if not isinstance(value, (float, numbers.Real)):
         raise TypeError(f"{name} must be a real number, got {type(value).__name__}")
-    if not -math.inf < value < math.inf:
-        raise ValueError(f"{name} must be finite, got {value}")
     return float(value)
+
+
+def finite(name: str, value: float) -> float:
+    number = real(name, value)
+    if not -math.inf < number < math.inf:
+        raise ValueError(f"{name} must be finite, got {value}")
+    return number
+
+
+def bounds(name: str, pair: Sequence[float | None]) -> tuple[float, float]:
+    """(low, high), with an infinity in place of None."""
+    if not isinstance(pair, (tuple, list)) or len(pair) != 2:
+        error = ValueError if isinstance(pair, (tuple, list)) else TypeError
+        raise error(f"{name} must be a pair (low, high) of numbers or None, got {pair!r}")
+    low = -math.inf if pair[0] is None else real(f"{name}[0]", pair[0])
+    high = math.inf if pair[1] is None else real(f"{name}[1]", pair[1])
+    if not low <= high or low == math.inf or high == -math.inf:
+        raise ValueError(f"{name} must have low <= high, each finite or None, got {pair!r}")
+    return low, high
 
 
 def choice(name: str, value: object, accepted: Collection[str]) -> str:

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from . import _checks
-from ._backends import Backend, torch_backend
+from ._backends import Backend, npu_backend, torch_backend
 from ._signature import COMPILING, Signature, signature
-from ._support import triton_obstacle
+from ._support import npu_obstacle, triton_obstacle
 
 _NAMES = ("triton", "torch")
 _VARIABLE = "FUSED_ACTIVATIONS_BACKEND"
@@ -41,8 +41,13 @@ def select(device: torch.device, traits: Signature) -> Backend:
     name = forced()
     if name == "torch" or (name is None and device.type == "cpu"):
         return torch_backend
-    obstacle = traits if isinstance(traits, str) else triton_obstacle(device)
-    if obstacle is None:
+    obstacle: str | None
+    if isinstance(traits, str):
+        obstacle = traits
+    elif device.type == "npu" and name is None:
+        if (obstacle := npu_obstacle()) is None:
+            return npu_backend
+    elif (obstacle := triton_obstacle(device)) is None:
         return _triton_backend()
     if name:
         raise RuntimeError(f"the Triton backend was forced, but cannot run: {obstacle}")
@@ -57,7 +62,7 @@ def select(device: torch.device, traits: Signature) -> Backend:
 
 
 def backend(x: Tensor) -> str:
-    """The name of the backend that would run for `x`: "triton" or "torch"."""
+    """The name of the backend that would run for `x`: "triton", "torch" or "npu"."""
     _checks.tensor("x", x)
     return select(x.device, signature((x,))).NAME
 

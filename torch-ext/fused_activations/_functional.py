@@ -5,10 +5,16 @@ from __future__ import annotations
 from torch import Tensor
 
 from . import _checks
-from ._activations import PLAIN
 from ._autograd import evaluate
+from ._gating import Gating, gating_spec, named
+from ._spec import LAYOUTS, PLAIN, Spec
 
 _GELUS = {"tanh": PLAIN["gelu_tanh"], "none": PLAIN["gelu"]}
+
+
+def activate(x: Tensor, activation: str) -> Tensor:
+    """The activation of that name, applied to x."""
+    return evaluate(named("activation", activation), ("x",), (x,))
 
 
 def sigmoid(x: Tensor) -> Tensor:
@@ -21,8 +27,18 @@ def silu(x: Tensor) -> Tensor:
     return evaluate(PLAIN["silu"], ("x",), (x,))
 
 
+def gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    """x · Φ(x), or its tanh form if `approximate` is "tanh"."""
+    return evaluate(_GELUS[_checks.choice("approximate", approximate, _GELUS)], ("x",), (x,))
+
+
+def gated(gate: Tensor, up: Tensor, activation: str | Gating = "silu") -> Tensor:
+    """activation(gate) · up, broadcast and promoted as that product is."""
+    return evaluate(gating_spec(activation), ("gate", "up"), (gate, up))
+
+
 def silu_mul(gate: Tensor, up: Tensor) -> Tensor:
-    """silu(gate) · up, broadcast and promoted as that product is."""
+    """silu(gate) · up."""
     return evaluate(PLAIN["silu"], ("gate", "up"), (gate, up))
 
 
@@ -30,3 +46,20 @@ def gelu_mul(gate: Tensor, up: Tensor, approximate: str = "tanh") -> Tensor:
     """gelu(gate) · up. `approximate` is "tanh", as in Liger, or "none" for the exact GELU."""
     spec = _GELUS[_checks.choice("approximate", approximate, _GELUS)]
     return evaluate(spec, ("gate", "up"), (gate, up))
+
+
+def gated_packed(
+    x: Tensor, activation: str | Gating = "silu", *, layout: str = "gate_first", dim: int = -1
+) -> Tensor:
+    """`gated` of the two halves that x holds along `dim`.
+
+    `layout` is "gate_first", "gate_last" or "interleaved", which has the gate at even positions.
+    """
+    name, options, _, _ = gating_spec(activation)
+    layout, dim = _checks.choice("layout", layout, LAYOUTS), _checks.integer("dim", dim)
+    return evaluate(Spec(name, options, layout, dim), ("x",), (x,))
+
+
+def glu(x: Tensor, dim: int = -1) -> Tensor:
+    """The first half along `dim` times the sigmoid of the second, as torch's `glu`."""
+    return gated_packed(x, "sigmoid", layout="gate_last", dim=dim)

@@ -11,11 +11,11 @@ from torch.autograd import Function
 from torch.autograd.function import FunctionCtx
 
 from . import _checks
-from ._activations import PLAIN, Spec
 from ._autograd import FusedActivation
 from ._backends import Inputs
 from ._plans import plan_for
 from ._signature import signature
+from ._spec import PLAIN, Options, Spec
 
 _shared_forward = FusedActivation.forward
 _ONE = 1.0  # A default that can be recognised, and so need not be checked.
@@ -57,11 +57,11 @@ class SiLUMul(_Elementwise):
     ) -> Tensor:
         spec = PLAIN["silu"]
         if gate_multiplier is not _ONE or down_multiplier is not _ONE:
-            spec = Spec(
-                "silu",
-                _checks.multiplier("gate_multiplier", gate_multiplier),
-                _checks.multiplier("down_multiplier", down_multiplier),
+            options = Options(
+                gate_scale=_checks.finite("gate_multiplier", gate_multiplier),
+                scale=_checks.finite("down_multiplier", down_multiplier),
             )
+            spec = Spec("silu", options)
         return _forward(ctx, spec, ("a", "b"), (a, b))
 
 

@@ -6,11 +6,13 @@ lookup here.
 
 from __future__ import annotations
 
+from functools import partial
+
 from . import _checks
-from ._activations import Spec
-from ._backends import Inputs, Needs, Run
+from ._backends import Inputs, Needs, Run, prepare, torch_backend
 from ._dispatch import forced, select
 from ._signature import Signature, signature
+from ._spec import Spec
 
 # Every new shape makes a plan, so their number is capped. Dropping one recompiles nothing.
 _MOST_PLANS = 8192
@@ -19,17 +21,25 @@ _MOST_PLANS = 8192
 class Plan:
     """How to run calls that have one signature."""
 
-    __slots__ = ("spec", "backend", "run", "eager", "backward_runs")
+    __slots__ = ("spec", "backend", "run", "opaque", "backward_runs")
 
     def __init__(
         self, spec: Spec, names: tuple[str, ...], inputs: Inputs, traits: Signature
     ) -> None:
         _checks.operands(names, inputs)
+        if spec.layout:
+            _checks.packed(names[0], inputs[0], spec.dim)
         self.spec = spec
         self.backend = select(inputs[0].device, traits)
-        self.run = self.backend.prepare(spec, inputs, None)
-        # If not eager, `run` is a plain expression that torch must trace or differentiate.
-        self.eager = not isinstance(traits, str)
+        # If not opaque, `run` is a plain expression that torch traces or differentiates.
+        self.opaque = not isinstance(traits, str) and not (
+            self.backend is torch_backend and torch_backend.leaves_to_torch(spec, inputs)
+        )
+        self.run: Run = (
+            prepare(self.backend, spec, inputs, None)
+            if self.opaque
+            else partial(torch_backend.expression, spec)
+        )
         # By which gradients are needed, and by the signature of the saved inputs and the gradient.
         self.backward_runs: dict[tuple[Needs, Signature], Run] = {}
 

@@ -63,6 +63,21 @@ def triton_obstacle(device: torch.device) -> str | None:
     return None
 
 
+@functools.cache
+def npu_obstacle() -> str | None:
+    """Why torch_npu's operations cannot run, or None if they can. Ask only for an NPU tensor."""
+    try:
+        import torch_npu  # noqa: F401
+    except Exception as error:
+        return f"torch_npu cannot be imported ({error})"
+    return None
+
+
+def has_float8(device: torch.device) -> bool:
+    """Whether torch can convert to and from float8_e4m3fn on `device`."""
+    return device.type in ("cpu", "cuda", "xpu", "meta")
+
+
 def can_launch_directly(compiled: object) -> bool:
     """Whether we know how this Triton calls a compiled kernel, and what it specialised it on.
 

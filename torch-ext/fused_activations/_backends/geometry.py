@@ -4,10 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import zip_longest
+from typing import NamedTuple
 
 from torch import Tensor
 
+from .._spec import Spec
+
 Dims = tuple[int, ...]
+
+
+class View(NamedTuple):
+    """One operand of a launch, as a part of one of its tensors."""
+
+    tensor: int  # Its place among the inputs, or among the outputs.
+    start: int
+    strides: Dims
+    lanes: int = 1
+
+
+def halves(spec: Spec, shape: Dims, strides: Dims) -> tuple[Dims, list[View]]:
+    """The shape and views of gate and up in a packed tensor, which is the first."""
+    gate, up = spec.halves(shape[spec.dim])
+    sizes, steps = list(shape), list(strides)
+    sizes[spec.dim] //= 2
+    steps[spec.dim] *= gate.step
+    views = [View(0, half.start * strides[spec.dim], tuple(steps)) for half in (gate, up)]
+    return tuple(sizes), views
 
 
 def broadcast_shape(tensors: Sequence[Tensor]) -> Dims:
@@ -39,27 +61,35 @@ def dense_strides(shape: Dims, models: Sequence[Dims]) -> Dims:
     return tuple(strides)
 
 
-def coalesce(shape: Dims, strides: Sequence[Dims]) -> tuple[Dims, tuple[Dims, ...]]:
+def coalesce(shape: Dims, views: Sequence[View]) -> tuple[Dims, list[View]]:
     """The same elements in as few dimensions as possible, innermost first.
 
-    The dimensions are put in the last tensor's memory order, and neighbours are merged wherever
-    every tensor steps through them as through one. At least one dimension remains.
+    The dimensions are put in the last view's memory order, and neighbours are merged wherever
+    every view steps through them as through one. At least one dimension remains.
     """
     sizes: list[int] = []
     steps: list[Dims] = []
-    for dim in _innermost_first(shape, strides[-1]):
+    for dim in _innermost_first(shape, views[-1].strides):
         if shape[dim] == 1:
             continue
-        step = tuple(tensor[dim] for tensor in strides)
+        step = tuple(view.strides[dim] for view in views)
         if sizes and step == tuple(inner * sizes[-1] for inner in steps[-1]):
             sizes[-1] *= shape[dim]
         else:
             sizes.append(shape[dim])
             steps.append(step)
     if not sizes:
-        return (1,), ((1,),) * len(strides)
-    return tuple(sizes), tuple(zip(*steps))
+        sizes, steps = [1], [(1,) * len(views)]
+    return tuple(sizes), [View(v.tensor, v.start, s) for v, s in zip(views, zip(*steps))]
 
 
-def furthest_offset(sizes: Dims, strides: Sequence[Dims]) -> int:
-    return max(sum((size - 1) * step for size, step in zip(sizes, steps)) for steps in strides)
+def join_lanes(views: list[View]) -> list[View]:
+    """Replace the first two coalesced views by one, if they alternate in memory without gaps."""
+    first = views[0]
+    if views[1:2] != [View(first.tensor, first.start + 1, first.strides)] or first.strides[0] != 2:
+        return views
+    return [View(first.tensor, first.start, (1, *first.strides[1:]), lanes=2), *views[2:]]
+
+
+def furthest_offset(sizes: Dims, views: Sequence[View]) -> int:
+    return max(sum((n - 1) * step for n, step in zip(sizes, view.strides)) for view in views)

@@ -13,7 +13,9 @@ import triton
 
 from .._support import can_launch_directly, cuda_shortcut
 from . import Inputs
-from .geometry import Dims
+from .geometry import Dims, View
+
+Output = tuple[Dims, Dims, torch.dtype]  # shape, strides, dtype
 
 _knobs = triton.knobs.runtime
 
@@ -22,7 +24,9 @@ _ordinary_launch = threading.Lock()
 
 
 class Launch:
-    """`kernel[(programs,)](inputs, outputs, *arguments, **options)` into new outputs, repeatedly.
+    """`kernel[(programs,)](sources, targets, *arguments, **options)`, repeatedly.
+
+    The sources point into the inputs, and the targets into outputs that each run allocates.
 
     The first run takes Triton's ordinary launch, which finds or compiles the right binary. Later
     ones go straight to the C function beneath it, so their inputs must have the dtypes and 16-byte
@@ -35,12 +39,18 @@ class Launch:
         programs: int,
         arguments: tuple[object, ...],
         options: dict[str, object],
-        device: torch.device,
-        outputs: Sequence[tuple[Dims, Dims, torch.dtype]],  # shape, strides, dtype
+        inputs: Inputs,
+        sources: Sequence[View],
+        outputs: Sequence[Output],
+        targets: Sequence[View],
     ) -> None:
+        device = inputs[0].device
         self._kernel, self._programs = kernel, programs
         self._arguments, self._options, self._device = arguments, options, device
         self._outputs = outputs
+        # Each pointer as its tensor's place and an offset in bytes.
+        self._sources = [(v.tensor, v.start * inputs[v.tensor].element_size()) for v in sources]
+        self._targets = [(v.tensor, v.start * outputs[v.tensor][2].itemsize) for v in targets]
         self._allocate = cuda_shortcut(device, "_dynamo.guards._empty_strided_cuda") or partial(
             _allocate, device
         )
@@ -49,7 +59,7 @@ class Launch:
     def run(self, inputs: Inputs) -> Inputs:
         if self._direct is None:
             return self._run_ordinarily(inputs)
-        launch, leading, packed, index, current_device, current_stream = self._direct
+        launch, leading, bundled, index, current_device, current_stream = self._direct
         hook = _knobs.launch_enter_hook  # A profiler's: None, a function, or a chain of them.
         if getattr(hook, "calls", hook) or current_device() != index:
             return self._run_ordinarily(inputs)
@@ -57,14 +67,14 @@ class Launch:
         outputs: Inputs = ()
         sources: tuple[int, ...] = ()
         targets: tuple[int, ...] = ()
-        for x in inputs:
-            sources += (x.data_ptr(),)
         for shape, strides, dtype in self._outputs:
-            x = self._allocate(shape, strides, dtype)
-            outputs += (x,)
-            targets += (x.data_ptr(),)
+            outputs += (self._allocate(shape, strides, dtype),)
+        for i, offset in self._sources:
+            sources += (inputs[i].data_ptr() + offset,)
+        for i, offset in self._targets:
+            targets += (outputs[i].data_ptr() + offset,)
         arguments = (sources, targets) + self._arguments
-        if packed:
+        if bundled:
             arguments = (arguments,)
         launch(*(self._programs, 1, 1, current_stream(index)) + leading + arguments)
         return outputs
@@ -74,7 +84,9 @@ class Launch:
             outputs = tuple(self._allocate(*layout) for layout in self._outputs)
             if self._programs:
                 launch = self._kernel[(self._programs,)]
-                compiled = launch(inputs, outputs, *self._arguments, **self._options)
+                sources = tuple(_advance(inputs[i], offset) for i, offset in self._sources)
+                targets = tuple(_advance(outputs[i], offset) for i, offset in self._targets)
+                compiled = launch(sources, targets, *self._arguments, **self._options)
                 if self._direct is None and can_launch_directly(compiled):
                     self._direct = self._learn(compiled)
         return outputs
@@ -95,15 +107,20 @@ class Launch:
         call = calls[0] if len(calls) == 1 else ()
         if call[:4] != start or not (call[-2:] == arguments or call[-1] == arguments):
             return None
-        packed = call[-1] == arguments
+        bundled = call[-1] == arguments
         driver = triton.runtime.driver.active
         current_device: Callable[[], int] = (
             cuda_shortcut(self._device, "_cuda_getDevice") or driver.get_current_device
         )
-        leading = call[4 : -1 if packed else -2]
+        leading = call[4 : -1 if bundled else -2]
         self._binary = compiled  # Triton unloads a binary once nothing refers to it.
         launch = compiled.run.launch
-        return launch, leading, packed, current_device(), current_device, driver.get_current_stream
+        return launch, leading, bundled, current_device(), current_device, driver.get_current_stream
+
+
+def _advance(x: torch.Tensor, offset: int) -> torch.Tensor:
+    """A tensor whose pointer is `offset` bytes further on."""
+    return x.as_strided((), (), x.storage_offset() + offset // x.element_size()) if offset else x
 
 
 def _allocate(device: torch.device, shape: Dims, strides: Dims, dtype: torch.dtype) -> torch.Tensor:

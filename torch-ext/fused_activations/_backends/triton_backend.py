@@ -9,12 +9,12 @@ from typing import Any
 import torch
 import triton.language as tl
 
-from .._activations import Spec
 from .._kernels import formulas, rules
 from .._kernels.tiling import fused_activation
+from .._spec import NO_OPTIONS, Spec
 from . import Gradients, Inputs, Needs, Run, geometry, reduce_to
-from .geometry import Dims
-from .launch import Launch
+from .geometry import Dims, View
+from .launch import Launch, Output
 
 NAME = "triton"
 
@@ -24,20 +24,12 @@ _OPTIONS: dict[str, object] = {"num_warps": 8, "enable_fp_fusion": False}
 
 
 def prepare(spec: Spec, tensors: Inputs, needs: Needs | None) -> Run:
-    if any(x.is_neg() or x._is_zerotensor() for x in tensors):
-        return partial(_run_on_copies, spec, needs)
     run = _launch(spec, tensors, needs).run
-    if needs is None or all(
-        need and x.shape == tensors[-1].shape for x, need in zip(tensors, needs)
-    ):
+    if needs is None or spec.layout:
+        return run
+    if all(need and x.shape == tensors[-1].shape for x, need in zip(tensors, needs)):
         return run
     return partial(_run_and_reduce, run, needs)
-
-
-def _run_on_copies(spec: Spec, needs: Needs | None, tensors: Inputs) -> Gradients:
-    """For tensors whose sign or zeros torch keeps implicit, so that memory does not hold them."""
-    copies = tuple(x.clone() for x in tensors)
-    return prepare(spec, copies, needs)(copies)
 
 
 def _run_and_reduce(run: Run, needs: Needs, tensors: Inputs) -> Gradients:
@@ -45,44 +37,63 @@ def _run_and_reduce(run: Run, needs: Needs, tensors: Inputs) -> Gradients:
     return tuple(reduce_to(x, next(grads)) if need else None for x, need in zip(tensors, needs))
 
 
-def _launch(spec: Spec, inputs: Inputs, needs: Needs | None) -> Launch:
+def _sources(spec: Spec, inputs: Inputs) -> tuple[Dims, list[View]]:
+    """The shape that the kernel walks, and what it reads: gate, any up, any incoming gradient."""
+    if spec.layout:
+        shape, views = geometry.halves(spec, inputs[0].shape, inputs[0].stride())
+        return shape, views + [View(1, 0, grad.stride()) for grad in inputs[1:]]
     shape = geometry.broadcast_shape(inputs)
+    return shape, [View(i, 0, geometry.broadcast_strides(x, shape)) for i, x in enumerate(inputs)]
+
+
+def _launch(spec: Spec, inputs: Inputs, needs: Needs | None) -> Launch:
+    shape, sources = _sources(spec, inputs)
     count = math.prod(shape)
-    input_strides = [geometry.broadcast_strides(x, shape) for x in inputs]
+    models = [view.strides for view in sources]
     double = any(x.dtype is torch.float64 for x in inputs)
 
-    rule: Any
-    wanted: Dims
-    if needs is None:
-        rule, wanted = rules.forward, (0,)
-        dtypes = [torch.result_type(inputs[0], inputs[-1])]
+    outputs: list[Output] = []
+    wanted = (0,) if needs is None else tuple(i for i, need in enumerate(needs) if need)
+    if spec.layout and needs:
+        x, wanted = inputs[0], (0, 1)
+        outputs.append((x.shape, geometry.dense_strides(x.shape, [x.stride()]), x.dtype))
+        targets = geometry.halves(spec, *outputs[0][:2])[1]
     else:
-        rule, wanted = rules.backward, tuple(i for i, need in enumerate(needs) if need)
-        # A broadcast input's gradient is still to be summed, and is rounded only after that.
-        unrounded = torch.float64 if double else torch.float32
-        dtypes = [inputs[i].dtype if inputs[i].numel() == count else unrounded for i in wanted]
-    output_strides = [
-        geometry.dense_strides(shape, [input_strides[i], *input_strides]) for i in wanted
-    ]
+        for i in wanted:
+            dtype = inputs[i].dtype if needs else torch.result_type(inputs[0], inputs[-1])
+            if needs and inputs[i].numel() != count:
+                # A broadcast input's gradient is still to be summed, and rounded only after that.
+                dtype = torch.float64 if double else torch.float32
+            outputs.append((shape, geometry.dense_strides(shape, [models[i], *models]), dtype))
+        targets = [View(i, 0, strides) for i, (_, strides, _) in enumerate(outputs)]
 
-    sizes, strides = geometry.coalesce(shape, input_strides + output_strides)
-    # Four elements a thread, or eight where four would keep too few bytes in flight.
-    block = 2048 if len(inputs) <= 2 and all(x.element_size() == 2 for x in inputs) else 1024
+    sizes, views = geometry.coalesce(shape, sources + targets)
+    reach = geometry.furthest_offset(sizes, views)
+    sources = geometry.join_lanes(views[: len(models)])
+    targets = geometry.join_lanes(views[len(models) :])
+    lanes = tuple(view.lanes for view in sources + targets)
+    block = _block(inputs, len(models), lanes)
+
+    rule: Any = rules.backward if needs else rules.forward
     arguments = dict(
         sizes=(*sizes[:-1], 1),
-        strides=strides,
+        strides=tuple(view.strides for view in sources + targets),
         count=count,
-        gate_scale=spec.gate_scale,
-        scale=spec.scale,
+        **spec.options._asdict(),
+        USED=tuple(given != default for given, default in zip(spec.options, NO_OPTIONS)),
         RULE=rule,
         WANTED=wanted,
         FORMULA=getattr(formulas, spec.activation),
-        SCALED=spec.gate_scale != 1.0 or spec.scale != 1.0,
         COMPUTE=tl.float64 if double else tl.float32,
-        WIDE=geometry.furthest_offset(sizes, strides) + block >= 2**31,
+        LANES=lanes,
+        WIDE=max(reach + block, (count + block) * max(lanes)) >= 2**31,
         BLOCK=block,
     )
     ordered = tuple(arguments[name] for name in fused_activation.arg_names[2:])
-    outputs = [(shape, *output) for output in zip(output_strides, dtypes)]
     programs = -(-count // block)
-    return Launch(fused_activation, programs, ordered, _OPTIONS, inputs[0].device, outputs)
+    return Launch(fused_activation, programs, ordered, _OPTIONS, inputs, sources, outputs, targets)
+
+
+def _block(inputs: Inputs, operands: int, lanes: Dims) -> int:
+    """Four elements a thread, or eight where four would keep too few bytes in flight."""
+    return 2048 if operands <= 2 and all(x.element_size() == 2 for x in inputs) else 1024

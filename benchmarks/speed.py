@@ -3,27 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from importlib.metadata import version
 from typing import Any, Callable
 
 import torch
 import torch.nn.functional as F
-import triton
-from kernels import get_kernel
 from liger_kernel.ops.geglu import LigerGELUMulFunction
 from liger_kernel.ops.swiglu import LigerSiLUMulFunction
 from torch import Tensor
 
+from .references import GPT_OSS, PLAIN, Function, fa, halves, value_and_grads
 from .timing import Call, gpu_time, interleaved, wall_time
 
-Function = Callable[..., Tensor]
 Row = dict[str, Any]
-
-fa = get_kernel("org/fused-activations", version=1, trust_remote_code=True)
 
 SHAPES = [(8192, 14336), (8192, 11008), (4096, 18944), (4096, 28672), (65536, 768)]
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+LAYOUTS = ("gate_first", "interleaved")  # gate_last is the first with two pointers exchanged.
 GATED: dict[str, dict[str, Function]] = {
     "SiLUMul": {
         "ours": fa.SiLUMul.apply,
@@ -60,9 +57,10 @@ def prepare_backward(function: Function, inputs: Sequence[Tensor], grad: Tensor)
 def both_passes(contenders: dict[str, Function], inputs: Sequence[Tensor], grad: Tensor) -> Row:
     """Each pass's times, with "ceiling": `torch.add`'s time, scaled to the bytes of that pass."""
     addends = [randn(*grad.shape, dtype=grad.dtype) for _ in range(2)]
+    operands = sum(x.numel() for x in inputs) // grad.numel()
     passes = {
-        "forward": (prepare_forward, len(inputs) + 1),
-        "backward": (prepare_backward, 2 * len(inputs) + any(grad.stride())),
+        "forward": (prepare_forward, operands + 1),
+        "backward": (prepare_backward, 2 * operands + any(grad.stride())),
     }
     row = {}
     for name, (prepare, tensors_moved) in passes.items():
@@ -82,19 +80,71 @@ def large() -> Iterator[Row]:
                 yield {"dtype": str(dtype)[6:], "function": name, "shape": shape, **times}
 
 
+def our_forms(name: str) -> dict[str, Function]:
+    clamped = replace(GPT_OSS, activation=name)
+    return {
+        "unary": partial(fa.activate, activation=name),
+        "gated": partial(fa.gated, activation=name),
+        **{at: partial(fa.gated_packed, activation=name, layout=at) for at in LAYOUTS},
+        "clamped": partial(fa.gated, activation=clamped),
+        "clamped, interleaved": partial(fa.gated_packed, activation=clamped, layout="interleaved"),
+    }
+
+
+def steps_at(
+    shape: tuple[int, int], dtype: torch.dtype, device: str
+) -> Callable[[str, Function], Call]:
+    """Makes the forward and backward pass of a function of some form, with an output of `shape`."""
+    gate, up, grad = torch.randn(3, *shape, dtype=dtype, device=device)
+    inputs = {"unary": [gate], "gated": [gate, up], "clamped": [gate, up]}
+    packed = [torch.cat([gate, up], -1)]
+    return lambda form, function: partial(value_and_grads, function, inputs.get(form, packed), grad)
+
+
+def always(call: Call) -> Callable[[], Call]:
+    return lambda: call
+
+
+def activations() -> Iterator[Row]:
+    for shape in SHAPES:
+        steps = steps_at(shape, torch.bfloat16, "cuda")
+        add = partial(torch.add, randn(*shape), randn(*shape))
+        for name in PLAIN:
+            calls = {form: steps(form, f) for form, f in our_forms(name).items()} | {"add": add}
+            samplers = {k: gpu_time(always(call)) for k, call in calls.items()}
+            times = interleaved(samplers, rounds=5)
+            per_tensor = times.pop("add") / 3
+            forms = {
+                form: {"ours": time, "ceiling": per_tensor * (5 if form == "unary" else 8)}
+                for form, time in times.items()
+            }
+            yield {"shape": shape, "activation": name, **forms}
+
+
+def plain_gpt_oss(x: Tensor) -> Tensor:
+    gate, up = halves(x, "interleaved")
+    return PLAIN["quick_gelu"](gate.clamp(max=7)) * (up.clamp(-7, 7) + 1)
+
+
 def other_cases() -> Iterator[Row]:
     tokens, width = SHAPES[0]
     gate, up, grad = (randn(tokens, width) for _ in range(3))
     odd = [randn(tokens - 1, width - 1) for _ in range(3)]
     swiglu = fa.silu_mul, GATED["SiLUMul"]["eager"]
-    exact = partial(fa.gelu_mul, approximate="none"), lambda a, b: F.gelu(a) * b
+    packed = [randn(tokens, 2 * width)]
+    packed_swiglu = plain_forms("silu")["gate_first"]
+    gpt_oss = our_forms("quick_gelu")["clamped, interleaved"], plain_gpt_oss
+    cached = fa.te.SwiGLU(cache_quantized_input=True)
     cases: dict[str, tuple[Function, Function, Sequence[Tensor], Tensor]] = {
-        "`silu_mul` on `chunk` views": (*swiglu, randn(tokens, 2 * width).chunk(2, -1), grad),
+        "`silu_mul` on `chunk` views": (*swiglu, packed[0].chunk(2, -1), grad),
         "`silu_mul` under `.sum()`": (*swiglu, [gate, up], randn().expand_as(gate)),
         "`silu_mul`, one row and column fewer": (*swiglu, odd[:2], odd[2]),
-        "`gelu_mul`, exact": (*exact, [gate, up], grad),
         "`silu`": (fa.silu, F.silu, [gate], grad),
-        "`sigmoid`": (fa.sigmoid, torch.sigmoid, [gate], grad),
+        "`gelu`": (fa.gelu, F.gelu, [gate], grad),
+        "`glu`": (fa.glu, F.glu, packed, grad),
+        "gpt-oss's gate": (*gpt_oss, packed, grad),
+        "`te.SwiGLU`": (fa.te.SwiGLU(), packed_swiglu, packed, grad),
+        "`te.SwiGLU` with the FP8 cache": (cached, packed_swiglu, packed, grad),
     }
     for name, (ours, eager, inputs, incoming) in cases.items():
         yield {"case": name, **both_passes({"ours": ours, "eager": eager}, inputs, incoming)}
@@ -118,18 +168,21 @@ def one_token() -> Iterator[Row]:
         yield {"mode": mode, **interleaved(samplers, rounds=100)}
 
 
-def setting() -> str:
-    return (
-        f"{torch.cuda.get_device_name()}, torch {torch.__version__}, "
-        f"Triton {triton.__version__}, liger-kernel {version('liger-kernel')}"
-    )
+def plain_forms(name: str) -> dict[str, Function]:
+    def gated(gate: Tensor, up: Tensor) -> Tensor:
+        return PLAIN[name](gate) * up
+
+    packed = {layout: lambda x, at=layout: gated(*halves(x, at)) for layout in LAYOUTS}
+    return {"unary": PLAIN[name], "gated": gated, **packed}
 
 
-def measure() -> dict[str, Any]:
-    torch.manual_seed(0)
-    results: dict[str, Any] = {"setting": setting()}
-    with fa.use_backend("triton"):  # A fallback must fail rather than be timed.
-        for part in one_token, large, other_cases:
-            print(f"Timing {part.__name__.replace('_', ' ')}", flush=True)
-            results[part.__name__] = list(part())
-    return results
+def cpu() -> Iterator[Row]:
+    for dtype in torch.float32, torch.bfloat16:
+        steps = steps_at((2048, 4096), dtype, "cpu")
+        for name in PLAIN:
+            row: Row = {"dtype": str(dtype)[6:], "activation": name}
+            for form, plain in plain_forms(name).items():
+                pair = {"ours": our_forms(name)[form], "eager": plain}
+                samplers = {k: wall_time(steps(form, f), calls=1) for k, f in pair.items()}
+                row[form] = interleaved(samplers, rounds=9)
+            yield row

@@ -1,0 +1,73 @@
+"""Seeded random calls, over shape, strides, offset, dtype, layout and options."""
+
+import random
+
+import pytest
+import torch
+
+from benchmarks.references import TRUE, gating_formula, halves
+from reference import in_float64
+from support import ACTIVATIONS, DTYPES, LAYOUTS, assert_identical, fa, randn, value_and_grads
+
+
+def random_view(rng, shape, dtype):
+    order = rng.sample(range(len(shape)), len(shape))
+    cuts = [(rng.choice([0, 0, 1, 3]), rng.choice([1, 1, 2]), shape[dim]) for dim in order]
+    base = randn(*(start + step * (size - 1) + 1 for start, step, size in cuts), dtype=dtype)
+    view = base[tuple(slice(start, None, step) for start, step, _ in cuts)]
+    return view.permute([order.index(dim) for dim in range(len(shape))])
+
+
+def random_gating(rng):
+    choices = {
+        "gate_clamp": [(None, 0.5), (-1, None), (-0.25, 1)],
+        "up_clamp": [(None, 1), (-0.5, None), (-1, 0.75)],
+        "up_offset": [1, -0.3],
+        "gate_scale": [1.702, -0.5],
+        "scale": [0.3, -2],
+    }
+    options = {name: rng.choice(values) for name, values in choices.items() if rng.random() < 0.4}
+    return fa.Gating(rng.choice(ACTIVATIONS), **options)
+
+
+def random_call(rng, form):
+    """The call, its true function, its inputs and an incoming gradient."""
+    shape = [rng.choice([1, 2, 3, 5, 16]) for _ in range(rng.randint(1, 4))]
+    dtype, gating = rng.choice(DTYPES), random_gating(rng)
+    gate, grad = (random_view(rng, shape, dtype) for _ in range(2))
+    if form == "unary":
+        return fa.Activation(gating.activation), TRUE[gating.activation], [gate], grad
+    if form == "gated":
+        up = random_view(rng, [size if rng.random() < 0.85 else 1 for size in shape], dtype)
+        return (
+            lambda gate, up: fa.gated(gate, up, gating),
+            lambda gate, up: gating_formula(gating, gate, up, TRUE),
+            [gate, up],
+            grad,
+        )
+    dim = rng.randrange(-len(shape), len(shape))
+    shape[dim] *= 2
+    return (
+        lambda x: fa.gated_packed(x, gating, layout=form, dim=dim),
+        lambda x: gating_formula(gating, *halves(x, form, dim), TRUE),
+        [random_view(rng, shape, dtype)],
+        grad,
+    )
+
+
+@pytest.mark.parametrize("example", range(24))
+@pytest.mark.parametrize("form", ["unary", "gated", *LAYOUTS])
+def test_a_random_call(backend, form, example):
+    function, true, inputs, grad = random_call(random.Random(f"{form} {example}"), form)
+    copies = [x.clone(memory_format=torch.contiguous_format) for x in (*inputs, grad)]
+    actual = value_and_grads(function, inputs, grad)
+    assert_identical([*inputs, grad], copies)
+
+    # Up to eight roundings, on the torch backend, of terms that may then cancel.
+    tolerance = 8 * torch.finfo(grad.dtype).eps
+    for result, exact in zip(actual, in_float64(true, inputs, grad)):
+        assert result.dtype == grad.dtype
+        terms = max(grad.numel() / result.numel(), 1)  # How many a broadcast gradient sums.
+        torch.testing.assert_close(result.double(), exact, rtol=tolerance, atol=tolerance * terms)
+    if backend == "triton" and inputs[0].shape == inputs[-1].shape:
+        assert_identical(actual, value_and_grads(function, copies[:-1], copies[-1]))

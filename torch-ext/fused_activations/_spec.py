@@ -1,0 +1,48 @@
+"""The description of one call. These are tuples, because they are hashed on every call."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from ._activations import ACTIVATIONS
+
+
+class Options(NamedTuple):
+    """A `Gating`'s numbers. Each default has no effect."""
+
+    gate_low: float = -math.inf
+    gate_high: float = math.inf
+    up_low: float = -math.inf
+    up_high: float = math.inf
+    up_offset: float = 0.0
+    gate_scale: float = 1.0
+    scale: float = 1.0
+
+
+NO_OPTIONS = Options()
+LAYOUTS = ("gate_first", "gate_last", "interleaved")
+
+
+class Spec(NamedTuple):
+    """scale · activation(gate_scale · clamp(gate)) · (clamp(up) + up_offset).
+
+    With a `layout`, one input holds both gate and up along `dim`. Without, one input is a gate
+    that has no `up`.
+    """
+
+    activation: str
+    options: Options = NO_OPTIONS
+    layout: str | None = None
+    dim: int = -1
+
+    def halves(self, size: int) -> tuple[slice, slice]:
+        """Where gate and up lie along `dim` of a packed tensor of that size."""
+        if self.layout == "interleaved":
+            return slice(0, size, 2), slice(1, size, 2)
+        first, second = slice(0, size // 2, 1), slice(size // 2, size, 1)
+        return (first, second) if self.layout == "gate_first" else (second, first)
+
+
+# The call without options, for each name and alias.
+PLAIN = {name: Spec(key) for key, row in ACTIVATIONS.items() for name in (key, *row.aliases)}
