@@ -73,5 +73,9 @@ def backward(
         # The smaller factor goes first, so that a zero never meets an overflow.
         grad_first = tl.abs(grad) < tl.abs(up)
         smaller, larger = tl.where(grad_first, grad, up), tl.where(grad_first, up, grad)
-        gate_grad = slope * smaller * growth * larger
+        product = slope * smaller
+        # Growth goes where it cannot overflow early. Without any, the two orders are one.
+        gate_grad = tl.where(
+            tl.abs(product) < 1, product * growth * larger, product * larger * growth
+        )
     return gate_grad, up_grad

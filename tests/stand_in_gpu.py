@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import CudaLauncher
@@ -14,6 +15,12 @@ TARGETS = {
     "sm_100": GPUTarget("cuda", 100, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
+
+
+def _cpu_shortcut(device, name):
+    """The CPU's twin of torch's fast allocator, which is as strict about its arguments."""
+    if device.type == "cpu" and name.endswith("_empty_strided_cuda"):
+        return torch._C._dynamo.guards._empty_strided_cpu
 
 
 class StandInGPU:
@@ -29,6 +36,7 @@ class StandInGPU:
         )
         triton.runtime.driver.set_active(self)
         private("_dispatch").triton_obstacle = lambda device: None
+        private("_backends.launch").cuda_shortcut = _cpu_shortcut
 
     def _load_binary(self, name, binary, shared_memory, device):
         self.binaries.append(binary)

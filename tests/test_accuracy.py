@@ -177,7 +177,7 @@ def test_no_finite_input_gives_nan(backend, name):
 
 @triton_only
 def test_a_square_beyond_float32_still_meets_a_small_up(backend):
-    gate, up, grad = tensor([[1e30, 3e38], [1e-30, 1e-39], [1e-25, 1e-39]])
+    gate, up, grad = tensor([[1e30, 3e38, 3e38], [1e-30, 1e-39, 0.6], [1e-25, 1e-39, 0.7]])
     true = in_float64(lambda a, b: a * a * b, [gate, up], grad)
     for result, exact in zip(value_and_grads(by_name("squared_relu"), [gate, up], grad), true):
         assert_within(result, exact, promised_error(exact, gate, torch.float32), gate)

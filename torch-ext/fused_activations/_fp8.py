@@ -24,6 +24,7 @@ def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
     else:
         dim = -1 if x.dim() and x.shape[-1] >= _SHORTEST_ROW else None
         peak = torch.linalg.vector_norm(x, math.inf, dim, keepdim=True)
+        peak = peak.to(x.dtype)  # CUDA's autocast takes a norm to float32.
         scale = peak.div_(_PEAK).clamp_(min=torch.finfo(x.dtype).tiny)
     scaled = x / scale
     return scaled.to(torch.float8_e4m3fn) if has_float8(x.device) else _encode(scaled), scale

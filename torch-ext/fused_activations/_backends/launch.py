@@ -47,7 +47,8 @@ class Launch:
         device = inputs[0].device
         self._kernel, self._programs = kernel, programs
         self._arguments, self._options, self._device = arguments, options, device
-        self._outputs = outputs
+        # The fast allocator refuses a torch.Size.
+        self._outputs = [(tuple(shape), strides, dtype) for shape, strides, dtype in outputs]
         # Each pointer as its tensor's place and an offset in bytes.
         self._sources = [(v.tensor, v.start * inputs[v.tensor].element_size()) for v in sources]
         self._targets = [(v.tensor, v.start * outputs[v.tensor][2].itemsize) for v in targets]
