@@ -84,7 +84,7 @@ def tanh(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     else:
         near_zero = tl.abs(x) < 0.35
     series = x * polynomial(x * x, TANH, 5)
-    return tl.where(near_zero, series, 2.0 * sigma - 1.0), 4.0 * sigma_slope
+    return tl.where(near_zero, series, tl.fma(sigma, 2.0, -1.0)), 4.0 * sigma_slope
 
 
 @triton.jit
@@ -122,7 +122,7 @@ def self_gated(x: tl.tensor, z: tl.tensor, z_slope: tl.tensor) -> tuple[tl.tenso
     """x·σ(z) and its slope σ(z) + x·z'·σ'(z), for z' > 0. A NaN passes through σ."""
     sigma, sigma_slope = sigmoid(z)
     # Where x·z' is beyond TAIL, |z| is beyond TAIL / 3 and the term is under 1e-140.
-    return tl.maximum(x, -TAIL) * sigma, sigma + bounded(x * z_slope) * sigma_slope
+    return tl.maximum(x, -TAIL) * sigma, tl.fma(bounded(x * z_slope), sigma_slope, sigma)
 
 
 @triton.jit
@@ -138,8 +138,8 @@ def quick_gelu(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 @triton.jit
 def gelu_tanh(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     square = x * x
-    z = x * (GELU_LINEAR + square * GELU_CUBIC)
-    return self_gated(x, z, GELU_LINEAR + square * (3 * GELU_CUBIC))
+    z = x * polynomial(square, (GELU_LINEAR, GELU_CUBIC), 2)
+    return self_gated(x, z, polynomial(square, (GELU_LINEAR, 3 * GELU_CUBIC), 2))
 
 
 @triton.jit
@@ -147,11 +147,11 @@ def gelu(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """x·Φ(x) and Φ(x) + x·φ(x). Φ comes from its tail, where 1 + erf would cancel."""
     decay = tl.exp2(x * x * (-0.5 * LOG2_E))
     inverse = reciprocal(tl.abs(x) + 4.0)
-    s = 1.0 - 8.0 * inverse
+    s = tl.fma(inverse, -8.0, 1.0)
     if x.dtype == tl.float64:
         fit = polynomial(s, NORMAL_TAIL_64, 19)
     else:
         fit = polynomial(s, NORMAL_TAIL_32, 9)
     tail = fit * inverse * decay
     cdf = tl.where(x < 0, tail, 1.0 - tail)
-    return tl.maximum(x, -TAIL) * cdf, cdf + bounded(x) * NORMAL_PEAK * decay
+    return tl.maximum(x, -TAIL) * cdf, tl.fma(bounded(x) * NORMAL_PEAK, decay, cdf)

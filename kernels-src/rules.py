@@ -16,12 +16,14 @@ import triton.language as tl
 # The offset is subtracted because the compiler removes x - 0, but not x + 0, which changes -0.
 NEUTRAL = tl.constexpr((-math.inf, math.inf, -math.inf, math.inf, 0.0, 1.0, 1.0))
 
+KEEP_NAN = tl.constexpr(tl.PropagateNan.ALL)
+
 
 @triton.jit
 def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The clamped value, and where it differs from x: neither at a bound nor at a NaN."""
-    below, above = x < low, x > high
-    return tl.where(below, low, tl.where(above, high, x)), below | above
+    held = tl.minimum(tl.maximum(x, low, KEEP_NAN), high, KEEP_NAN)
+    return held, (held < x) | (held > x)
 
 
 @triton.jit
@@ -62,14 +64,15 @@ def backward(
     gate, grad, scale = inputs[0], inputs[len(inputs) - 1], options[6]
     value, slope, growth = gate_factor(gate, options, FORMULA)
     slope *= scale
-    up_grad = value * grad * scale * growth
+    up_growth = growth
     if len(inputs) == 2:
         gate_grad = slope * grad * growth
     else:
         up, clamped = up_factor(inputs[1], options)
         if USED[2] or USED[3]:  # Without a clamp, up's gradient must not cost a load of up.
-            # Zero, unless the gate is NaN or the incoming gradient is not finite.
-            up_grad = tl.where(clamped, grad * tl.where(gate == gate, 0.0, gate), up_grad)
+            # A clamped up gets zero, unless the gate is NaN or the incoming gradient is not finite.
+            value = tl.where(clamped, tl.minimum(tl.abs(value), 0.0, KEEP_NAN), value)
+            up_growth = tl.where(clamped, 1.0, growth)
         # The smaller factor goes first, so that a zero never meets an overflow.
         grad_first = tl.abs(grad) < tl.abs(up)
         smaller, larger = tl.where(grad_first, grad, up), tl.where(grad_first, up, grad)
@@ -78,4 +81,4 @@ def backward(
         gate_grad = tl.where(
             tl.abs(product) < 1, product * growth * larger, product * larger * growth
         )
-    return gate_grad, up_grad
+    return gate_grad, value * grad * scale * up_growth

@@ -20,7 +20,7 @@ NAME = "triton"
 
 # Left to itself, the compiler fuses multiplications and additions differently from one tiling to
 # the next, and an element's bits would depend on its tensor's layout.
-_OPTIONS: dict[str, object] = {"num_warps": 8, "enable_fp_fusion": False}
+_NO_FUSION = {"enable_fp_fusion": False}
 
 
 def prepare(spec: Spec, tensors: Inputs, needs: Needs | None) -> Run:
@@ -72,7 +72,8 @@ def _launch(spec: Spec, inputs: Inputs, needs: Needs | None) -> Launch:
     sources = geometry.join_lanes(views[: len(models)])
     targets = geometry.join_lanes(views[len(models) :])
     lanes = tuple(view.lanes for view in sources + targets)
-    block = _block(inputs, len(models), lanes)
+    bare = not needs and len(models) == 2 and len(sizes) == 1 and spec.options == NO_OPTIONS
+    block, warps = _tile(inputs, len(models), bare)
 
     rule: Any = rules.backward if needs else rules.forward
     arguments = dict(
@@ -91,9 +92,17 @@ def _launch(spec: Spec, inputs: Inputs, needs: Needs | None) -> Launch:
     )
     ordered = tuple(arguments[name] for name in fused_activation.arg_names[2:])
     programs = -(-count // block)
-    return Launch(fused_activation, programs, ordered, _OPTIONS, inputs, sources, outputs, targets)
+    options: dict[str, object] = {"num_warps": warps, **_NO_FUSION}
+    return Launch(fused_activation, programs, ordered, options, inputs, sources, outputs, targets)
 
 
-def _block(inputs: Inputs, operands: int, lanes: Dims) -> int:
-    """Four elements a thread, or eight where four would keep too few bytes in flight."""
-    return 2048 if operands <= 2 and all(x.element_size() == 2 for x in inputs) else 1024
+def _tile(inputs: Inputs, operands: int, bare: bool) -> tuple[int, int]:
+    """Elements and warps per program, as measured on Hopper.
+
+    With four elements a thread, most calls keep enough bytes in flight. One or two 16-bit operands
+    need eight if the call is `bare`: gated, dense and without options. Any other has more
+    arithmetic per byte, and needs sixteen.
+    """
+    if operands > 2 or any(x.element_size() > 2 for x in inputs):
+        return 1024, 8
+    return 2048, 8 if bare else 4
