@@ -162,7 +162,7 @@ def chart(results: Results) -> Figure:
 
     labels, colours = zip(*CONTENDERS.values())
     token = results["one_token"]["rows"]
-    for name, row in ("token", token[0]), ("step", token[-1]):
+    for name, row in ("token", token[0]), ("step", token[2]):
         bars = axes[name].bar(labels, [row[contender] for contender in CONTENDERS], color=colours)
         axes[name].bar_label(bars, fmt="%.0f")
         axes[name].set(ylabel="µs per call (lower is better)", xticks=[], ymargin=0.12)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any, Callable
 
 import torch
@@ -154,9 +154,13 @@ def one_token() -> Iterator[Row]:
     contenders = with_compiled({"function": fa.silu_mul, **GATED["SiLUMul"]})
     gate, up, grad = (randn(1, 14336) for _ in range(3))
     leaves = [x.clone().requires_grad_() for x in (gate, up)]
+    ups = [up.clone().requires_grad_() for _ in range(16)]
 
     def step(function: Function) -> object:
         return torch.autograd.grad(function(*leaves), leaves, grad)
+
+    def chain(function: Function) -> object:
+        return torch.autograd.grad(reduce(function, ups, leaves[0]), [leaves[0], *ups], grad)
 
     modes: dict[str, Callable[[Function], Call]] = {
         "no gradients": lambda function: partial(function, gate, up),
@@ -166,6 +170,9 @@ def one_token() -> Iterator[Row]:
     for mode, call in modes.items():
         samplers = {name: wall_time(call(function)) for name, function in contenders.items()}
         yield {"mode": mode, **interleaved(samplers, rounds=100)}
+    samplers = {name: wall_time(partial(chain, f), calls=5) for name, f in contenders.items()}
+    times = {name: time / len(ups) for name, time in interleaved(samplers, rounds=40).items()}
+    yield {"mode": f"forward and backward, each of {len(ups)} in one graph", **times}
 
 
 def plain_forms(name: str) -> dict[str, Function]:

@@ -5,6 +5,8 @@ A kernel that uses only one of the pair does not pay for the other.
 
 An activation that can overflow returns a third result, a factor of at least 1 that it has taken
 out of both. The rules put it back after a small `up` has had its effect.
+
+Where there is a cheaper `<name>_16`, it runs if all of a call's tensors have one 16-bit dtype.
 """
 
 import triton
@@ -32,6 +34,11 @@ NORMAL_TAIL_64 = tl.constexpr((
     9.5962236609090455e-07, 2.2626538283480701e-07, -1.0838567247934593e-07,
     -4.1937922472125461e-08,
 ))  # fmt: skip
+# Enough for a 16-bit result, to an eighth of an ulp. It interpolates P at a = 0, 0.7518, 3.75, 8
+# and 12. The second is where GELU's slope crosses zero, and any error would stand out.
+NORMAL_TAIL_16 = tl.constexpr(
+    (7.55295444e-01, -6.07586585e-01, 3.86741208e-01, -1.89506476e-01, 6.08702875e-02)
+)
 NORMAL_PEAK = tl.constexpr(0.3989422804014327)  # 1 / √(2π)
 
 # Taylor coefficients of tanh(x) / x in x², and of 2·artanh(s) / s in s².
@@ -143,15 +150,25 @@ def gelu_tanh(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def gelu(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def fitted_gelu(x: tl.tensor, FIT: tl.constexpr, TERMS: tl.constexpr) -> tuple[tl.tensor, ...]:
     """x·Φ(x) and Φ(x) + x·φ(x). Φ comes from its tail, where 1 + erf would cancel."""
     decay = tl.exp2(x * x * (-0.5 * LOG2_E))
     inverse = reciprocal(tl.abs(x) + 4.0)
     s = tl.fma(inverse, -8.0, 1.0)
-    if x.dtype == tl.float64:
-        fit = polynomial(s, NORMAL_TAIL_64, 19)
-    else:
-        fit = polynomial(s, NORMAL_TAIL_32, 9)
-    tail = fit * inverse * decay
+    tail = polynomial(s, FIT, TERMS) * inverse * decay
     cdf = tl.where(x < 0, tail, 1.0 - tail)
     return tl.maximum(x, -TAIL) * cdf, tl.fma(bounded(x) * NORMAL_PEAK, decay, cdf)
+
+
+@triton.jit
+def gelu(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    if x.dtype == tl.float64:
+        results = fitted_gelu(x, NORMAL_TAIL_64, 19)
+    else:
+        results = fitted_gelu(x, NORMAL_TAIL_32, 9)
+    return results
+
+
+@triton.jit
+def gelu_16(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return fitted_gelu(x, NORMAL_TAIL_16, 5)

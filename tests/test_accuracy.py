@@ -149,6 +149,13 @@ def test_which_gelu_each_entry_point_is(backend):
         assert torch.cat(results).tolist() == pytest.approx([expected] * len(results), abs=2e-7)
 
 
+@triton_only
+def test_two_16_bit_dtypes_give_a_float32_result_of_full_accuracy(backend):
+    gate = torch.linspace(-6, 6, 1001, device=DEVICE).half()
+    actual = fa.gated(gate, torch.ones_like(gate, dtype=torch.bfloat16), "gelu")
+    assert_identical(actual, fa.gelu(gate.float()))
+
+
 def test_relu_has_slope_zero_at_zero(backend):
     for name in "relu", "squared_relu":
         assert value_and_grads(by_name(name), [tensor([0.0, -0.0])])[1].tolist() == [0, 0]

@@ -84,7 +84,7 @@ def _launch(spec: Spec, inputs: Inputs, needs: Needs | None) -> Launch:
         USED=tuple(given != default for given, default in zip(spec.options, NO_OPTIONS)),
         RULE=rule,
         WANTED=wanted,
-        FORMULA=getattr(formulas, spec.activation),
+        FORMULA=_formula(spec.activation, inputs),
         COMPUTE=tl.float64 if double else tl.float32,
         LANES=lanes,
         WIDE=max(reach + block, (count + block) * max(lanes)) >= 2**31,
@@ -96,6 +96,13 @@ def _launch(spec: Spec, inputs: Inputs, needs: Needs | None) -> Launch:
     return Launch(fused_activation, programs, ordered, options, inputs, sources, outputs, targets)
 
 
+def _formula(activation: str, inputs: Inputs) -> Any:
+    formula = getattr(formulas, activation)
+    if inputs[0].element_size() == 2 and all(x.dtype is inputs[0].dtype for x in inputs):
+        return getattr(formulas, f"{activation}_16", formula)
+    return formula
+
+
 def _tile(inputs: Inputs, operands: int, bare: bool) -> tuple[int, int]:
     """Elements and warps per program, as measured on Hopper.
 
@@ -105,4 +112,4 @@ def _tile(inputs: Inputs, operands: int, bare: bool) -> tuple[int, int]:
     """
     if operands > 2 or any(x.element_size() > 2 for x in inputs):
         return 1024, 8
-    return 2048, 8 if bare else 4
+    return (2048, 8) if bare else (1024, 2)
