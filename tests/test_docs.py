@@ -9,15 +9,16 @@ DOCS = ROOT / "docs"
 
 def test_the_examples_run(capsys):
     namespace = {}
-    for page in ROOT / "README.md", DOCS / "backends.md":
+    for page in ROOT / "README.md", DOCS / "api.md", DOCS / "backends.md":
         (code,) = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
         exec(code, namespace)
     assert capsys.readouterr().out in ("triton\n", "torch\n")
 
 
-def test_the_benchmark_page_shows_the_stored_measurements_and_keeps_its_prose(tmp_path):
-    page = (DOCS / "benchmarks.md").read_text("utf-8")
-    (tmp_path / "benchmarks.md").write_text(page + "an outdated row\n", "utf-8")
+def test_the_pages_show_the_stored_measurements_and_keep_their_prose(tmp_path):
+    pages = {name: (DOCS / name).read_text("utf-8") for name in report.PAGES}
+    for name, page in pages.items():
+        (tmp_path / name).write_text(page + "an outdated row\n", "utf-8")
     report.write(json.loads((DOCS / "benchmarks.json").read_text()), tmp_path)
-    assert (tmp_path / "benchmarks.md").read_text("utf-8") == page
+    assert {name: (tmp_path / name).read_text("utf-8") for name in pages} == pages
     assert (tmp_path / "benchmarks.png").read_bytes().startswith(b"\x89PNG")
