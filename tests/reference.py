@@ -1,12 +1,13 @@
 """Each entry point's plain expression, and the promised errors."""
 
 import functools
+import math
 
 import torch
 import torch.nn.functional as F
 
 from benchmarks.references import GPT_OSS, PLAIN, TRUE, gating_formula, halves, ulp
-from support import fa, value_and_grads
+from support import assert_identical, fa, value_and_grads
 
 EVERY_OPTION = fa.Gating(
     "gelu_tanh",
@@ -16,6 +17,12 @@ EVERY_OPTION = fa.Gating(
     gate_scale=0.7,
     scale=-1.3,
 )
+
+
+def first_half(activation):
+    """Transformer Engine's gated form of `activation`."""
+    return lambda x: activation(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1]
+
 
 # Each public entry point: the call, the plain PyTorch expression, the number of tensors.
 ENTRY_POINTS = {
@@ -49,16 +56,33 @@ ENTRY_POINTS = {
         1,
     ),
     "glu": (fa.glu, F.glu, 1),
-    "te": (
-        fa.te.SReGLU(),
-        lambda x: PLAIN["squared_relu"](x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
-        1,
-    ),
+    "te": (fa.te.SReGLU(), first_half(PLAIN["squared_relu"]), 1),
 }
 
 
 def in_float64(function, inputs, grad):
     return value_and_grads(function, [x.double() for x in inputs], grad.double())
+
+
+def relative_error(actual, true):
+    return ((actual.double() - true.double()).norm() / true.double().norm()).item()
+
+
+def checked_call(backend, function, true, inputs, grad, tolerance):
+    """The value and gradients, after checking them.
+
+    They are close to float64, and on Triton bit for bit what dense copies give. Nothing is written.
+    """
+    copies = [x.clone(memory_format=torch.contiguous_format) for x in (*inputs, grad)]
+    actual = value_and_grads(function, inputs, grad)
+    assert_identical([*inputs, grad], copies)
+    for result, exact in zip(actual, in_float64(true, inputs, grad)):
+        # How many a broadcast gradient sums. A packed gradient is larger than `grad`.
+        terms = math.ceil(grad.numel() / max(result.numel(), 1))
+        torch.testing.assert_close(result.double(), exact, rtol=tolerance, atol=tolerance * terms)
+    if backend == "triton" and inputs[0].shape == inputs[-1].shape:
+        assert_identical(actual, value_and_grads(function, copies[:-1], copies[-1]))
+    return actual
 
 
 @functools.cache

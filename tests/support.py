@@ -24,6 +24,7 @@ LAYOUTS = ["gate_first", "gate_last", "interleaved"]
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
+falls_back = pytest.mark.filterwarnings("ignore:fused-activations is using plain PyTorch")
 triton_only = pytest.mark.parametrize("backend", ["triton"], indirect=True)
 torch_only = pytest.mark.parametrize("backend", ["torch"], indirect=True)
 

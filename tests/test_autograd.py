@@ -13,6 +13,7 @@ from support import (
     TensorsMade,
     assert_identical,
     fa,
+    falls_back,
     randn,
     tensor,
     triton_only,
@@ -20,7 +21,6 @@ from support import (
 )
 
 every_entry_point = pytest.mark.parametrize("entry", ENTRY_POINTS)
-falls_back = pytest.mark.filterwarnings("ignore:fused-activations is using plain PyTorch")
 
 
 def leaves(count, *shape):

@@ -15,6 +15,7 @@ from support import (
     ON_GPU,
     assert_identical,
     fa,
+    falls_back,
     in_fresh_process,
     needs_triton,
     private,
@@ -143,7 +144,7 @@ def test_a_gpu_that_triton_cannot_serve():
         assert_gpu_user_is_warned_once("Failed to find C compiler")
 
 
-@pytest.mark.filterwarnings("ignore:fused-activations is using plain PyTorch")
+@falls_back
 def test_tensors_that_a_kernel_cannot_read():
     class Tagged(torch.Tensor):
         pass

@@ -14,7 +14,9 @@ from support import (
     DEVICE,
     DTYPES,
     assert_identical,
+    by_name,
     fa,
+    falls_back,
     randn,
     tensor,
     triton_only,
@@ -23,10 +25,6 @@ from support import (
 
 INF, NAN = math.inf, math.nan
 DEEPSEEK = fa.Gating(gate_clamp=(None, 7), up_clamp=(-7, 7))
-
-
-def call(gating):
-    return lambda gate, up: fa.gated(gate, up, gating)
 
 
 def test_it_is_a_frozen_hashable_value():
@@ -51,17 +49,17 @@ def test_clamped_values(backend):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_the_gradient_passes_at_a_bound_and_not_beyond(backend, dtype):
     gate, up = tensor([[7, 7.0625, 7, 7, 7], [1, 1, 7, -7, -7.0625]], dtype)
-    _, gate_grad, up_grad = value_and_grads(call(DEEPSEEK), [gate, up])
+    _, gate_grad, up_grad = value_and_grads(by_name(DEEPSEEK), [gate, up])
     expected = [1.0054605 * factor for factor in (1, 0, 7, -7, -7)] + [6.9936226] * 4 + [0]
     tolerance = max(2 * torch.finfo(dtype).eps, 1e-6)
     assert torch.cat([gate_grad, up_grad]).tolist() == pytest.approx(expected, rel=tolerance)
 
 
-@pytest.mark.filterwarnings("ignore:fused-activations is using plain PyTorch")
+@falls_back
 def test_it_also_passes_where_torch_differentiates():
     gate, up = tensor([7, 7], torch.float64)
     for transform in torch.func.jacrev, torch.func.jacfwd:
-        slopes = transform(call(DEEPSEEK), argnums=(0, 1))(gate, up)
+        slopes = transform(by_name(DEEPSEEK), argnums=(0, 1))(gate, up)
         assert [x.item() for x in slopes] == pytest.approx([7 * 1.0054605, 6.9936226])
 
 
@@ -72,23 +70,25 @@ def test_nan_passes_through_the_clamps(backend):
 @triton_only
 def test_infinities_and_nan_in_backward(backend):
     gate, up = tensor([[INF, 7, 1, 1, -INF], [1, 1, INF, 7, 1]])
-    out, gate_grad, up_grad = value_and_grads(call(DEEPSEEK), [gate, up])
+    out, gate_grad, up_grad = value_and_grads(by_name(DEEPSEEK), [gate, up])
     assert (out[0], out[2], out[4]) == (out[1], out[3], 0)
     assert (gate_grad[0], up_grad[2]) == (0, 0)
 
-    only_up = call(fa.Gating("squared_relu", up_clamp=(-7, 7)))
+    only_up = by_name(fa.Gating("squared_relu", up_clamp=(-7, 7)))
     _, gate_grad, up_grad = value_and_grads(only_up, [tensor([INF, NAN]), tensor([9, 9])])
     assert_identical([gate_grad, up_grad], [tensor([INF, NAN]), tensor([0, NAN])])
 
     beyond = tensor([9, 9, 9])
-    _, *grads = value_and_grads(call(DEEPSEEK), [beyond, beyond], tensor([INF, -INF, NAN]))
+    _, *grads = value_and_grads(by_name(DEEPSEEK), [beyond, beyond], tensor([INF, -INF, NAN]))
     assert not torch.cat(grads).isfinite().any()
 
 
 def test_a_bound_that_the_dtype_cannot_hold(backend):
     gate, up = randn(2, 9, dtype=torch.float16)
     wide = fa.Gating(gate_clamp=(-1e6, 1e300), up_clamp=(-1e300, 1e6))
-    assert_identical(value_and_grads(call(wide), [gate, up]), value_and_grads(fa.gated, [gate, up]))
+    assert_identical(
+        value_and_grads(by_name(wide), [gate, up]), value_and_grads(fa.gated, [gate, up])
+    )
 
 
 @triton_only
@@ -99,5 +99,5 @@ def test_gpt_oss_is_within_one_ulp(backend):
     true = in_float64(lambda a, b: gating_formula(GPT_OSS, a, b, TRUE), [gate, up], grad)
     allowed = [promised_error(result, gate, torch.float16) for result in true]
     allowed[1] = allowed[1].maximum(((gate + 0.75).abs() < 0.25) * 8 * 3e-7)  # The zero crossing.
-    for result in zip(value_and_grads(call(GPT_OSS), [gate, up], grad), true, allowed):
+    for result in zip(value_and_grads(by_name(GPT_OSS), [gate, up], grad), true, allowed):
         assert_within(*result, gate)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from reference import in_float64
+from reference import checked_call
 from support import (
     DEVICE,
     DTYPES,
@@ -24,18 +24,10 @@ def plain(gate, up):
 
 
 def assert_right(backend, inputs, grad):
-    """Close to float64, and on Triton bit for bit what dense copies give. Nothing is written."""
-    copies = [x.clone(memory_format=torch.contiguous_format) for x in (*inputs, grad)]
     function, expression = (fa.silu_mul, plain) if len(inputs) == 2 else (fa.silu, F.silu)
-    actual = value_and_grads(function, inputs, grad)
-    assert_identical([*inputs, grad], copies)
-    assert [x.dtype for x in actual] == [x.dtype for x in (expression(*inputs), *inputs)]
     eps = max(torch.finfo(x.dtype).eps for x in inputs)
-    for result, true in zip(actual, in_float64(expression, inputs, grad)):
-        terms = grad.numel() / max(result.numel(), 1)  # How many a broadcast gradient sums.
-        torch.testing.assert_close(result.double(), true, rtol=4 * eps, atol=4 * eps * terms)
-    if backend == "triton" and all(x.shape == grad.shape for x in inputs):
-        assert_identical(actual, value_and_grads(function, copies[:-1], copies[-1]))
+    actual = checked_call(backend, function, expression, inputs, grad, 4 * eps)
+    assert [x.dtype for x in actual] == [x.dtype for x in (expression(*inputs), *inputs)]
 
 
 # Each makes a (6, 48) tensor, given a function that makes dense ones.

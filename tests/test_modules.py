@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks.references import TRUE
-from reference import in_float64
+from reference import first_half, in_float64, relative_error
 from support import (
     ACTIVATIONS,
     DEVICE,
@@ -21,11 +21,6 @@ from support import (
     tensor,
     value_and_grads,
 )
-
-
-def first_half(activation):
-    return lambda x: activation(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1]
-
 
 FORMULAS = {
     "GELU": TRUE["gelu_tanh"],
@@ -46,10 +41,6 @@ every_module = pytest.mark.parametrize("name", FORMULAS)
 
 def cached(name="SwiGLU"):
     return getattr(fa.te, name)(cache_quantized_input=True)
-
-
-def relative_error(actual, true):
-    return ((actual.double() - true.double()).norm() / true.double().norm()).item()
 
 
 def test_there_are_twelve():

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.references import GPT_OSS, TRUE, gating_formula, halves
-from reference import ENTRY_POINTS
+from reference import ENTRY_POINTS, first_half, in_float64, relative_error
 from support import ACTIVATIONS, LAYOUTS, by_name, fa, in_fresh_process, run_python, value_and_grads
 
 pytestmark = pytest.mark.skipif(
@@ -25,7 +25,7 @@ def operations(function, true, *inputs):
     grad = torch.randn_like(true(*inputs))
     actual = value_and_grads(function, [x.to("npu") for x in inputs], grad.to("npu"))
     assert {(x.device.type, x.dtype) for x in actual} == {("npu", inputs[0].dtype)}
-    expected = value_and_grads(true, [x.double() for x in inputs], grad.double())
+    expected = in_float64(true, inputs, grad)
     tolerance = 32 * torch.finfo(inputs[0].dtype).eps
     actual = [x.cpu().double() for x in actual]
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
@@ -86,7 +86,7 @@ def test_beyond_the_limits_the_torch_backend_runs_and_the_exact_gelu_stays_exact
 
     for function, true in (
         (fa.gelu, F.gelu),
-        (fa.te.SwiGLU(), lambda x: F.silu(x[:, :3]) * x[:, 3:]),
+        (fa.te.SwiGLU(), first_half(F.silu)),
     ):
         actual = value_and_grads(slope(function), [x.to("npu")])
         torch.testing.assert_close([y.cpu() for y in actual], value_and_grads(slope(true), [x]))
@@ -107,7 +107,7 @@ def test_autocast_and_the_cache():
         value_and_grads(module, [x.to("npu")])[1],
         value_and_grads(fa.gated_packed, [x])[1],
     )
-    assert (actual.cpu() - exact).norm() / exact.norm() < 2**-4
+    assert relative_error(actual.cpu(), exact) < 2**-4
 
 
 @in_fresh_process(

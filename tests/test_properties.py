@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from benchmarks.references import TRUE, gating_formula, halves
-from reference import in_float64
-from support import ACTIVATIONS, DTYPES, LAYOUTS, assert_identical, fa, randn, value_and_grads
+from reference import checked_call
+from support import ACTIVATIONS, DTYPES, LAYOUTS, fa, randn
 
 
 def random_view(rng, shape, dtype):
@@ -59,15 +59,7 @@ def random_call(rng, form):
 @pytest.mark.parametrize("form", ["unary", "gated", *LAYOUTS])
 def test_a_random_call(backend, form, example):
     function, true, inputs, grad = random_call(random.Random(f"{form} {example}"), form)
-    copies = [x.clone(memory_format=torch.contiguous_format) for x in (*inputs, grad)]
-    actual = value_and_grads(function, inputs, grad)
-    assert_identical([*inputs, grad], copies)
-
     # Up to eight roundings, on the torch backend, of terms that may then cancel.
     tolerance = 8 * torch.finfo(grad.dtype).eps
-    for result, exact in zip(actual, in_float64(true, inputs, grad)):
+    for result in checked_call(backend, function, true, inputs, grad, tolerance):
         assert result.dtype == grad.dtype
-        terms = max(grad.numel() / result.numel(), 1)  # How many a broadcast gradient sums.
-        torch.testing.assert_close(result.double(), exact, rtol=tolerance, atol=tolerance * terms)
-    if backend == "triton" and inputs[0].shape == inputs[-1].shape:
-        assert_identical(actual, value_and_grads(function, copies[:-1], copies[-1]))
