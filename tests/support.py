@@ -89,7 +89,9 @@ def in_fresh_process(before="", **environment):
         def wrapper(**parameters):
             module = test.__module__
             call = f"{module}.{test.__name__}.__wrapped__(**{parameters!r})"
-            run_python(f"{before}\nimport {module}\n{call}", **environment)
+            # A passed test skips Python's shutdown, during which torch can abort if autograd's
+            # device thread is still tidying up after a backward pass.
+            run_python(f"{before}\nimport os, {module}\n{call}\nos._exit(0)", **environment)
 
         return wrapper
 
