@@ -1,16 +1,18 @@
-"""Each activation's value and slope, in the float32 or float64 of its argument.
+"""Each activation's derivatives from order 0 to TOP ≥ 1, in the float32 or float64 of its argument.
 
 Everything is built on exp2, rsqrt and arithmetic, which every vendor and the interpreter have.
-A kernel that uses only one of the pair does not pay for the other.
+A kernel does not pay for the orders that it leaves unused.
 
-An activation that can overflow returns a third result, a factor of at least 1 that it has taken
-out of both. The rules put it back after a small `up` has had its effect.
+An activation that can overflow returns one more result, a factor of at least 1 that it has taken
+out of its value and slope. The rules put it back after a small `up` has had its effect.
 
 Where there is a cheaper `<name>_16`, it runs if all of a call's tensors have one 16-bit dtype.
 """
 
 import triton
 import triton.language as tl
+
+from .recurrences import logistic_series, normal_series, times_x
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -74,7 +76,7 @@ def polynomial(s: tl.tensor, COEFFICIENTS: tl.constexpr, TERMS: tl.constexpr) ->
 
 
 @triton.jit
-def sigmoid(z: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def logistic(z: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """σ(z) and σ'(z) = σ(z)·σ(-z). Working from exp(-|z|), nothing overflows or cancels."""
     decay = tl.exp2(tl.abs(z) * -LOG2_E)
     upper = reciprocal(1.0 + decay)
@@ -83,20 +85,46 @@ def sigmoid(z: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def tanh(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """2σ(2x) - 1 and 4σ'(2x). Near 0, where that difference cancels, the series takes over."""
-    sigma, sigma_slope = sigmoid(x + x)
+def tanh_from(x: tl.tensor, sigma: tl.tensor) -> tl.tensor:
+    """2·sigma - 1 for sigma = σ(2x). Near 0, where that cancels, the Taylor series takes over."""
     if x.dtype == tl.float64:
         near_zero = tl.abs(x) < 0.05
     else:
         near_zero = tl.abs(x) < 0.35
-    series = x * polynomial(x * x, TANH, 5)
-    return tl.where(near_zero, series, tl.fma(sigma, 2.0, -1.0)), 4.0 * sigma_slope
+    return tl.where(near_zero, x * polynomial(x * x, TANH, 5), tl.fma(sigma, 2.0, -1.0))
 
 
 @triton.jit
-def softplus(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """max(x, 0) + log(1 + d) for d = exp(-|x|), and σ(x).
+def sigmoid_of(z: tl.tensor, inner: tl.tuple, TOP: tl.constexpr) -> tl.tuple:
+    """σ(z(x)), given the derivatives of z, which must be finite."""
+    sigma, slope = logistic(z)
+    return logistic_series(sigma, slope, -tanh_from(z * 0.5, sigma), inner, TOP)
+
+
+@triton.jit
+def self_gated(x: tl.tensor, gate: tl.tuple) -> tl.tuple:
+    """x·s(x), given the series of an s that rises from 0 to 1. A NaN passes through s."""
+    return (tl.maximum(x, -TAIL) * gate[0],) + times_x(bounded(x), gate)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor, TOP: tl.constexpr) -> tl.tuple:
+    return sigmoid_of(x, (tl.full((), 1, x.dtype),), TOP)
+
+
+@triton.jit
+def tanh(x: tl.tensor, TOP: tl.constexpr) -> tl.tuple:
+    """2σ(2x) - 1."""
+    sigma = sigmoid(x + x, TOP)
+    series = (tanh_from(x, sigma[0]),)  # type: tl.tuple
+    for n in tl.static_range(1, TOP + 1):
+        series += (sigma[n] * (2 << n),)
+    return series
+
+
+@triton.jit
+def softplus(x: tl.tensor, TOP: tl.constexpr) -> tl.tuple:
+    """max(x, 0) + log(1 + d) for d = exp(-|x|), whose slope is σ(x).
 
     log(1 + d) = 2·artanh(d / (2 + d)), which keeps the digits of a small d.
     """
@@ -106,69 +134,70 @@ def softplus(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
         series = polynomial(s * s, ARTANH, 14)
     else:
         series = polynomial(s * s, ARTANH, 7)
-    return tl.fma(s, series, tl.maximum(x, 0.0)), sigmoid(x)[0]
+    return (tl.fma(s, series, tl.maximum(x, 0.0)),) + sigmoid(x, TOP - 1)
 
 
 @triton.jit
-def relu(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """A NaN fails both comparisons, and so reaches both results."""
+def relu(x: tl.tensor, TOP: tl.constexpr) -> tl.tuple:
+    """A NaN fails both comparisons, and so reaches every result."""
     value = tl.where(x <= 0, 0.0, x)
-    return value, tl.where(x > 0, 1.0, value)
+    series = (value, tl.where(x > 0, 1.0, value))  # type: tl.tuple
+    for _ in tl.static_range(1, TOP):
+        series += (series[1] * 0.0,)
+    return series
 
 
 @triton.jit
-def squared_relu(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def squared_relu(x: tl.tensor, TOP: tl.constexpr) -> tl.tuple:
     """r² and 2r for r = relu(x), with max(r, 1) taken out."""
-    r, _ = relu(x)
-    rest = tl.where(r > 1, 1.0, r)
-    return r * rest, 2.0 * rest, tl.maximum(r, 1.0)
+    r = relu(x, TOP)
+    rest = tl.where(r[0] > 1, 1.0, r[0])
+    series = (r[0] * rest, 2.0 * rest)  # type: tl.tuple
+    for n in tl.static_range(1, TOP):
+        series += (2.0 * r[n],)
+    return series + (tl.maximum(r[0], 1.0),)
 
 
 @triton.jit
-def self_gated(x: tl.tensor, z: tl.tensor, z_slope: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """x·σ(z) and its slope σ(z) + x·z'·σ'(z), for z' > 0. A NaN passes through σ."""
-    sigma, sigma_slope = sigmoid(z)
-    # Where x·z' is beyond TAIL, |z| is beyond TAIL / 3 and the term is under 1e-140.
-    return tl.maximum(x, -TAIL) * sigma, tl.fma(bounded(x * z_slope), sigma_slope, sigma)
+def silu(x: tl.tensor, TOP: tl.constexpr) -> tl.tuple:
+    return self_gated(x, sigmoid(x, TOP))
 
 
 @triton.jit
-def silu(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return self_gated(x, x, 1.0)
+def quick_gelu(x: tl.tensor, TOP: tl.constexpr) -> tl.tuple:
+    return self_gated(x, sigmoid_of(x * 1.702, (tl.full((), 1.702, x.dtype),), TOP))
 
 
 @triton.jit
-def quick_gelu(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return self_gated(x, x * 1.702, tl.full((), 1.702, x.dtype))
+def gelu_tanh(x: tl.tensor, TOP: tl.constexpr) -> tl.tuple:
+    z = x * polynomial(x * x, (GELU_LINEAR, GELU_CUBIC), 2)
+    first = polynomial(tl.minimum(x * x, TAIL * TAIL), (GELU_LINEAR, 3 * GELU_CUBIC), 2)
+    third = tl.full(x.shape, 6 * GELU_CUBIC, x.dtype)
+    return self_gated(x, sigmoid_of(z, (first, bounded(x) * third, third), TOP))
 
 
 @triton.jit
-def gelu_tanh(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    square = x * x
-    z = x * polynomial(square, (GELU_LINEAR, GELU_CUBIC), 2)
-    return self_gated(x, z, polynomial(square, (GELU_LINEAR, 3 * GELU_CUBIC), 2))
-
-
-@triton.jit
-def fitted_gelu(x: tl.tensor, FIT: tl.constexpr, TERMS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """x·Φ(x) and Φ(x) + x·φ(x). Φ comes from its tail, where 1 + erf would cancel."""
+def fitted_gelu(
+    x: tl.tensor, TOP: tl.constexpr, FIT: tl.constexpr, TERMS: tl.constexpr
+) -> tl.tuple:
+    """x·Φ(x). Φ comes from its tail, where 1 + erf would cancel."""
     decay = tl.exp2(x * x * (-0.5 * LOG2_E))
     inverse = reciprocal(tl.abs(x) + 4.0)
     s = tl.fma(inverse, -8.0, 1.0)
     tail = polynomial(s, FIT, TERMS) * inverse * decay
     cdf = tl.where(x < 0, tail, 1.0 - tail)
-    return tl.maximum(x, -TAIL) * cdf, tl.fma(bounded(x) * NORMAL_PEAK, decay, cdf)
+    return self_gated(x, normal_series(bounded(x), cdf, decay * NORMAL_PEAK, TOP))
 
 
 @triton.jit
-def gelu(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def gelu(x: tl.tensor, TOP: tl.constexpr) -> tl.tuple:
     if x.dtype == tl.float64:
-        results = fitted_gelu(x, NORMAL_TAIL_64, 19)
+        series = fitted_gelu(x, TOP, NORMAL_TAIL_64, 19)
     else:
-        results = fitted_gelu(x, NORMAL_TAIL_32, 9)
-    return results
+        series = fitted_gelu(x, TOP, NORMAL_TAIL_32, 9)
+    return series
 
 
 @triton.jit
-def gelu_16(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return fitted_gelu(x, NORMAL_TAIL_16, 5)
+def gelu_16(x: tl.tensor, TOP: tl.constexpr) -> tl.tuple:
+    return fitted_gelu(x, TOP, NORMAL_TAIL_16, 5)

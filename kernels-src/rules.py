@@ -1,10 +1,12 @@
-"""What a launch computes for each element, going forward or backward:
+"""What a launch computes for each element: this function, or derivatives of it.
 
     scale · act(gate_scale · clamp(gate)) · (clamp(up) + up_offset)
 
 A rule maps a tuple of input tiles to a tuple of output tiles, and touches no memory. `inputs` is
-(gate, up), or (gate,) for a unary activation; going backward, the incoming gradient follows them.
+(gate, up), or (gate,) for a unary activation, followed by any incoming gradients and tangents.
 An unused option is a neutral constant, so the compiler removes the arithmetic on it.
+
+`sums_of_terms` could stand in for `forward` and `backward`. They do more against overflow.
 """
 
 import math
@@ -27,16 +29,22 @@ def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tuple[tl.tensor, tl.
 
 
 @triton.jit
-def gate_factor(gate: tl.tensor, options: tl.tuple, FORMULA: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The activation's value and slope, and a factor that both still lack."""
+def gate_factor(
+    gate: tl.tensor, options: tl.tuple, FORMULA: tl.constexpr, TOP: tl.constexpr
+) -> tuple[tl.tuple, tl.tensor]:
+    """Its derivatives from order 0 to TOP, and a factor that the first two still lack."""
     gate_low, gate_high, _, _, _, gate_scale, _ = options
     gate, clamped = clamp(gate, gate_low, gate_high)
-    results = FORMULA(gate * gate_scale)
-    if len(results) == 3:
-        growth = results[2]
+    results = FORMULA(gate * gate_scale, TOP)
+    if len(results) > TOP + 1:
+        growth = results[TOP + 1]
     else:
         growth = tl.full(gate.shape, 1, gate.dtype)
-    return results[0], tl.where(clamped, 0.0, results[1]) * gate_scale, growth
+    series, power = (results[0],), gate_scale  # type: tl.tuple, tl.tensor
+    for n in tl.static_range(1, TOP + 1):
+        series += (tl.where(clamped, 0.0, results[n]) * power,)
+        power *= gate_scale
+    return series, growth
 
 
 @triton.jit
@@ -48,10 +56,10 @@ def up_factor(up: tl.tensor, options: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def forward(
-    inputs: tl.tuple, options: tl.tuple, USED: tl.constexpr, FORMULA: tl.constexpr
+    inputs: tl.tuple, options: tl.tuple, FORMULA: tl.constexpr, UNUSED: tl.constexpr
 ) -> tuple[tl.tensor]:
-    scale = options[6]
-    value, _, growth = gate_factor(inputs[0], options, FORMULA)
+    series, growth = gate_factor(inputs[0], options, FORMULA, 1)
+    value, scale = series[0], options[6]
     if len(inputs) == 2:
         value *= up_factor(inputs[1], options)[0]
     return (value * scale * growth,)
@@ -59,17 +67,17 @@ def forward(
 
 @triton.jit
 def backward(
-    inputs: tl.tuple, options: tl.tuple, USED: tl.constexpr, FORMULA: tl.constexpr
+    inputs: tl.tuple, options: tl.tuple, FORMULA: tl.constexpr, UP_CLAMPED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     gate, grad, scale = inputs[0], inputs[len(inputs) - 1], options[6]
-    value, slope, growth = gate_factor(gate, options, FORMULA)
-    slope *= scale
+    series, growth = gate_factor(gate, options, FORMULA, 1)
+    value, slope = series[0], series[1] * scale
     up_growth = growth
     if len(inputs) == 2:
         gate_grad = slope * grad * growth
     else:
         up, clamped = up_factor(inputs[1], options)
-        if USED[2] or USED[3]:  # Without a clamp, up's gradient must not cost a load of up.
+        if UP_CLAMPED:  # Without a clamp, up's gradient must not cost a load of up.
             # A clamped up gets zero, unless the gate is NaN or the incoming gradient is not finite.
             value = tl.where(clamped, tl.minimum(tl.abs(value), 0.0, KEEP_NAN), value)
             up_growth = tl.where(clamped, 1.0, growth)
@@ -82,3 +90,33 @@ def backward(
             tl.abs(product) < 1, product * growth * larger, product * larger * growth
         )
     return gate_grad, value * grad * scale * up_growth
+
+
+@triton.jit
+def sums_of_terms(
+    inputs: tl.tuple, options: tl.tuple, FORMULA: tl.constexpr, FORM: tl.constexpr
+) -> tl.tuple:
+    """Derivatives of any order and mode. FORM is (whether there is an up, the top order, sums).
+
+    A sum is a tuple of terms (n, bits): the n-th derivative, times each input whose bit is set.
+    A term without up has been differentiated by it, and is zero where it is clamped.
+    """
+    series, growth = gate_factor(inputs[0], options, FORMULA, FORM[1])
+    if FORM[0]:
+        up, clamped = up_factor(inputs[1], options)
+        up_slope = tl.where(clamped, 0.0, tl.full(up.shape, 1, up.dtype))
+    results = ()  # type: tl.tuple
+    for i in tl.static_range(len(FORM[2])):
+        total = tl.full(growth.shape, 0, growth.dtype)
+        for j in tl.static_range(len(FORM[2][i])):
+            term = series[FORM[2][i][j][0]]
+            for k in tl.static_range(1, len(inputs)):
+                if FORM[0] and k == 1:
+                    term *= up if FORM[2][i][j][1] & 2 else up_slope
+                elif FORM[2][i][j][1] >> k & 1:
+                    term *= inputs[k]
+            if FORM[2][i][j][0] < 2:
+                term *= growth
+            total = total + term if j > 0 else term
+        results += (total * options[6],)
+    return results

@@ -44,8 +44,8 @@ def apply_rule(
     start: tl.tensor,
     length: tl.tensor,
     options: tl.tuple,
-    USED: tl.constexpr,
     RULE: tl.constexpr,
+    DETAIL: tl.constexpr,
     WANTED: tl.constexpr,
     FORMULA: tl.constexpr,
     COMPUTE: tl.constexpr,
@@ -63,12 +63,12 @@ def apply_rule(
         else:
             tiles += (tile.to(COMPUTE),)
 
-    results = RULE(tiles, options, USED, FORMULA)
+    results = RULE(tiles, options, FORMULA, DETAIL)
 
     for i in tl.static_range(len(inputs), len(strides)):
         output, result = outputs[i - len(inputs)], results[WANTED[i - len(inputs)]]
         if LANES[i] == 2:
-            result = tl.interleave(results[0], results[1])
+            result = tl.interleave(result, results[WANTED[i - len(inputs)] + 1])
         if output.dtype.element_ty.primitive_bitwidth < 32:
             result = result.to(tl.float32)  # Not every target narrows float64 in one step.
         target = output + offsets(start, sizes, strides[i], LANES[i], BLOCK)
@@ -91,6 +91,7 @@ def fused_activation(
     scale: tl.float64,
     USED: tl.constexpr,
     RULE: tl.constexpr,
+    DETAIL: tl.constexpr,
     WANTED: tl.constexpr,
     FORMULA: tl.constexpr,
     COMPUTE: tl.constexpr,
@@ -101,7 +102,8 @@ def fused_activation(
     """Output i gets the rule's result WANTED[i]. The compiler drops what only the others need.
 
     Option i counts only if USED[i] is set. Options arrive as float64 so that float64 tensors get
-    all their digits. COMPUTE is the type of the arithmetic. WIDE selects 64-bit indices.
+    all their digits. DETAIL is the rule's last argument. COMPUTE is the type of the arithmetic.
+    WIDE selects 64-bit indices.
     """
     given = (gate_low, gate_high, up_low, up_high, -up_offset, gate_scale, scale)
     options = ()  # type: tl.tuple
@@ -117,10 +119,10 @@ def fused_activation(
     if count - start >= BLOCK:
         apply_rule(
             inputs, outputs, sizes, strides, start, BLOCK,
-            options, USED, RULE, WANTED, FORMULA, COMPUTE, LANES, BLOCK,
+            options, RULE, DETAIL, WANTED, FORMULA, COMPUTE, LANES, BLOCK,
         )  # fmt: skip
     else:
         apply_rule(
             inputs, outputs, sizes, strides, start, count - start,
-            options, USED, RULE, WANTED, FORMULA, COMPUTE, LANES, BLOCK,
+            options, RULE, DETAIL, WANTED, FORMULA, COMPUTE, LANES, BLOCK,
         )  # fmt: skip

@@ -62,7 +62,8 @@ class TensorsMade(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **(kwargs or {}))
-        if not (operation.is_view or operation._schema.is_mutable) and result.numel():
+        new = torch.is_tensor(result) and not (operation.is_view or operation._schema.is_mutable)
+        if new and result.numel():
             self.operations.append(operation)
         return result
 

@@ -13,6 +13,7 @@ FUNCTIONS = {
     "Gating": "activation gate_clamp up_clamp up_offset gate_scale scale",
     "activate": "x activation",
     "backend": "x",
+    "derivative": "x activation order",
     "gated": "gate up activation",
     "gated_packed": "x activation layout dim",
     "gelu": "x approximate",
@@ -25,6 +26,9 @@ FUNCTIONS = {
 }
 CLASSES = {
     "FusedSiLU": "ctx x",
+    "FusedSiLU_deriv_1": "ctx x",
+    "FusedSiLU_deriv_2": "ctx x",
+    "FusedSiLU_deriv_3": "ctx x",
     "GELUMul": "ctx a b",
     "LigerGELUMulFunction": "ctx a b",
     "LigerSiLUMulFunction": "ctx a b gate_multiplier down_multiplier",

@@ -2,9 +2,23 @@
 
 from . import _support, te  # noqa: F401  (_support first, to report too old a torch as such)
 from ._dispatch import backend, use_backend
-from ._functional import activate, gated, gated_packed, gelu, gelu_mul, glu, sigmoid, silu, silu_mul
+from ._functional import (
+    activate,
+    derivative,
+    gated,
+    gated_packed,
+    gelu,
+    gelu_mul,
+    glu,
+    sigmoid,
+    silu,
+    silu_mul,
+)
 from ._functions import (
     FusedSiLU,
+    FusedSiLU_deriv_1,
+    FusedSiLU_deriv_2,
+    FusedSiLU_deriv_3,
     GELUMul,
     LigerGELUMulFunction,
     LigerSiLUMulFunction,
@@ -17,6 +31,9 @@ from ._modules import Activation
 __all__ = [
     "Activation",
     "FusedSiLU",
+    "FusedSiLU_deriv_1",
+    "FusedSiLU_deriv_2",
+    "FusedSiLU_deriv_3",
     "GELUMul",
     "Gating",
     "LigerGELUMulFunction",
@@ -25,6 +42,7 @@ __all__ = [
     "Sigmoid",
     "activate",
     "backend",
+    "derivative",
     "gated",
     "gated_packed",
     "gelu",

@@ -1,19 +1,21 @@
-"""The differentiation rules, shared by every activation and backend."""
+"""The differentiation rules, shared by every activation, order and backend.
+
+Each Function here takes tensors and then their plan, and keeps only those tensors. Its derivative
+is another plan, so the same rules serve at every depth.
+"""
 
 from __future__ import annotations
 
-from functools import partial
-from types import SimpleNamespace
 from typing import Any, Callable
 
-import torch
 from torch import Tensor, is_grad_enabled
+from torch._C._functorch import unwrap_if_dead
 from torch.autograd import Function
 
-from . import _fp8
-from ._backends import Gradients, Inputs, Needs, Run, prepare, torch_backend
+from . import _batching, _forms, _fp8
+from ._backends import Gradients, Inputs
+from ._forms import Flags
 from ._plans import Plan, plan_for
-from ._signature import COMPILING, signature
 from ._spec import Spec
 
 
@@ -22,17 +24,35 @@ def evaluate(
 ) -> Tensor:
     """Compute `spec`, paying for autograd only if it is needed."""
     plan = plan_for(spec, names, inputs)
-    wanted = (inputs[0].requires_grad or inputs[-1].requires_grad) and is_grad_enabled()
-    if wanted and plan.opaque:
-        return (QuantizedCache.apply if cache_quantized else _apply_node)(*inputs, plan)
+    if not plan.opaque:
+        return call(plan, inputs)[0]
+    if (inputs[0].requires_grad or inputs[-1].requires_grad) and is_grad_enabled():
+        return (QuantizedCache.apply if cache_quantized else _apply_activation)(*inputs, plan)
     return plan.run(inputs)[0]
 
 
-class FusedActivation(Function):
-    """Takes the inputs, then their plan, and keeps only the inputs for backward.
+def call(plan: Plan, tensors: Inputs) -> tuple[Any, ...]:
+    """The plan's results, differentiable in every mode that is on."""
+    if plan.transformed:
+        return Transformed.apply(*tensors, plan)
+    if plan.opaque and is_grad_enabled():
+        return _apply_derivative(*tensors, plan)
+    return plan.run(tensors)
 
-    The public Functions share these two methods: their arguments also start with the inputs.
-    """
+
+def _gradients(plan: Plan, inputs: Inputs, given: Flags, grads: Inputs, wanted: Flags) -> Gradients:
+    """One for each argument of a Function, whose arguments start with `inputs`."""
+    tensors = inputs + grads
+    derived = plan.derive(tensors, _forms.reverse, given, wanted[: len(inputs)])
+    return call(derived, tensors) + (None,) * (len(wanted) - len(inputs))
+
+
+def _present(tensors: Gradients) -> tuple[Flags, Inputs]:
+    return tuple([x is not None for x in tensors]), tuple([x for x in tensors if x is not None])
+
+
+class FusedActivation(Function):
+    """A plan of one result. The public Functions share these two methods."""
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
@@ -43,27 +63,7 @@ class FusedActivation(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        plan, inputs, wanted = ctx.plan, ctx.saved_tensors, ctx.needs_input_grad
-        tensors, needs = inputs + (grad,), wanted[: len(inputs)]
-        traits = signature(tensors)
-        if type(traits) is not str:
-            key = (needs, traits)
-            run = plan.backward_runs.get(key)
-            if run is None:
-                run = plan.backward_runs[key] = prepare(plan.backend, plan.spec, tensors, needs)
-            if is_grad_enabled():
-                grads = FusedGradient.apply(plan.spec, needs, run, *tensors)
-            else:
-                grads = run(tensors)
-        elif traits == COMPILING:
-            grads = torch_backend.gradient_expression(plan.spec, needs, tensors)
-        else:
-            grads = _differentiable_backward(plan.spec, needs, tensors)
-        return grads + (None,) * (len(wanted) - len(inputs))
-
-
-# Function.apply's Python part only serves torch.func, which never gets this far.
-_apply_node: Callable[..., Tensor] = super(Function, FusedActivation).apply
+        return _gradients(ctx.plan, ctx.saved_tensors, (True,), (grad,), ctx.needs_input_grad)
 
 
 class QuantizedCache(Function):
@@ -82,51 +82,64 @@ class QuantizedCache(Function):
                 "create_graph=True needs the exact input, but cache_quantized_input=True kept "
                 "only an FP8 copy: turn the cache off to take higher derivatives"
             )
-        x = _fp8.dequantize(*ctx.saved_tensors).requires_grad_()
-        restored = SimpleNamespace(
-            plan=ctx.plan, saved_tensors=(x,), needs_input_grad=(True, False)
-        )
-        return FusedActivation.backward(restored, grad)
+        x = _fp8.dequantize(*ctx.saved_tensors)
+        return _gradients(ctx.plan, (x,), (True,), (grad,), ctx.needs_input_grad)
 
 
-class FusedGradient(Function):
-    """The first derivative under create_graph: the backend's values, differentiated by torch."""
+class FusedDerivative(Function):
+    """A plan of several results, not all of which need be used."""
 
     @staticmethod
-    def forward(ctx: Any, spec: Spec, needs: Needs, run: Run, *tensors: Tensor) -> Gradients:
-        ctx.function = partial(_differentiable_backward, spec, needs)
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tensors)
-        return run(tensors)
+    def forward(ctx: Any, *args: Any) -> Gradients:
+        _keep(ctx, args)
+        return args[-1].run(args[:-1])
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor | None) -> Gradients:
-        grads = _pull_back(ctx.function, ctx.saved_tensors, cotangents, ctx.needs_input_grad[3:])
-        return (None, None, None, *grads)
+    def backward(ctx: Any, *grads: Tensor | None) -> Gradients:
+        return _gradients(ctx.plan, ctx.saved_tensors, *_present(grads), ctx.needs_input_grad)
 
 
-def _differentiable_backward(spec: Spec, needs: Needs, tensors: Inputs) -> Gradients:
-    function = partial(torch_backend.expression, spec)
-    return _pull_back(function, tensors[:-1], tensors[-1:], needs)
+def _keep(ctx: Any, args: tuple[Any, ...]) -> None:
+    ctx.plan = args[-1]
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*args[:-1])
 
 
-def _pull_back(function: Run, operands: Inputs, cotangents: Gradients, needs: Needs) -> Gradients:
-    """The vector-Jacobian product of `function`, differentiable if gradients are enabled."""
-    create_graph = is_grad_enabled()
-    with torch.enable_grad():
-        # Fresh views give partial derivatives even if one operand was computed from another.
-        operands = tuple(x.view_as(x) if x.requires_grad else x for x in operands)
-        results = function(operands)
-    pairs = [
-        (result, cotangent)
-        for result, cotangent in zip(results, cotangents)
-        if result is not None and cotangent is not None and result.requires_grad
-    ]
-    if not pairs:
-        return (None,) * len(needs)
-    outputs, weights = zip(*pairs)
-    wanted = [x for x, need in zip(operands, needs) if need]
-    grads = iter(
-        torch.autograd.grad(outputs, wanted, weights, create_graph=create_graph, allow_unused=True)
-    )
-    return tuple(next(grads) if need else None for need in needs)
+# Function.apply's Python part only serves torch.func, which never reaches these two.
+_apply_activation: Callable[..., Tensor] = super(Function, FusedActivation).apply
+_apply_derivative: Callable[..., Gradients] = super(Function, FusedDerivative).apply
+
+
+class Transformed(Function):
+    """Any plan under torch.func or forward mode. `setup_context` would slow the others down."""
+
+    @staticmethod
+    def forward(*args: Any) -> Gradients:
+        return args[-1].run(args[:-1])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Gradients) -> None:
+        _keep(ctx, inputs)
+        ctx.save_for_forward(*inputs[:-1])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Gradients:
+        # torch.func.vjp's function runs after its transform has ended.
+        inputs = tuple(map(unwrap_if_dead, ctx.saved_tensors))
+        return _gradients(ctx.plan, inputs, *_present(grads), ctx.needs_input_grad)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Gradients:
+        """Forward mode is off in here, and only a Function's `apply` turns it on again.
+
+        So any other operation on these tensors would silently lose an outer transform's tangents.
+        """
+        given, present = _present(tangents[:-1])
+        tensors = (*ctx.saved_tensors, *present)
+        return call(ctx.plan.derive(tensors, _forms.forward, given), tensors)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[int | None, ...], *args: Any) -> tuple[Gradients, int]:
+        plan, tensors = args[-1], _batching.batch_first(args[:-1], in_dims, info.batch_size)
+        results = Transformed.apply(*_batching.aligned(tensors), plan)
+        return _batching.restored(plan.form, tensors, results), 0

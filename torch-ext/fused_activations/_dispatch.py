@@ -14,7 +14,7 @@ from torch import Tensor
 
 from . import _checks
 from ._backends import Backend, npu_backend, torch_backend
-from ._signature import COMPILING, Signature, signature
+from ._signature import COMPILING, TRANSFORMING, Signature, signature
 from ._support import npu_obstacle, triton_obstacle
 
 _NAMES = ("triton", "torch")
@@ -42,7 +42,7 @@ def select(device: torch.device, traits: Signature) -> Backend:
     if name == "torch" or (name is None and device.type == "cpu"):
         return torch_backend
     obstacle: str | None
-    if isinstance(traits, str):
+    if isinstance(traits, str) and traits != TRANSFORMING:
         obstacle = traits
     elif device.type == "npu" and name is None:
         if (obstacle := npu_obstacle()) is None:

@@ -12,6 +12,10 @@ from ._spec import LAYOUTS, PLAIN, Spec
 _GELUS = {"tanh": PLAIN["gelu_tanh"], "none": PLAIN["gelu"]}
 
 
+def _gelu_spec(approximate: str) -> Spec:
+    return _GELUS[_checks.choice("approximate", approximate, _GELUS)]
+
+
 def activate(x: Tensor, activation: str) -> Tensor:
     """The activation of that name, applied to x."""
     return evaluate(named("activation", activation), ("x",), (x,))
@@ -29,7 +33,15 @@ def silu(x: Tensor) -> Tensor:
 
 def gelu(x: Tensor, approximate: str = "none") -> Tensor:
     """x · Φ(x), or its tanh form if `approximate` is "tanh"."""
-    return evaluate(_GELUS[_checks.choice("approximate", approximate, _GELUS)], ("x",), (x,))
+    return evaluate(_gelu_spec(approximate), ("x",), (x,))
+
+
+def derivative(x: Tensor, activation: str, order: int = 1) -> Tensor:
+    """The activation's derivative of any order ≥ 0 at x. It can be differentiated further."""
+    name, order = named("activation", activation).activation, _checks.integer("order", order)
+    if order < 0:
+        raise ValueError(f"order must be 0 or more, got {order}")
+    return evaluate(Spec(name, order=order), ("x",), (x,))
 
 
 def gated(gate: Tensor, up: Tensor, activation: str | Gating = "silu") -> Tensor:
@@ -44,8 +56,7 @@ def silu_mul(gate: Tensor, up: Tensor) -> Tensor:
 
 def gelu_mul(gate: Tensor, up: Tensor, approximate: str = "tanh") -> Tensor:
     """gelu(gate) · up. `approximate` is "tanh", as in Liger, or "none" for the exact GELU."""
-    spec = _GELUS[_checks.choice("approximate", approximate, _GELUS)]
-    return evaluate(spec, ("gate", "up"), (gate, up))
+    return evaluate(_gelu_spec(approximate), ("gate", "up"), (gate, up))
 
 
 def gated_packed(
@@ -55,7 +66,7 @@ def gated_packed(
 
     `layout` is "gate_first", "gate_last" or "interleaved", which has the gate at even positions.
     """
-    name, options, _, _ = gating_spec(activation)
+    name, options = gating_spec(activation)[:2]
     layout, dim = _checks.choice("layout", layout, LAYOUTS), _checks.integer("dim", dim)
     return evaluate(Spec(name, options, layout, dim), ("x",), (x,))
 

@@ -11,7 +11,7 @@ from torch.autograd import Function
 from torch.autograd.function import FunctionCtx
 
 from . import _checks
-from ._autograd import FusedActivation
+from ._autograd import FusedActivation, Transformed
 from ._backends import Inputs
 from ._plans import plan_for
 from ._signature import signature
@@ -22,7 +22,10 @@ _ONE = 1.0  # A default that can be recognised, and so need not be checked.
 
 
 def _forward(ctx: Any, spec: Spec, names: tuple[str, ...], inputs: Inputs) -> Tensor:
-    return _shared_forward(ctx, *inputs, plan_for(spec, names, inputs))
+    plan = plan_for(spec, names, inputs)
+    if plan.transformed:
+        return Transformed.apply(*inputs, plan)[0]
+    return _shared_forward(ctx, *inputs, plan)
 
 
 class _Elementwise(Function):
@@ -40,7 +43,7 @@ class _Elementwise(Function):
             for x in args:
                 if isinstance(x, Tensor) and x.requires_grad:
                     if isinstance(signature(()), str):
-                        break  # A transform or tracer has to see the plain expression.
+                        break  # This class can serve neither a transform nor a tracer.
                     return super(Function, cls).apply(*args)  # type: ignore[misc]
         return cls.forward(FunctionCtx(), *args)
 
@@ -87,6 +90,30 @@ class FusedSiLU(_Elementwise):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         return _forward(ctx, PLAIN["silu"], ("x",), (x,))
+
+
+class FusedSiLU_deriv_1(_Elementwise):
+    """`apply(x)`: the first derivative of SiLU."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return _forward(ctx, Spec("silu", order=1), ("x",), (x,))
+
+
+class FusedSiLU_deriv_2(_Elementwise):
+    """`apply(x)`: the second derivative of SiLU."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return _forward(ctx, Spec("silu", order=2), ("x",), (x,))
+
+
+class FusedSiLU_deriv_3(_Elementwise):
+    """`apply(x)`: the third derivative of SiLU."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return _forward(ctx, Spec("silu", order=3), ("x",), (x,))
 
 
 LigerSiLUMulFunction = SiLUMul

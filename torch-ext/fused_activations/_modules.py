@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from . import _checks
 from ._autograd import evaluate
+from ._functional import activate
 from ._gating import named
 from ._spec import Spec
 
@@ -19,7 +20,7 @@ class Activation(nn.Module):
         self.name = named("name", name).activation
 
     def forward(self, x: Tensor) -> Tensor:
-        return evaluate(named("name", self.name), ("x",), (x,))
+        return activate(x, self.name)
 
     def extra_repr(self) -> str:
         return repr(self.name)

@@ -7,55 +7,92 @@ lookup here.
 from __future__ import annotations
 
 from functools import partial
+from typing import Callable, TypeVar
 
-from . import _checks
-from ._backends import Inputs, Needs, Run, prepare, torch_backend
+from . import _checks, _forms
+from ._backends import Backend, Inputs, Run, prepare, torch_backend
 from ._dispatch import forced, select
-from ._signature import Signature, signature
+from ._forms import Flags, Form
+from ._signature import TRANSFORMING, Signature, signature
 from ._spec import Spec
+
+T = TypeVar("T")
 
 # Every new shape makes a plan, so their number is capped. Dropping one recompiles nothing.
 _MOST_PLANS = 8192
+_plans: dict = {}
+recall = _plans.get
+
+
+def remember(key: object, plan: T) -> T:
+    if len(_plans) >= _MOST_PLANS:
+        _plans.clear()
+    _plans[key] = plan
+    return plan
 
 
 class Plan:
-    """How to run calls that have one signature."""
+    """How to compute a form from tensors that have one signature.
 
-    __slots__ = ("spec", "backend", "run", "opaque", "backward_runs")
+    If it is `opaque`, torch cannot see what `run` does, and needs our rules to differentiate it. If
+    it is `transformed`, `run` takes what torch.func or forward mode has unwrapped, of any shape.
+    Otherwise `run` is a plain expression.
+    """
+
+    __slots__ = ("spec", "form", "backend", "run", "opaque", "transformed")
 
     def __init__(
-        self, spec: Spec, names: tuple[str, ...], inputs: Inputs, traits: Signature
+        self, spec: Spec, form: Form, backend: Backend, tensors: Inputs, traits: Signature
     ) -> None:
-        _checks.operands(names, inputs)
-        if spec.layout:
-            _checks.packed(names[0], inputs[0], spec.dim)
-        self.spec = spec
-        self.backend = select(inputs[0].device, traits)
-        # If not opaque, `run` is a plain expression that torch traces or differentiates.
+        self.spec, self.form, self.backend = spec, form, backend
+        self.transformed = traits == TRANSFORMING
         self.opaque = not isinstance(traits, str) and not (
-            self.backend is torch_backend and torch_backend.leaves_to_torch(spec, inputs)
+            backend is torch_backend and torch_backend.leaves_to_torch(spec, form)
         )
-        self.run: Run = (
-            prepare(self.backend, spec, inputs, None)
-            if self.opaque
-            else partial(torch_backend.expression, spec)
+        self.run: Run
+        if self.opaque:
+            self.run = prepare(backend, spec, form, tensors)
+        elif self.transformed:
+            self.run = self._run_unwrapped
+        else:
+            self.run = partial(torch_backend.expression, spec, form)
+
+    def derive(self, tensors: Inputs, rule: Callable[..., Form], *flags: Flags) -> Plan:
+        """The plan for `rule(form, *flags)` of `tensors`, on the same backend."""
+        traits = signature(tensors)
+        if type(traits) is str and traits != TRANSFORMING:
+            return Plan(self.spec, rule(self.form, *flags), self.backend, tensors, traits)
+        key = (self, rule, flags, traits)
+        return recall(key) or remember(
+            key, Plan(self.spec, rule(self.form, *flags), self.backend, tensors, traits)
         )
-        # By which gradients are needed, and by the signature of the saved inputs and the gradient.
-        self.backward_runs: dict[tuple[Needs, Signature], Run] = {}
+
+    def _run_unwrapped(self, tensors: Inputs) -> Inputs:
+        return self.derive(tensors, _unchanged).run(tensors)
 
 
-_plans: dict[object, Plan] = {}
+def _unchanged(form: Form) -> Form:
+    return form
 
 
 def plan_for(spec: Spec, names: tuple[str, ...], inputs: Inputs) -> Plan:
     """`names` are the caller's names for `inputs`, for error messages."""
     traits = signature(inputs)
-    if type(traits) is str:
-        return Plan(spec, names, inputs, traits)
-    key = (spec, forced(), traits)
-    plan = _plans.get(key)
-    if plan is None:
-        if len(_plans) >= _MOST_PLANS:
-            _plans.clear()
-        plan = _plans[key] = Plan(spec, names, inputs, traits)
+    if type(traits) is not str:
+        key = (spec, forced(), traits)
+        return recall(key) or remember(key, _checked_plan(spec, names, inputs, traits))
+    plan = _checked_plan(spec, names, inputs, traits)
+    if plan.transformed:  # An equal plan from before leads to all that was derived from it.
+        shared = (plan.spec, plan.form, plan.backend)
+        return recall(shared) or remember(shared, plan)
     return plan
+
+
+def _checked_plan(spec: Spec, names: tuple[str, ...], inputs: Inputs, traits: Signature) -> Plan:
+    _checks.operands(names, inputs)
+    if spec.layout:
+        _checks.packed(names[0], inputs[0], spec.dim)
+        if spec.dim >= 0:  # Counted from the end, it stays right when vmap adds a dimension.
+            spec = spec._replace(dim=spec.dim - inputs[0].dim())
+    backend = select(inputs[0].device, traits)
+    return Plan(spec, _forms.initial(spec, len(inputs)), backend, inputs, traits)

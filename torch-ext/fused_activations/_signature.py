@@ -5,16 +5,23 @@ from __future__ import annotations
 from typing import Union
 
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_fwd_grad_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch._C._functorch import TransformType, get_interpreter_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Parameter
 
-# A hashable description of plain tensors in eager execution. Otherwise torch has to see every
-# operation, so that a kernel launch would be lost on it, and this is a string that says why.
+# A hashable description of plain tensors in eager execution. Otherwise a bare kernel launch would
+# be lost on torch, and this is a string that says why.
 Signature = Union[tuple[object, ...], str]
 
 COMPILING = "torch.compile or torch.export is tracing"
+TRANSFORMING = "torch.func or forward mode is active"  # The one case that a Function can serve.
 
 
 def _in_tracing_mode() -> bool:
@@ -28,12 +35,12 @@ def signature(tensors: tuple[Tensor, ...]) -> Signature:
     """This runs on every call, forward and backward, and before validation: it never raises."""
     if is_dynamo_compiling():
         return COMPILING
-    if _are_functorch_transforms_active():
-        return "a torch.func transform is active"
-    if forward_ad._current_level >= 0:
-        return "forward-mode differentiation is active"
     if _is_tracing() or (_len_torch_dispatch_stack() and _in_tracing_mode()):
         return COMPILING if is_compiling() else "a tracer is recording"
+    if _are_functorch_transforms_active():
+        if any(level.key() == TransformType.Functionalize for level in get_interpreter_stack()):
+            return "torch.func.functionalize is active"
+        return TRANSFORMING
     traits: tuple[object, ...] = ()
     for x in tensors:
         kind = type(x)
@@ -45,4 +52,4 @@ def signature(tensors: tuple[Tensor, ...]) -> Signature:
             traits += (x.shape, x.stride(), x.dtype, x.device, x.is_neg(), alignment)
         except RuntimeError:
             return "a tensor, batched or sparse perhaps, has no memory that a kernel can read"
-    return traits
+    return TRANSFORMING if forward_ad._current_level >= 0 and _is_fwd_grad_enabled() else traits

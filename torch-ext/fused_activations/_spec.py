@@ -28,13 +28,14 @@ class Spec(NamedTuple):
     """scale · activation(gate_scale · clamp(gate)) · (clamp(up) + up_offset).
 
     With a `layout`, one input holds both gate and up along `dim`. Without, one input is a gate
-    that has no `up`.
+    that has no `up`. With an `order`, that derivative stands in for the activation.
     """
 
     activation: str
     options: Options = NO_OPTIONS
     layout: str | None = None
     dim: int = -1
+    order: int = 0
 
     def halves(self, size: int) -> tuple[slice, slice]:
         """Where gate and up lie along `dim` of a packed tensor of that size."""

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any, Callable, Optional, Protocol
 
+import torch
 from torch import Tensor
 
+from .._forms import Form
 from .._spec import Spec
 
-Inputs = tuple[Tensor, ...]  # (gate, up), or (x,) if it is packed or the activation is unary
-Needs = tuple[bool, ...]  # for each input, whether its gradient is needed
+Inputs = tuple[Tensor, ...]
 Gradients = tuple[Optional[Tensor], ...]
 Run = Callable[[Inputs], tuple[Any, ...]]
 
@@ -17,24 +18,31 @@ Run = Callable[[Inputs], tuple[Any, ...]]
 class Backend(Protocol):
     NAME: str
 
-    def prepare(self, spec: Spec, tensors: Inputs, needs: Needs | None) -> Run:
-        """A function of any tensors with the signature of these. It neither keeps nor writes them.
+    def prepare(self, spec: Spec, form: Form, tensors: Inputs) -> Run:
+        """A function from any tensors with the signature of these to the form's results.
 
-        If `needs` is None, it maps validated inputs to (output,). Otherwise it maps the inputs and
-        the incoming gradient to each input's gradient, in that input's shape and dtype, or None.
+        It neither keeps nor writes the tensors.
         """
 
 
-def prepare(backend: Backend, spec: Spec, tensors: Inputs, needs: Needs | None) -> Run:
+def prepare(backend: Backend, spec: Spec, form: Form, tensors: Inputs) -> Run:
     """`backend.prepare`, also for tensors whose sign or zeros torch keeps out of memory."""
     if not any(x.is_neg() or x._is_zerotensor() for x in tensors):
-        return backend.prepare(spec, tensors, needs)
+        return backend.prepare(spec, form, tensors)
 
     def run_on_copies(tensors: Inputs) -> Gradients:
         copies = tuple(x.clone() for x in tensors)
-        return backend.prepare(spec, copies, needs)(copies)
+        return backend.prepare(spec, form, copies)(copies)
 
     return run_on_copies
+
+
+def product_dtype(form: Form, tensors: Inputs, batch_dims: int = 0) -> torch.dtype:
+    """That of act(gate) · up. A 0-d tensor does not promote a larger one."""
+    gate, up = tensors[0], tensors[1 if form.gated and form.widths[0] == 1 else 0]
+    if (gate.dim() > batch_dims) == (up.dim() > batch_dims):
+        return torch.promote_types(gate.dtype, up.dtype)
+    return (gate if gate.dim() > batch_dims else up).dtype
 
 
 def reduce_to(x: Tensor, grad: Tensor) -> Tensor:

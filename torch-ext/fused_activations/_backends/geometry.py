@@ -22,13 +22,13 @@ class View(NamedTuple):
     lanes: int = 1
 
 
-def halves(spec: Spec, shape: Dims, strides: Dims) -> tuple[Dims, list[View]]:
-    """The shape and views of gate and up in a packed tensor, which is the first."""
+def halves(spec: Spec, tensor: int, shape: Dims, strides: Dims) -> tuple[Dims, list[View]]:
+    """The shape and views of gate and up in a packed tensor."""
     gate, up = spec.halves(shape[spec.dim])
     sizes, steps = list(shape), list(strides)
     sizes[spec.dim] //= 2
     steps[spec.dim] *= gate.step
-    views = [View(0, half.start * strides[spec.dim], tuple(steps)) for half in (gate, up)]
+    views = [View(tensor, half.start * strides[spec.dim], tuple(steps)) for half in (gate, up)]
     return tuple(sizes), views
 
 
@@ -83,12 +83,15 @@ def coalesce(shape: Dims, views: Sequence[View]) -> tuple[Dims, list[View]]:
     return tuple(sizes), [View(v.tensor, v.start, s) for v, s in zip(views, zip(*steps))]
 
 
-def join_lanes(views: list[View]) -> list[View]:
-    """Replace the first two coalesced views by one, if they alternate in memory without gaps."""
-    first = views[0]
-    if views[1:2] != [View(first.tensor, first.start + 1, first.strides)] or first.strides[0] != 2:
-        return views
-    return [View(first.tensor, first.start, (1, *first.strides[1:]), lanes=2), *views[2:]]
+def join_lanes(views: Sequence[View]) -> list[View]:
+    """Replace two coalesced views by one, wherever they alternate in memory without gaps."""
+    joined: list[View] = []
+    for view in views:
+        if view.strides[0] == 2 and joined[-1:] == [view._replace(start=view.start - 1)]:
+            joined[-1] = joined[-1]._replace(strides=(1, *view.strides[1:]), lanes=2)
+        else:
+            joined.append(view)
+    return joined
 
 
 def furthest_offset(sizes: Dims, views: Sequence[View]) -> int:

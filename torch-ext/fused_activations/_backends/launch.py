@@ -24,7 +24,7 @@ _ordinary_launch = threading.Lock()
 
 
 class Launch:
-    """`kernel[(programs,)](sources, targets, *arguments, **options)`, repeatedly.
+    """`kernel[(programs,)](sources, targets, *arguments, num_warps=warps)`, repeatedly.
 
     The sources point into the inputs, and the targets into outputs that each run allocates.
 
@@ -38,7 +38,7 @@ class Launch:
         kernel: Any,
         programs: int,
         arguments: tuple[object, ...],
-        options: dict[str, object],
+        warps: int,
         inputs: Inputs,
         sources: Sequence[View],
         outputs: Sequence[Output],
@@ -46,7 +46,10 @@ class Launch:
     ) -> None:
         device = inputs[0].device
         self._kernel, self._programs = kernel, programs
-        self._arguments, self._options, self._device = arguments, options, device
+        self._arguments, self._device = arguments, device
+        # Left to itself, the compiler fuses multiplications and additions differently from one
+        # tiling to the next, and an element's bits would depend on its tensor's layout.
+        self._options = {"num_warps": warps, "enable_fp_fusion": False}
         # The fast allocator refuses a torch.Size.
         self._outputs = [(tuple(shape), strides, dtype) for shape, strides, dtype in outputs]
         # Each pointer as its tensor's place and an offset in bytes.

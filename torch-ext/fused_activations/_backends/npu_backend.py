@@ -1,7 +1,6 @@
 """Ascend NPUs: torch_npu's fused operations where they fit, and the torch backend elsewhere.
 
-Those operations have no second derivative. None is asked of them: torch derives it from the torch
-backend's expression.
+Those operations have no second derivative and no forward mode, so the torch backend supplies both.
 """
 
 from __future__ import annotations
@@ -12,9 +11,10 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from .._activations import Row
+from .._activations import ACTIVATIONS, Row
+from .._forms import OTHER, VALUE, Form
 from .._spec import NO_OPTIONS, Spec
-from . import Inputs, Needs, Run, torch_backend
+from . import Inputs, Run, torch_backend
 
 NAME = "npu"
 
@@ -28,14 +28,14 @@ _ELEMENTWISE: dict[str, tuple[str, dict[str, str]]] = {
 _GEGLU_APPROXIMATE = {"gelu": 0, "gelu_tanh": 1}
 
 
-def prepare(spec: Spec, tensors: Inputs, needs: Needs | None) -> Run:
+def prepare(spec: Spec, form: Form, tensors: Inputs) -> Run:
     gate = tensors[0]
     fits = 1 <= gate.dim() <= 8 and gate.numel() and gate.is_contiguous()
-    if not fits or gate.dtype is torch.float64:
-        return torch_backend.prepare(spec, tensors, needs)
+    if not fits or gate.dtype is torch.float64 or form.kind == OTHER:
+        return torch_backend.prepare(spec, form, tensors)
     if spec.layout:
-        return _packed(spec, needs) or torch_backend.prepare(spec, tensors, needs)
-    return torch_backend.prepare(spec, tensors, needs, _row(spec.activation))
+        return _packed(spec, form.kind == VALUE) or torch_backend.prepare(spec, form, tensors)
+    return torch_backend.prepare(spec, form, tensors, _row(spec.activation))
 
 
 def _operation(name: str) -> Any:
@@ -52,7 +52,8 @@ def _row(activation: str) -> Row | None:
     forward, backward = _operation(name), _operation(f"{name}_backward")
     if not (forward and backward):
         return None
-    return Row(partial(forward, **arguments), partial(_gradient, partial(backward, **arguments)))
+    gradient = partial(_gradient, partial(backward, **arguments))
+    return ACTIVATIONS[activation]._replace(value=partial(forward, **arguments), gradient=gradient)
 
 
 def _gradient(backward: Callable[..., Tensor], grad: Tensor, x: Tensor, out: object) -> Tensor:
@@ -60,17 +61,17 @@ def _gradient(backward: Callable[..., Tensor], grad: Tensor, x: Tensor, out: obj
     return backward(grad.contiguous(), x)
 
 
-def _packed(spec: Spec, needs: Needs | None) -> Run | None:
+def _packed(spec: Spec, forward: bool) -> Run | None:
     if spec.options != NO_OPTIONS or spec.layout == "interleaved":
         return None
     dim, gate_first = spec.dim, spec.layout == "gate_first"
     if spec.activation == "silu" and gate_first:
-        if needs is None and (swiglu := _operation("npu_swiglu")):
+        if forward and (swiglu := _operation("npu_swiglu")):
             return lambda inputs: (swiglu(inputs[0], dim=dim),)
-        if needs is not None and (backward := _operation("npu_swiglu_backward")):
+        if not forward and (backward := _operation("npu_swiglu_backward")):
             return lambda tensors: (backward(tensors[1].contiguous(), tensors[0], dim=dim),)
     # Forward only: the backward of `npu_geglu` needs its second result, which we do not keep.
-    if spec.activation in _GEGLU_APPROXIMATE and needs is None and (op := _operation("npu_geglu")):
+    if spec.activation in _GEGLU_APPROXIMATE and forward and (op := _operation("npu_geglu")):
         approximate = _GEGLU_APPROXIMATE[spec.activation]
         geglu = partial(op, dim=dim, approximate=approximate, activate_left=gate_first)
         return lambda inputs: (geglu(inputs[0])[0],)

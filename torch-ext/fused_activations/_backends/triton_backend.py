@@ -4,96 +4,128 @@ from __future__ import annotations
 
 import math
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
 import triton.language as tl
 
+from .._forms import GRADIENT, OTHER, VALUE, Form
 from .._kernels import formulas, rules
+from .._kernels.recurrences import HIGHEST_ORDER
 from .._kernels.tiling import fused_activation
 from .._spec import NO_OPTIONS, Spec
-from . import Gradients, Inputs, Needs, Run, geometry, reduce_to
+from . import Gradients, Inputs, Run, geometry, product_dtype, reduce_to, torch_backend
 from .geometry import Dims, View
 from .launch import Launch, Output
 
 NAME = "triton"
 
-# Left to itself, the compiler fuses multiplications and additions differently from one tiling to
-# the next, and an element's bits would depend on its tensor's layout.
-_NO_FUSION = {"enable_fp_fusion": False}
+# A kernel with more terms would take longer to compile than it is likely to save.
+_MOST_TERMS = 256
 
 
-def prepare(spec: Spec, tensors: Inputs, needs: Needs | None) -> Run:
-    run = _launch(spec, tensors, needs).run
-    if needs is None or spec.layout:
+def prepare(spec: Spec, form: Form, tensors: Inputs) -> Run:
+    if form.top_order() > HIGHEST_ORDER or sum(map(len, form.sums())) > _MOST_TERMS:
+        return torch_backend.prepare(spec, form, tensors)
+    shape, sources = _sources(spec, form, tensors)
+    run = _launch(spec, form, tensors, shape, sources).run
+    likes = [result.like for result in form.results if result and result.like is not None]
+    if all(form.results) and (spec.layout or all(tensors[i].shape == shape for i in likes)):
         return run
-    if all(need and x.shape == tensors[-1].shape for x, need in zip(tensors, needs)):
-        return run
-    return partial(_run_and_reduce, run, needs)
+    return partial(_run_and_reduce, run, form)
 
 
-def _run_and_reduce(run: Run, needs: Needs, tensors: Inputs) -> Gradients:
-    grads = iter(run(tensors))
-    return tuple(reduce_to(x, next(grads)) if need else None for x, need in zip(tensors, needs))
+def _run_and_reduce(run: Run, form: Form, tensors: Inputs) -> Gradients:
+    """Only gradients, which are like a tensor, are ever left out or reduced."""
+    outputs = iter(run(tensors))
+    return tuple([r and reduce_to(tensors[r.like or 0], next(outputs)) for r in form.results])
 
 
-def _sources(spec: Spec, inputs: Inputs) -> tuple[Dims, list[View]]:
-    """The shape that the kernel walks, and what it reads: gate, any up, any incoming gradient."""
+def _sources(spec: Spec, form: Form, tensors: Inputs) -> tuple[Dims, list[View]]:
+    """The shape that the kernel walks, and where each operand is."""
     if spec.layout:
-        shape, views = geometry.halves(spec, inputs[0].shape, inputs[0].stride())
-        return shape, views + [View(1, 0, grad.stride()) for grad in inputs[1:]]
-    shape = geometry.broadcast_shape(inputs)
-    return shape, [View(i, 0, geometry.broadcast_strides(x, shape)) for i, x in enumerate(inputs)]
-
-
-def _launch(spec: Spec, inputs: Inputs, needs: Needs | None) -> Launch:
-    shape, sources = _sources(spec, inputs)
-    count = math.prod(shape)
-    models = [view.strides for view in sources]
-    double = any(x.dtype is torch.float64 for x in inputs)
-
-    outputs: list[Output] = []
-    wanted = (0,) if needs is None else tuple(i for i, need in enumerate(needs) if need)
-    if spec.layout and needs:
-        x, wanted = inputs[0], (0, 1)
-        outputs.append((x.shape, geometry.dense_strides(x.shape, [x.stride()]), x.dtype))
-        targets = geometry.halves(spec, *outputs[0][:2])[1]
+        shape = geometry.halves(spec, 0, tensors[0].shape, tensors[0].stride())[0]
     else:
-        for i in wanted:
-            dtype = inputs[i].dtype if needs else torch.result_type(inputs[0], inputs[-1])
-            if needs and inputs[i].numel() != count:
-                # A broadcast input's gradient is still to be summed, and rounded only after that.
-                dtype = torch.float64 if double else torch.float32
-            outputs.append((shape, geometry.dense_strides(shape, [models[i], *models]), dtype))
-        targets = [View(i, 0, strides) for i, (_, strides, _) in enumerate(outputs)]
+        shape = geometry.broadcast_shape(tensors)
+    views = []
+    for i, (x, width) in enumerate(zip(tensors, form.widths)):
+        if width == 2:
+            views += geometry.halves(spec, i, x.shape, x.stride())[1]
+        else:
+            views.append(View(i, 0, geometry.broadcast_strides(x, shape)))
+    return shape, views
 
+
+def _targets(
+    spec: Spec, form: Form, tensors: Inputs, shape: Dims, sources: list[View]
+) -> tuple[list[Output], list[View]]:
+    """The tensors to allocate, and where each sum goes."""
+    outputs: list[Output] = []
+    views = []
+    for i, (like, sums) in enumerate(filter(None, form.results)):
+        x = tensors[like or 0]
+        if len(sums) == 2:
+            outputs.append((x.shape, geometry.dense_strides(x.shape, [x.stride()]), x.dtype))
+            views += geometry.halves(spec, i, *outputs[i][:2])[1]
+            continue
+        dtype = product_dtype(form, tensors) if like is None else x.dtype
+        if like is not None and x.numel() != math.prod(shape):
+            # A broadcast tensor's gradient is still to be summed, and rounded only after that.
+            dtype = torch.float64 if _any_double(tensors) else torch.float32
+        models = [view.strides for view in (sources[form.operands(like or 0)[0]], *sources)]
+        outputs.append((shape, geometry.dense_strides(shape, models), dtype))
+        views.append(View(i, 0, outputs[i][1]))
+    return outputs, views
+
+
+def _launch(spec: Spec, form: Form, tensors: Inputs, shape: Dims, sources: list[View]) -> Launch:
+    count, operands = math.prod(shape), len(sources)
+    outputs, targets = _targets(spec, form, tensors, shape, sources)
     sizes, views = geometry.coalesce(shape, sources + targets)
     reach = geometry.furthest_offset(sizes, views)
-    sources = geometry.join_lanes(views[: len(models)])
-    targets = geometry.join_lanes(views[len(models) :])
+    sources, targets = geometry.join_lanes(views[:operands]), geometry.join_lanes(views[operands:])
     lanes = tuple(view.lanes for view in sources + targets)
-    bare = not needs and len(models) == 2 and len(sizes) == 1 and spec.options == NO_OPTIONS
-    block, warps = _tile(inputs, len(models), bare)
+    bare = form.kind == VALUE and form.gated and len(sizes) == 1 and spec.options == NO_OPTIONS
+    block, warps = _tile(tensors, operands, bare)
 
-    rule: Any = rules.backward if needs else rules.forward
+    used = tuple(given != default for given, default in zip(spec.options, NO_OPTIONS))
+    rule, detail = _rule(form, used)
+    # Only `backward` returns results that the form leaves out.
+    first = form.needs().index(True) if form.kind == GRADIENT else 0
     arguments = dict(
         sizes=(*sizes[:-1], 1),
         strides=tuple(view.strides for view in sources + targets),
         count=count,
         **spec.options._asdict(),
-        USED=tuple(given != default for given, default in zip(spec.options, NO_OPTIONS)),
+        USED=used,
         RULE=rule,
-        WANTED=wanted,
-        FORMULA=_formula(spec.activation, inputs),
-        COMPUTE=tl.float64 if double else tl.float32,
+        DETAIL=detail,
+        WANTED=tuple(accumulate((view.lanes for view in targets[:-1]), initial=first)),
+        FORMULA=_formula(spec.activation, tensors),
+        COMPUTE=tl.float64 if _any_double(tensors) else tl.float32,
         LANES=lanes,
         WIDE=max(reach + block, (count + block) * max(lanes)) >= 2**31,
         BLOCK=block,
     )
     ordered = tuple(arguments[name] for name in fused_activation.arg_names[2:])
     programs = -(-count // block)
-    options: dict[str, object] = {"num_warps": warps, **_NO_FUSION}
-    return Launch(fused_activation, programs, ordered, options, inputs, sources, outputs, targets)
+    return Launch(fused_activation, programs, ordered, warps, tensors, sources, outputs, targets)
+
+
+def _rule(form: Form, used: tuple[bool, ...]) -> tuple[Any, object]:
+    """The rule, and its last argument."""
+    if form.kind == OTHER:
+        sums = tuple(
+            tuple((order, sum(1 << i for i in factors)) for order, factors in terms)
+            for terms in form.sums()
+        )
+        return rules.sums_of_terms, (form.gated, max(form.top_order(), 1), sums)
+    return (rules.forward, False) if form.kind == VALUE else (rules.backward, used[2] or used[3])
+
+
+def _any_double(tensors: Inputs) -> bool:
+    return any(x.dtype is torch.float64 for x in tensors)
 
 
 def _formula(activation: str, inputs: Inputs) -> Any:

@@ -1,0 +1,60 @@
+"""Derivatives of any order in plain PyTorch. kernels-src/recurrences.py explains the method.
+
+A series is a list of a function's derivatives from order 0 to order `top`. Every operation here is
+smooth, so torch can differentiate a series further, at 0 too.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+Series = list[Tensor]
+
+# Beyond this, every tail is exactly 0. Holding its other factors here keeps inf · 0 away.
+TAIL = 1000
+
+
+def logistic_series(z: Tensor, top: int, inner: Sequence[Tensor | float] = (1.0,)) -> Series:
+    """Of σ(z(x)). `inner` is z', z'' and so on, until zero."""
+    s = [z.sigmoid()]
+    p = [s[0] * (-z).sigmoid_()] if top else []
+    t = (z * -0.5).tanh_() if top > 1 else z
+    for n in range(top):
+        if n:
+            total = t * s[n]
+            for k in range(1, n // 2 + 1):
+                total = total.addcmul(s[k], s[n - k], value=-_choose(n, k) * (1 + (2 * k < n)))
+            p.append(total)
+        total = scaled(p[n], inner[0])
+        for k in range(1, min(n + 1, len(inner))):
+            total = total.add(inner[k] * p[n - k], alpha=_choose(n, k))
+        s.append(total)
+    return s
+
+
+def normal_cdf(x: Tensor) -> Tensor:
+    return torch.erfc(x * -math.sqrt(0.5)) / 2
+
+
+def normal_series(x: Tensor, top: int) -> Series:
+    series = [normal_cdf(x), torch.exp(x * x / -2) / math.sqrt(2 * math.pi)]
+    for n in range(1, top):
+        series.append((series[n - 1] * (1 - n)).addcmul(x, series[n], value=-1))
+    return series
+
+
+def times_x(x: Tensor, series: Series) -> Series:
+    """The derivatives of x·s(x) from order 1 on, given the series of s."""
+    return [scaled(series[n - 1], n).addcmul(x, series[n]) for n in range(1, len(series))]
+
+
+def scaled(x: Tensor, factor: Tensor | float) -> Tensor:
+    return x if not isinstance(factor, Tensor) and factor == 1 else x * factor
+
+
+def _choose(n: int, k: int) -> float:
+    return float(math.comb(n, k))  # torch refuses an integer beyond 64 bits.
