@@ -6,10 +6,13 @@ endif
 WORKERS ?= 2
 LOCAL_BUILD := LOCAL_KERNELS="org/fused-activations=$(CURDIR)/build"
 
-.PHONY: demo build test lint bench sanitize
+.PHONY: demo poisson build test lint bench sanitize
 
 demo: build
 	$(LOCAL_BUILD) $(PYTHON) examples/train_gated_mlp.py
+
+poisson: build
+	$(LOCAL_BUILD) $(PYTHON) examples/solve_poisson.py
 
 build: $(SETUP)
 	$(PYTHON) scripts/build.py
@@ -28,7 +31,8 @@ bench: build
 # Without torch's caching allocator, a stray access cannot land in a neighbouring tensor unseen.
 sanitize: $(SETUP)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
-		$(PYTHON) -m pytest -q tests/test_layouts.py tests/test_packed.py -k triton
+		$(PYTHON) -m pytest -q -k triton \
+		tests/test_layouts.py tests/test_packed.py tests/test_laplacian.py
 
 .venv/installed: requirements-dev.txt
 	python3 -m venv .venv

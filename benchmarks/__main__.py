@@ -27,12 +27,13 @@ def setting(part: str) -> str:
 
 
 def measure(part: str) -> dict[str, Any]:
-    from . import errors, speed
+    from . import errors, pinn, speed
     from .references import fa
 
     print(f"Measuring {part}", flush=True)
     torch.manual_seed(0)
-    rows = getattr(speed if part in report.PAGES["benchmarks.md"] else errors, part)
+    modules = {"benchmarks.md": speed, "accuracy.md": errors, "derivatives.md": pinn}
+    (rows,) = (getattr(modules[page], part) for page in modules if part in report.PAGES[page])
     # A fallback must fail rather than be measured.
     with fa.use_backend("torch" if part == "cpu" else "triton"):
         return {"setting": setting(part), "rows": list(rows())}

@@ -127,7 +127,46 @@ def cache_table(rows: Rows) -> str:
     return table("The FP8 cache: error of the gradient", ["", "normal", "with outliers"], cells)
 
 
-# Each page's parts. A part is measured by the function of its name in speed.py or errors.py.
+def training_tables(rows: Rows) -> str:
+    labels = {
+        "nested": "nested autograd",
+        "nested, ours": "with `Activation`",
+        "laplacian": "`laplacian`",
+        "compiled": "its recurrence, compiled",
+        "func": "`vmap(hessian)`",
+        "func, ours": "with `Activation`",
+    }
+
+    def cell(row: dict[str, Any], name: str, column: int) -> str:
+        if name not in row:
+            return ""
+        figure, baseline = row[name][column], row["nested"][column]
+        if column == 0:
+            return f"{figure / 1e3:.1f} ({baseline / figure:.2f}×)"
+        return f"{figure / 1e9:.2f} ({figure / baseline:.0%})"
+
+    titles = ["A training step: ms, and speed-up", "Peak memory: GB, and share"]
+    return "\n\n".join(
+        table(
+            title,
+            ["", *labels.values()],
+            ([row["case"], *(cell(row, name, column) for name in labels)] for row in rows),
+        )
+        for column, title in enumerate(titles)
+    )
+
+
+def derivatives_table(rows: Rows) -> str:
+    cells = (
+        [row["call"], f"{row['ours']:.0f}"]
+        + [f"{share(row, name):.3f}" if name in row else "" for name in ("ours", "eager")]
+        for row in rows
+    )
+    heading = ["", "our µs", CONTENDERS["ours"][0], "eager"]
+    return table("The kernels alone: share of the ceiling", heading, cells)
+
+
+# Each page's parts. A function of the same name measures each.
 PAGES = {
     "benchmarks.md": {
         "one_token": one_token_table,
@@ -137,6 +176,7 @@ PAGES = {
         "cpu": cpu_table,
     },
     "accuracy.md": {"accuracy": accuracy_tables, "cache": cache_table},
+    "derivatives.md": {"training": training_tables, "derivatives": derivatives_table},
 }
 
 

@@ -14,7 +14,7 @@ from liger_kernel.ops.swiglu import LigerSiLUMulFunction
 from torch import Tensor
 
 from .references import GPT_OSS, PLAIN, Function, fa, halves, value_and_grads
-from .timing import Call, gpu_time, interleaved, wall_time
+from .timing import Call, always, gpu_time, interleaved, wall_time
 
 Row = dict[str, Any]
 
@@ -99,10 +99,6 @@ def steps_at(
     inputs = {"unary": [gate], "gated": [gate, up], "clamped": [gate, up]}
     packed = [torch.cat([gate, up], -1)]
     return lambda form, function: partial(value_and_grads, function, inputs.get(form, packed), grad)
-
-
-def always(call: Call) -> Callable[[], Call]:
-    return lambda: call
 
 
 def activations() -> Iterator[Row]:

@@ -48,6 +48,11 @@ def gpu_time(prepare: Callable[[], Call], calls: int = 4) -> Sampler:
     return sample
 
 
+def always(call: Call) -> Callable[[], Call]:
+    """For `gpu_time`, if the call needs no preparing."""
+    return lambda: call
+
+
 def wall_time(call: Call, calls: int = 100) -> Sampler:
     synchronize = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
 

@@ -3,11 +3,13 @@
 import functools
 import math
 
+import mpmath
+import pytest
 import torch
 import torch.nn.functional as F
 
 from benchmarks.references import GPT_OSS, PLAIN, TRUE, gating_formula, halves, ulp
-from support import assert_identical, fa, value_and_grads
+from support import assert_identical, fa, tensor, value_and_grads
 
 EVERY_OPTION = fa.Gating(
     "gelu_tanh",
@@ -17,6 +19,45 @@ EVERY_OPTION = fa.Gating(
     gate_scale=0.7,
     scale=-1.3,
 )
+
+
+def mp_sigmoid(x):
+    return 1 / (1 + mpmath.exp(-x))
+
+
+MPMATH = {
+    "sigmoid": mp_sigmoid,
+    "tanh": mpmath.tanh,
+    "silu": lambda x: x * mp_sigmoid(x),
+    "gelu": lambda x: x * mpmath.ncdf(x),
+    "gelu_tanh": lambda x: (
+        x * (1 + mpmath.tanh(mpmath.sqrt(2 / mpmath.pi) * (x + 0.044715 * x**3))) / 2
+    ),
+    "quick_gelu": lambda x: x * mp_sigmoid(1.702 * x),
+    "relu": lambda x: max(x, 0),
+    "squared_relu": lambda x: max(x, 0) ** 2,
+    "softplus": lambda x: mpmath.log1p(mpmath.exp(x)),
+}
+
+
+@functools.cache
+def true_derivatives(activation, points, top):
+    """From mpmath: a float64 row for each order from 0 to `top`."""
+    with mpmath.workdps(60):
+        rows = [list(mpmath.diffs(MPMATH[activation], mpmath.mpf(x), top)) for x in points]
+    return tensor([[float(term) for term in row] for row in rows], torch.float64).T
+
+
+def silu_derivative(order):
+    """By hand, for orders 1 to 3."""
+
+    def derivative(x):
+        s = x.sigmoid()
+        p = s * (1 - s)
+        sigmoids = [s, p, p * (1 - 2 * s), p * (1 - 6 * p)]
+        return x * sigmoids[order] + order * sigmoids[order - 1]
+
+    return derivative
 
 
 def first_half(activation):
@@ -30,6 +71,10 @@ ENTRY_POINTS = {
     "Sigmoid": (fa.Sigmoid.apply, torch.sigmoid, 1),
     "silu": (fa.silu, F.silu, 1),
     "FusedSiLU": (fa.FusedSiLU.apply, F.silu, 1),
+    "FusedSiLU_deriv_1": (fa.FusedSiLU_deriv_1.apply, silu_derivative(1), 1),
+    "FusedSiLU_deriv_2": (fa.FusedSiLU_deriv_2.apply, silu_derivative(2), 1),
+    "FusedSiLU_deriv_3": (fa.FusedSiLU_deriv_3.apply, silu_derivative(3), 1),
+    "derivative": (lambda x: fa.derivative(x, "swish", 2), silu_derivative(2), 1),
     "silu_mul": (fa.silu_mul, lambda a, b: F.silu(a) * b, 2),
     "SiLUMul": (fa.SiLUMul.apply, lambda a, b: F.silu(a) * b, 2),
     "SiLUMul-multipliers": (
@@ -58,6 +103,9 @@ ENTRY_POINTS = {
     "glu": (fa.glu, F.glu, 1),
     "te": (fa.te.SReGLU(), first_half(PLAIN["squared_relu"]), 1),
 }
+
+
+every_entry_point = pytest.mark.parametrize("entry", ENTRY_POINTS)
 
 
 def in_float64(function, inputs, grad):

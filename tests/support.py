@@ -1,5 +1,6 @@
 """The package, loaded as users load it, and what the tests share."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
@@ -34,6 +35,7 @@ def private(name):
 
 
 ACTIVATIONS = list(private("_activations").ACTIVATIONS)
+SMOOTH = [name for name, row in private("_activations").ACTIVATIONS.items() if row.smooth]
 
 
 def by_name(activation):
@@ -43,6 +45,10 @@ def by_name(activation):
 
 def randn(*shape, dtype=torch.float32):
     return torch.randn(shape, dtype=dtype, device=DEVICE)
+
+
+def leaves(count, *shape):
+    return [randn(*shape, dtype=torch.float64).requires_grad_() for _ in range(count)]
 
 
 def tensor(values, dtype=torch.float32):
@@ -66,6 +72,21 @@ class TensorsMade(TorchDispatchMode):
         if new and result.numel():
             self.operations.append(operation)
         return result
+
+
+@contextlib.contextmanager
+def tensors_kept():
+    """Lists what autograd saves for backward."""
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: kept.append(x) or x.detach(), lambda x: x
+    ):
+        yield kept
+
+
+def allocations(count):
+    """What `TensorsMade` lists for a kernel's outputs. On a GPU they bypass the dispatcher."""
+    return [] if ON_GPU else [torch.ops.aten.empty_strided.default] * count
 
 
 def run_python(code, **environment):

@@ -3,17 +3,18 @@
 import itertools
 import math
 
-import mpmath
 import pytest
 import torch
 
 from benchmarks.references import PLAIN, TRUE, every_finite
 from reference import (
     ENTRY_POINTS,
+    MPMATH,
     assert_as_accurate_as_plain,
     assert_within,
     in_float64,
     promised_error,
+    true_derivatives,
     zero_crossings,
 )
 from support import (
@@ -79,10 +80,10 @@ def test_each_entry_point_computes_its_formula(backend, entry, dtype):
 @torch_only
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
-    "entry", [e for e in ENTRY_POINTS if e not in ("activate", "gated_packed")]
+    "entry", [e for e in ENTRY_POINTS if e not in ("activate", "gated_packed") and "deriv" not in e]
 )
 def test_the_torch_backend_has_the_bits_of_the_plain_expression(backend, entry, dtype):
-    """Softplus and the quick GELU are written differently, and left to the next test."""
+    """Softplus, the quick GELU and derivatives are written differently, and tested apart."""
     function, plain, arity = ENTRY_POINTS[entry]
     inputs = 3 * randn(arity, 5, 256, dtype=dtype)
     grad = 3 * torch.randn_like(plain(*inputs))
@@ -99,34 +100,12 @@ def test_the_torch_backend_is_as_accurate_as_the_plain_expression(backend, name,
         assert_as_accurate_as_plain(by_name(name), plain, true, inputs, grad)
 
 
-def mp_sigmoid(x):
-    return 1 / (1 + mpmath.exp(-x))
-
-
-MPMATH = {
-    "sigmoid": mp_sigmoid,
-    "tanh": mpmath.tanh,
-    "silu": lambda x: x * mp_sigmoid(x),
-    "gelu": lambda x: x * mpmath.ncdf(x),
-    "gelu_tanh": lambda x: (
-        x * (1 + mpmath.tanh(mpmath.sqrt(2 / mpmath.pi) * (x + 0.044715 * x**3))) / 2
-    ),
-    "quick_gelu": lambda x: x * mp_sigmoid(1.702 * x),
-    "relu": lambda x: max(x, 0),
-    "squared_relu": lambda x: max(x, 0) ** 2,
-    "softplus": lambda x: mpmath.log1p(mpmath.exp(x)),
-}
-
-
 @triton_only
 @pytest.mark.parametrize("name", MPMATH)
 def test_float64_and_its_reference_match_mpmath(backend, name):
     sizes = [1e-20, 1e-5, 0.049, 0.051, 0.4, 3, 6, 11, 20, 33, 65, 700, 1e50]
     points = sizes + [-size for size in sizes]
-    with mpmath.workdps(120):
-        rows = [mpmath.taylor(MPMATH[name], mpmath.mpf(x), 1, chop=False) for x in points]
-    x = tensor(points, torch.float64)
-    expected = tensor([[float(term) for term in row] for row in rows], torch.float64).T
+    x, expected = tensor(points, torch.float64), true_derivatives(name, tuple(points), 1)
     for function in by_name(name), TRUE[name]:
         for actual, true in zip(value_and_grads(function, [x]), expected):
             assert_within(actual, true, promised_error(true, x, torch.float64), x)

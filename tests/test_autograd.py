@@ -1,30 +1,24 @@
-"""What backward keeps, skips and allocates; higher derivatives; tracers and transforms."""
+"""What backward keeps, skips and allocates; tracers."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
-from reference import ENTRY_POINTS
+from reference import ENTRY_POINTS, every_entry_point
 from support import (
-    ON_GPU,
     TensorsMade,
+    allocations,
     assert_identical,
     fa,
     falls_back,
+    leaves,
     randn,
     tensor,
     triton_only,
     value_and_grads,
 )
-
-every_entry_point = pytest.mark.parametrize("entry", ENTRY_POINTS)
-
-
-def leaves(count, *shape):
-    return [randn(*shape, dtype=torch.float64).requires_grad_() for _ in range(count)]
 
 
 @every_entry_point
@@ -60,9 +54,7 @@ def test_only_the_output_and_the_needed_gradients_are_allocated(backend, wanted)
     sources = [inputs[i].requires_grad_() for i in wanted]
     with TensorsMade() as made:
         grads = torch.autograd.grad(fa.silu_mul(*inputs), sources, grad)
-    # On a GPU the outputs are allocated beneath the dispatcher; test_gpu.py counts them there.
-    outputs = [] if ON_GPU else [torch.ops.aten.empty_strided.default] * (1 + len(wanted))
-    assert made.operations == outputs
+    assert made.operations == allocations(1 + len(wanted))
     assert_identical(grads, [expected[i] for i in wanted])
 
 
@@ -104,79 +96,6 @@ def test_checkpointing(backend, reentrant):
     inputs = leaves(2, 9)
     checkpoint(fa.silu_mul, *inputs, use_reentrant=reentrant).sum().backward()
     torch.testing.assert_close([x.grad for x in inputs], value_and_grads(fa.silu_mul, inputs)[1:])
-
-
-@every_entry_point
-def test_second_and_batched_derivatives(backend, entry):
-    function, _, arity = ENTRY_POINTS[entry]
-    inputs = leaves(arity, 2)
-    assert torch.autograd.gradcheck(function, inputs, check_batched_grad=True)
-    assert torch.autograd.gradgradcheck(function, inputs, check_batched_grad=True)
-
-
-@pytest.mark.parametrize(
-    "arrange",
-    [lambda x: (x, x), lambda x: (x, x.sin()), lambda x: (x[0], x), lambda x: (x, x[:, :1])]
-    + [lambda x: (x, torch.ones_like(x)), lambda x: (torch.ones_like(x), x)],
-    ids=["same", "derived", "broadcast gate", "broadcast up", "frozen up", "frozen gate"],
-)
-def test_second_derivatives_of_related_inputs(backend, arrange):
-    assert torch.autograd.gradgradcheck(lambda x: fa.silu_mul(*arrange(x)), leaves(1, 2, 2))
-
-
-@pytest.mark.parametrize("function", [fa.silu, fa.FusedSiLU.apply], ids=["function", "class"])
-def test_five_derivatives_deep(backend, function):
-    x = tensor(1.0, torch.float64).requires_grad_()
-    y = function(x)
-    for expected in 0.92767051, 0.30236612, -0.30789882, -0.01779546, 0.56649233:
-        (y,) = torch.autograd.grad(y, x, create_graph=True)
-        assert y.item() == pytest.approx(expected, abs=1e-8)
-
-
-def test_create_graph_does_not_change_the_first_derivative(backend):
-    x = (10 * randn(500)).requires_grad_()
-    grads = [torch.autograd.grad(fa.gelu_mul(x, x).sum(), x, create_graph=c) for c in (False, True)]
-    assert_identical(*grads)
-
-
-def test_a_vectorized_jacobian_is_differentiable(backend):
-    def through_jacobian(activation):
-        jacobian = torch.autograd.functional.jacobian
-        return lambda x: jacobian(activation, x, create_graph=True, vectorize=True)
-
-    x = leaves(1, 3)
-    torch.testing.assert_close(
-        value_and_grads(through_jacobian(fa.silu), x), value_and_grads(through_jacobian(F.silu), x)
-    )
-
-
-def test_a_tangent_on_the_incoming_gradient_is_not_lost(backend):
-    x, grad, tangent = leaves(3, 4)
-    out = fa.sigmoid(x)
-    with forward_ad.dual_level():
-        (dual,) = torch.autograd.grad(out, x, forward_ad.make_dual(grad, tangent))
-        actual = forward_ad.unpack_dual(dual).tangent
-    torch.testing.assert_close(actual, value_and_grads(torch.sigmoid, [x], tangent)[1])
-
-
-@falls_back
-@every_entry_point
-def test_forward_mode(entry):
-    function, _, arity = ENTRY_POINTS[entry]
-    assert torch.autograd.gradcheck(function, leaves(arity, 2), check_forward_ad=True)
-
-
-@falls_back
-@pytest.mark.parametrize("function", [fa.silu, fa.FusedSiLU.apply], ids=["function", "class"])
-def test_torch_func(function):
-    def total(x):
-        return function(x).sum()
-
-    x = tensor([0, 1], torch.float64)
-    expected = tensor([0.5, 0.30236612], torch.float64).diag()
-    torch.testing.assert_close(torch.func.hessian(total)(x), expected)
-    torch.testing.assert_close(torch.func.jacfwd(torch.func.jacfwd(total))(x), expected)
-    torch.testing.assert_close(torch.vmap(function)(x), F.silu(x))
 
 
 @falls_back

@@ -55,12 +55,17 @@ def test_the_gradient_passes_at_a_bound_and_not_beyond(backend, dtype):
     assert torch.cat([gate_grad, up_grad]).tolist() == pytest.approx(expected, rel=tolerance)
 
 
-@falls_back
-def test_it_also_passes_where_torch_differentiates():
+def test_it_also_passes_under_transforms(backend):
     gate, up = tensor([7, 7], torch.float64)
     for transform in torch.func.jacrev, torch.func.jacfwd:
         slopes = transform(by_name(DEEPSEEK), argnums=(0, 1))(gate, up)
         assert [x.item() for x in slopes] == pytest.approx([7 * 1.0054605, 6.9936226])
+
+
+@falls_back
+def test_it_also_passes_where_torch_differentiates():
+    actual = torch.func.functionalize(torch.func.grad(by_name(DEEPSEEK), (0, 1)))(*tensor([7, 7]))
+    assert [x.item() for x in actual] == pytest.approx([7 * 1.0054605, 6.9936226])
 
 
 def test_nan_passes_through_the_clamps(backend):

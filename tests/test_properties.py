@@ -30,10 +30,10 @@ def random_gating(rng):
     return fa.Gating(rng.choice(ACTIVATIONS), **options)
 
 
-def random_call(rng, form):
+def random_call(rng, form, dtype=None):
     """The call, its true function, its inputs and an incoming gradient."""
     shape = [rng.choice([1, 2, 3, 5, 16]) for _ in range(rng.randint(1, 4))]
-    dtype, gating = rng.choice(DTYPES), random_gating(rng)
+    dtype, gating = dtype or rng.choice(DTYPES), random_gating(rng)
     gate, grad = (random_view(rng, shape, dtype) for _ in range(2))
     if form == "unary":
         return fa.Activation(gating.activation), TRUE[gating.activation], [gate], grad
@@ -63,3 +63,26 @@ def test_a_random_call(backend, form, example):
     tolerance = 8 * torch.finfo(grad.dtype).eps
     for result in checked_call(backend, function, true, inputs, grad, tolerance):
         assert result.dtype == grad.dtype
+
+
+@pytest.mark.parametrize("example", range(8))
+@pytest.mark.parametrize("form", ["unary", "gated", *LAYOUTS])
+def test_a_random_call_differentiated_further(backend, form, example):
+    """Its gradients, their tangents, and the gradients of those: a third derivative."""
+    rng = random.Random(f"{form} {example} further")
+    function, true, inputs, grad = random_call(rng, form, torch.float64)
+    operands = (*inputs, grad)
+    tangents = tuple(random_view(rng, x.shape, x.dtype) for x in operands)
+    weights = tuple(random_view(rng, x.shape, x.dtype) for x in inputs)
+
+    def third(function):
+        def first(*operands):
+            return torch.func.vjp(function, *operands[:-1])[1](operands[-1])
+
+        def second(*operands):
+            return torch.func.jvp(first, operands, tangents)[1]
+
+        results, pull_back = torch.func.vjp(second, *operands)
+        return results, pull_back(weights)
+
+    torch.testing.assert_close(third(function), third(true), rtol=1e-11, atol=1e-11)

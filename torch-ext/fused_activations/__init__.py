@@ -26,6 +26,7 @@ from ._functions import (
     SiLUMul,
 )
 from ._gating import Gating
+from ._laplacian import laplacian
 from ._modules import Activation
 
 __all__ = [
@@ -48,6 +49,7 @@ __all__ = [
     "gelu",
     "gelu_mul",
     "glu",
+    "laplacian",
     "sigmoid",
     "silu",
     "silu_mul",

@@ -45,5 +45,12 @@ class Spec(NamedTuple):
         return (first, second) if self.layout == "gate_first" else (second, first)
 
 
+class JetSpec(NamedTuple):
+    """An activation of a jet whose Laplacian is over its first `summed` coordinates."""
+
+    activation: str
+    summed: int
+
+
 # The call without options, for each name and alias.
 PLAIN = {name: Spec(key) for key, row in ACTIVATIONS.items() for name in (key, *row.aliases)}

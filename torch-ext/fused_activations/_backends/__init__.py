@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._forms import Form
-from .._spec import Spec
+from .._spec import JetSpec, Spec
 
 Inputs = tuple[Tensor, ...]
 Gradients = tuple[Optional[Tensor], ...]
@@ -23,6 +23,9 @@ class Backend(Protocol):
 
         It neither keeps nor writes the tensors.
         """
+
+    def prepare_jet(self, spec: JetSpec, backward: bool, tensors: Inputs) -> Run:
+        """The same for `torch_jets.expression` of contiguous tensors."""
 
 
 def prepare(backend: Backend, spec: Spec, form: Form, tensors: Inputs) -> Run:

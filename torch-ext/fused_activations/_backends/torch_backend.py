@@ -18,8 +18,8 @@ from torch.compiler import is_dynamo_compiling
 from .._activations import ACTIVATIONS, Row, widened
 from .._forms import GRADIENT, OTHER, UP, VALUE, Flags, Form, Sum
 from .._recurrences import scaled
-from .._spec import NO_OPTIONS, Options, Spec
-from . import Gradients, Inputs, Run, product_dtype, reduce_to
+from .._spec import NO_OPTIONS, JetSpec, Options, Spec
+from . import Gradients, Inputs, Run, product_dtype, reduce_to, torch_jets
 
 NAME = "torch"
 
@@ -35,6 +35,10 @@ def prepare(spec: Spec, form: Form, tensors: Inputs, row: Row | None = None) -> 
     if form.kind == VALUE:
         return partial(_forward, spec, row, True)
     return partial(_backward, spec, row, True, form.needs())
+
+
+def prepare_jet(spec: JetSpec, backward: bool, tensors: Inputs) -> Run:
+    return partial(torch_jets.expression, spec, backward)
 
 
 def leaves_to_torch(spec: Spec, form: Form) -> bool:

@@ -11,10 +11,10 @@ import torch
 import triton.language as tl
 
 from .._forms import GRADIENT, OTHER, VALUE, Form
-from .._kernels import formulas, rules
+from .._kernels import formulas, jets, rules
 from .._kernels.recurrences import HIGHEST_ORDER
 from .._kernels.tiling import fused_activation
-from .._spec import NO_OPTIONS, Spec
+from .._spec import NO_OPTIONS, JetSpec, Spec
 from . import Gradients, Inputs, Run, geometry, product_dtype, reduce_to, torch_backend
 from .geometry import Dims, View
 from .launch import Launch, Output
@@ -34,6 +34,32 @@ def prepare(spec: Spec, form: Form, tensors: Inputs) -> Run:
     if all(form.results) and (spec.layout or all(tensors[i].shape == shape for i in likes)):
         return run
     return partial(_run_and_reduce, run, form)
+
+
+def prepare_jet(spec: JetSpec, backward: bool, tensors: Inputs) -> Run:
+    jet = tensors[0]
+    planes, points, width = jet.shape
+    count, (block, warps) = points * width, _jet_tile(jet)
+    constants = (
+        planes - 2,
+        spec.summed,
+        _formula(spec.activation, tensors),
+        _compute_type(tensors),
+    )
+    return Launch(
+        jets.jet_backward if backward else jets.jet_forward,
+        -(-count // block),
+        (count, width, *constants, block),
+        warps,
+        tensors,
+        [View(i, 0, ()) for i in range(len(tensors))],
+        [(jet.shape, (count, width, 1), jet.dtype)],
+        [View(0, 0, ())],
+    ).run
+
+
+def _jet_tile(jet: torch.Tensor) -> tuple[int, int]:
+    return 2048 // jet.element_size(), 4
 
 
 def _run_and_reduce(run: Run, form: Form, tensors: Inputs) -> Gradients:
@@ -103,7 +129,7 @@ def _launch(spec: Spec, form: Form, tensors: Inputs, shape: Dims, sources: list[
         DETAIL=detail,
         WANTED=tuple(accumulate((view.lanes for view in targets[:-1]), initial=first)),
         FORMULA=_formula(spec.activation, tensors),
-        COMPUTE=tl.float64 if _any_double(tensors) else tl.float32,
+        COMPUTE=_compute_type(tensors),
         LANES=lanes,
         WIDE=max(reach + block, (count + block) * max(lanes)) >= 2**31,
         BLOCK=block,
@@ -122,6 +148,10 @@ def _rule(form: Form, used: tuple[bool, ...]) -> tuple[Any, object]:
         )
         return rules.sums_of_terms, (form.gated, max(form.top_order(), 1), sums)
     return (rules.forward, False) if form.kind == VALUE else (rules.backward, used[2] or used[3])
+
+
+def _compute_type(tensors: Inputs) -> tl.dtype:
+    return tl.float64 if _any_double(tensors) else tl.float32
 
 
 def _any_double(tensors: Inputs) -> bool:

@@ -1,0 +1,37 @@
+"""kernels-src/jets.py in plain PyTorch, which torch can trace and differentiate."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .._activations import ACTIVATIONS, widened
+from .._spec import JetSpec
+from . import Inputs
+
+
+def expression(spec: JetSpec, backward: bool, tensors: Inputs) -> tuple[Tensor]:
+    """`tensors` are the jet, the incoming gradient if `backward`, and the bias if there is one."""
+    row, jet, bias = ACTIVATIONS[spec.activation], widened(tensors[0]), tensors[1 + backward :]
+    z, summed, others, laplacian = _parts(spec, jet)
+    z = z + bias[0] if bias else z
+    first, second, *third = row.derivatives(z, 2 + backward)
+    squares = (summed * summed).sum(0)
+    if backward:
+        grad = widened(tensors[1])
+        value_grad, summed_grad, others_grad, laplacian_grad = _parts(spec, grad)
+        z_grad = (first * value_grad).addcmul(second, (jet[1:] * grad[1:]).sum(0))
+        parts = [
+            z_grad.addcmul(third[0] * laplacian_grad, squares),
+            (first * summed_grad).addcmul(second * laplacian_grad, summed, value=2),
+            first * others_grad,
+            first * laplacian_grad,
+        ]
+    else:
+        last = (first * laplacian).addcmul(second, squares)
+        parts = [row.value(z), first * summed, first * others, last]
+    return (torch.cat(parts).to(tensors[0].dtype),)
+
+
+def _parts(spec: JetSpec, jet: Tensor) -> Inputs:
+    return jet.split([1, spec.summed, jet.shape[0] - 2 - spec.summed, 1])

@@ -1,0 +1,49 @@
+"""The activation of a jet, and its backward. kernels-src/jets.py defines both."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, is_grad_enabled
+from torch.autograd import Function
+
+from ._backends import Backend, Gradients, Inputs, torch_jets
+from ._dispatch import select
+from ._plans import recall, remember
+from ._signature import signature
+from ._spec import JetSpec
+
+
+def activate_jet(spec: JetSpec, jet: Tensor, bias: Tensor | None) -> Tensor:
+    tensors = (jet,) if bias is None else (jet, bias)
+    traits = signature(tensors)
+    backend = select(jet.device, traits)
+    if isinstance(traits, str):
+        return torch_jets.expression(spec, False, tensors)[0]
+    return FusedJet.apply(spec, backend, *tensors)
+
+
+def _run(spec: JetSpec, backend: Backend, backward: bool, tensors: Inputs) -> Tensor:
+    tensors = tuple([x.resolve_neg().contiguous() for x in tensors])
+    traits = signature(tensors)
+    if isinstance(traits, str) or is_grad_enabled():
+        return torch_jets.expression(spec, backward, tensors)[0]
+    key = (spec, backend, backward, traits)
+    run = recall(key) or remember(key, backend.prepare_jet(spec, backward, tensors))
+    return run(tensors)[0]
+
+
+class FusedJet(Function):
+    @staticmethod
+    def forward(ctx: Any, spec: JetSpec, backend: Backend, *tensors: Tensor) -> Tensor:
+        ctx.spec, ctx.backend = spec, backend
+        ctx.save_for_backward(*tensors)
+        return _run(spec, backend, False, tensors)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        jet, *bias = ctx.saved_tensors
+        jet_grad = _run(ctx.spec, ctx.backend, True, (jet, grad, *bias))
+        if not bias or not ctx.needs_input_grad[3]:
+            return None, None, jet_grad, None
+        return None, None, jet_grad, jet_grad[0].sum(0, dtype=bias[0].dtype)
