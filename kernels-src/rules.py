@@ -96,26 +96,27 @@ def backward(
 def sums_of_terms(
     inputs: tl.tuple, options: tl.tuple, FORMULA: tl.constexpr, FORM: tl.constexpr
 ) -> tl.tuple:
-    """Derivatives of any order and mode. FORM is (whether there is an up, the top order, sums).
+    """Derivatives of any order and mode. FORM is (whether there is an up, the top order, *sums).
 
-    A sum is a tuple of terms (n, bits): the n-th derivative, times each input whose bit is set.
-    A term without up has been differentiated by it, and is zero where it is clamped.
+    A sum lists two integers for each term: it is the derivative of that order, times each input
+    whose bit is set. (Triton 3.6 cannot index tuples nested any deeper.) A term without up has
+    been differentiated by it, and is zero where up is clamped.
     """
     series, growth = gate_factor(inputs[0], options, FORMULA, FORM[1])
     if FORM[0]:
         up, clamped = up_factor(inputs[1], options)
         up_slope = tl.where(clamped, 0.0, tl.full(up.shape, 1, up.dtype))
     results = ()  # type: tl.tuple
-    for i in tl.static_range(len(FORM[2])):
+    for i in tl.static_range(2, len(FORM)):
         total = tl.full(growth.shape, 0, growth.dtype)
-        for j in tl.static_range(len(FORM[2][i])):
-            term = series[FORM[2][i][j][0]]
+        for j in tl.static_range(0, len(FORM[i]), 2):
+            term = series[FORM[i][j]]
             for k in tl.static_range(1, len(inputs)):
                 if FORM[0] and k == 1:
-                    term *= up if FORM[2][i][j][1] & 2 else up_slope
-                elif FORM[2][i][j][1] >> k & 1:
+                    term *= up if FORM[i][j + 1] & 2 else up_slope
+                elif FORM[i][j + 1] >> k & 1:
                     term *= inputs[k]
-            if FORM[2][i][j][0] < 2:
+            if FORM[i][j] < 2:
                 term *= growth
             total = total + term if j > 0 else term
         results += (total * options[6],)

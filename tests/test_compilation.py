@@ -1,10 +1,13 @@
 """Compiling and launching for real GPU targets, with no GPU. The tensors are never read."""
 
+import itertools
 import re
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
+from torch import nn
 
 from reference import EVERY_OPTION
 from support import ACTIVATIONS, DTYPES, by_name, fa, in_fresh_process, private, value_and_grads
@@ -25,7 +28,7 @@ def interleaved(x):
     return fa.gated_packed(x, EVERY_OPTION, layout="interleaved")
 
 
-def assembly(kind):
+def assembly(kind, kernel=kernel):
     return [compiled.asm[kind] for compiled in kernel.device_caches[0][0].values()]
 
 
@@ -35,9 +38,12 @@ needs_rocm_linker = pytest.mark.skipif(
 )
 
 
-@pytest.mark.parametrize(
+every_target = pytest.mark.parametrize(
     "target", ["sm_80", "sm_90", "sm_100", pytest.param("gfx942", marks=needs_rocm_linker)]
 )
+
+
+@every_target
 @compiling
 def test_the_kernels_compile(target):
     gpu = StandInGPU(target)
@@ -53,6 +59,47 @@ def test_the_kernels_compile(target):
     value_and_grads(fa.silu_mul, [x.bfloat16(), x[0, 0]])
     assert len(gpu.binaries) == 2 * (2 * len(ACTIVATIONS) + len(DTYPES) + 3)
     assert all(binary.startswith(b"\x7fELF") for binary in gpu.binaries)
+
+
+def derivatives_of(function, x, depth):
+    """Each incoming gradient needs a gradient too, so that each level has more operands."""
+    y = function(x.requires_grad_())
+    for _ in range(depth):
+        (y,) = torch.autograd.grad(y, x, torch.empty_like(y).requires_grad_(), create_graph=True)
+
+
+def laplacian_step(name, x, bias=True):
+    model = nn.Sequential(nn.Linear(3, 64, bias), fa.Activation(name)).to(x.dtype)
+    fa.laplacian(model, x, [0, 1])[2].sum().backward()
+
+
+@every_target
+@compiling
+def test_the_derivative_kernels_compile(target):
+    gpu = StandInGPU(target)
+    for name, dtype in zip(ACTIVATIONS, itertools.cycle(DTYPES[::-1])):
+        fa.derivative(torch.empty(64, dtype=dtype), name, 8)
+    derivatives_of(interleaved, torch.empty(4, 64, dtype=torch.bfloat16), 3)
+    torch.func.jvp(fa.silu_mul, *[(torch.empty(64), torch.empty(64))] * 2)
+    up = torch.empty(64).requires_grad_()  # Its second derivative is a sum of no terms.
+    derivatives_of(partial(fa.gated, torch.empty(64)), up, 2)
+    laplacian_step("gelu", torch.empty(5, 3, dtype=torch.float64))
+    laplacian_step("silu", torch.empty(5, 3, dtype=torch.bfloat16), bias=False)
+    assert len(gpu.binaries) == len(ACTIVATIONS) + 4 + 2 + 2 + 2 + 2
+    assert all(binary.startswith(b"\x7fELF") for binary in gpu.binaries)
+
+
+@compiling
+def test_derivatives_use_vector_accesses_and_point_counts_cause_no_recompilation():
+    gpu = StandInGPU()
+    for points in range(2, 50):
+        derivatives_of(fa.silu, torch.empty(points, 64), 3)
+        laplacian_step("tanh", torch.empty(points, 3))
+    assert len(gpu.binaries) == 4 + 2
+    assert [ptx.count("ld.global.v4") for ptx in assembly("ptx")] == [1, 2, 3, 4]
+    jets = private("_kernels.jets")
+    for ptx in assembly("ptx", jets.jet_forward) + assembly("ptx", jets.jet_backward):
+        assert set(re.findall(r"\b(?:ld|st)\.global\.(\w+)", ptx)) == {"v4"}
 
 
 @compiling

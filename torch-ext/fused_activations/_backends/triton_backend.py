@@ -142,11 +142,11 @@ def _launch(spec: Spec, form: Form, tensors: Inputs, shape: Dims, sources: list[
 def _rule(form: Form, used: tuple[bool, ...]) -> tuple[Any, object]:
     """The rule, and its last argument."""
     if form.kind == OTHER:
-        sums = tuple(
-            tuple((order, sum(1 << i for i in factors)) for order, factors in terms)
+        sums = [
+            tuple(n for order, factors in terms for n in (order, sum(1 << i for i in factors)))
             for terms in form.sums()
-        )
-        return rules.sums_of_terms, (form.gated, max(form.top_order(), 1), sums)
+        ]
+        return rules.sums_of_terms, (form.gated, max(form.top_order(), 1), *sums)
     return (rules.forward, False) if form.kind == VALUE else (rules.backward, used[2] or used[3])
 
 
