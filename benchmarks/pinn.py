@@ -120,8 +120,8 @@ def training() -> Iterator[Row]:
         expected, *others = (call() for call in calls.values())
         if any((other - expected).norm() > 0.02 * expected.norm() for other in others):
             raise RuntimeError(f"the contenders compute different things in the case {name}")
-        rounds = 9 if case.width > 128 else 25
-        times = interleaved({k: wall_time(call, calls=3) for k, call in calls.items()}, rounds)
+        rounds = 7 if case.width > 128 else 21
+        times = interleaved({k: wall_time(call, calls=2) for k, call in calls.items()}, rounds)
         yield {"case": name, **{k: [times[k], peak_bytes(call)] for k, call in calls.items()}}
         torch.cuda.empty_cache()
     torch.set_float32_matmul_precision(precision)

@@ -22,6 +22,24 @@ def pytest_configure(config):
         os.environ["TRITON_INTERPRET"] = "1"
 
 
+@pytest.fixture(autouse=True, scope="session")
+def faster_interpreter():
+    """It patches `tl` at a launch, and again at each call within. That is half of its time."""
+    from support import HAS_TRITON, ON_GPU
+
+    if HAS_TRITON and not ON_GPU:
+        from triton.runtime.interpreter import InterpretedFunction
+
+        ordinary = InterpretedFunction.__call__
+
+        def call(self, *args, **kwargs):
+            if "._kernels." in self.fn.__module__:
+                return self.rewrite()(*args, **kwargs)
+            return ordinary(self, *args, **kwargs)
+
+        InterpretedFunction.__call__ = call
+
+
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)

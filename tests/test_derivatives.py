@@ -41,9 +41,14 @@ def nested(function, x, depth):
     return series
 
 
-def allowed_error(series, order, x, dtype):
-    """As docs/accuracy.md promises. The next derivative gives a zero crossing its allowance."""
-    size = series[order].abs() + x.abs().clamp(max=1) * series[order + 1].abs()
+def allowed_error(series, order, x, dtype, in_kernel=True):
+    """As docs/accuracy.md states. The next derivative gives a zero crossing its allowance.
+
+    Only the kernels keep every digit beside the crossing at 0.
+    """
+    size = (
+        series[order].abs() + (x.abs().clamp(max=1) if in_kernel else 1) * series[order + 1].abs()
+    )
     if dtype == torch.float64:
         return (1e-12 * size).clamp(min=1e-30)
     error = torch.where(x.abs() <= 2, 1e-5, 1e-4) * size
@@ -57,7 +62,8 @@ def test_orders_1_to_8_match_mpmath(backend, name, dtype):
     for order in range(1, 9 if dtype.itemsize > 2 else 4):
         actual = fa.derivative(x, name, order)
         assert actual.dtype == dtype
-        assert_within(actual, series[order], allowed_error(series, order, x.double(), dtype), x)
+        allowed = allowed_error(series, order, x.double(), dtype, backend == "triton")
+        assert_within(actual, series[order], allowed, x)
 
 
 @triton_only
@@ -165,6 +171,12 @@ def test_five_deep_inside_a_network(backend, entry):
         return lambda x: activation(*(x @ weights)).sin()
 
     actual, expected = (nested(network(f), x, 5) for f in (function, plain))
+    torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-9)
+
+
+def test_seven_deep_has_too_many_terms_for_a_kernel(backend):
+    (x,) = leaves(1, 3)
+    actual, expected = (nested(lambda x, f=f: f(x).sin(), x, 7) for f in (fa.silu, F.silu))
     torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-9)
 
 

@@ -68,6 +68,19 @@ def test_it_also_passes_where_torch_differentiates():
     assert [x.item() for x in actual] == pytest.approx([7 * 1.0054605, 6.9936226])
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_order_agrees_on_what_is_clamped(backend, dtype):
+    """The bounds lie between numbers of the dtype, and the inputs on either side."""
+    gating = fa.Gating(gate_clamp=(None, 0.3), up_clamp=(None, 0.3))
+    near = tensor(0.3, dtype) * (1 + torch.finfo(dtype).eps * tensor([-2, 0, 2], dtype))
+    gate, up = near.clone().requires_grad_(), torch.full_like(near, 0.25)
+    (first,) = torch.autograd.grad(fa.gated(gate, up, gating).sum(), gate, create_graph=True)
+    (second,) = torch.autograd.grad(first.sum(), gate)
+    _, tangent = torch.func.jvp(lambda x: fa.gated(up, x, gating), (near,), (up,))
+    assert first[0] and not first[2]
+    assert_identical([second.bool(), tangent.bool()], [first.bool()] * 2)
+
+
 def test_nan_passes_through_the_clamps(backend):
     assert fa.gated(tensor([NAN, 1, NAN]), tensor([1, NAN, 9]), GPT_OSS).isnan().all()
 

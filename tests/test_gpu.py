@@ -5,7 +5,9 @@ from functools import partial
 
 import pytest
 import torch
+from torch import nn
 
+from reference import relative_error
 from support import (
     LAYOUTS,
     assert_identical,
@@ -36,6 +38,24 @@ def test_one_kernel_each_way_and_no_other_allocation():
         on_device = [e.name for e in profile.events() if e.device_type.name == "CUDA"]
         assert on_device == ["fused_activation"] * 2
         assert torch.cuda.memory_stats()["allocation.all.allocated"] - before == results
+
+
+@in_fresh_process()
+def test_a_derivative_is_one_kernel_and_a_laplacian_step_never_waits():
+    x, grad = randn(64, 3).requires_grad_(), randn(64, 3)
+    y = fa.silu(x)
+    for _ in range(5):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            (y,) = torch.autograd.grad(y, x, grad, create_graph=True)
+            torch.cuda.synchronize()
+        assert [e.name for e in profile.events() if e.device_type.name == "CUDA"] == [
+            "fused_activation"
+        ]
+
+    model = nn.Sequential(nn.Linear(3, 16), nn.Tanh(), nn.Linear(16, 2)).cuda()
+    torch.cuda.set_sync_debug_mode("error")
+    sum(result.sum() for result in fa.laplacian(model, x, [2])).backward()
+    assert model[0].bias.grad is not None
 
 
 def test_the_current_stream_is_used_and_the_host_does_not_wait():
@@ -112,8 +132,8 @@ def test_a_cpu_scalar_is_another_device():
 
 
 def test_more_than_2_to_the_31_elements_or_offsets():
-    if torch.cuda.mem_get_info()[0] < 30 * 2**30:
-        pytest.skip("needs 30 GiB of GPU memory")
+    if torch.cuda.mem_get_info()[0] < 40 * 2**30:
+        pytest.skip("needs 40 GiB of GPU memory")
 
     def check(function, inputs):
         grad = randn(32768, dtype=torch.bfloat16)
@@ -130,4 +150,16 @@ def test_more_than_2_to_the_31_elements_or_offsets():
     for layout in LAYOUTS:
         check(partial(fa.gated_packed, layout=layout), [packed])
     del packed
+    torch.cuda.empty_cache()
+
+    model = nn.Sequential(nn.Linear(1, 4096), nn.SiLU()).to("cuda", torch.bfloat16)
+    x = randn(2**18 + 1, 1, dtype=torch.bfloat16).requires_grad_()
+    results = fa.laplacian(model, x)  # Its last plane starts beyond 2³¹.
+    assert_identical([y[-8:] for y in results], list(fa.laplacian(model, x[-8:])))
+    actual, alone = (
+        torch.autograd.grad(y[-8:].sum(), x)[0][-8:]
+        for y in (results[2], fa.laplacian(model, x[-8:])[2])
+    )
+    assert relative_error(actual, alone) < 2**-6
+    del results
     torch.cuda.empty_cache()

@@ -176,9 +176,9 @@ def test_a_layer_is_one_product_and_one_kernel_and_keeps_two_jets(backend):
 
     forward, backward, kept = map(added, work(2), work(3))
     aten = torch.ops.aten
-    forward = [op for op in forward if op is not aten._unsafe_view.default]
     assert forward == [*allocations(1), aten.mm.default]
-    assert backward == [*allocations(1), aten.mm.default, aten.mm.default, aten.sum.dim_IntList]
+    for_the_bias = [aten.mv.default, aten.new_ones.default]
+    assert backward == [*allocations(1), aten.mm.default, aten.mm.default, *for_the_bias]
     assert sorted(kept) == [8, 8 * 8, 5 * 6 * 8, 5 * 6 * 8]
 
 

@@ -91,6 +91,11 @@ def test_beyond_the_limits_the_torch_backend_runs_and_the_exact_gelu_stays_exact
         actual = value_and_grads(slope(function), [x.to("npu")])
         torch.testing.assert_close([y.cpu() for y in actual], value_and_grads(slope(true), [x]))
 
+    model = torch.nn.Sequential(torch.nn.Linear(6, 3), torch.nn.GELU())
+    expected = fa.laplacian(model, x)
+    actual = fa.laplacian(model.to("npu"), x.to("npu"))
+    torch.testing.assert_close(tuple(y.cpu() for y in actual), expected)
+
     del sys.modules["torch_npu"].npu_gelu  # An older release.
     assert operations(fa.gelu, F.gelu, x[:3]) == ""
 

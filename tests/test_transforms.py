@@ -18,7 +18,9 @@ from support import (
     assert_identical,
     fa,
     falls_back,
+    in_fresh_process,
     leaves,
+    private,
     randn,
     tensor,
     triton_only,
@@ -67,6 +69,27 @@ def test_the_hessian_of_silu(backend, function, mode):
     with mode():
         for second in hessian(total), jacfwd(jacfwd(total)), jacrev(grad(total)):
             torch.testing.assert_close(second(x), expected.diag())
+
+
+@in_fresh_process("import torch; torch.__version__ = '3.0.0'")
+def test_an_unknown_torch_takes_the_ordinary_apply():
+    module = private("_autograd")
+    assert module._apply_transformed == module.Transformed.apply
+    with fa.use_backend("torch"):
+        for modes in "ff", "fr", "rf", "rr", "frf":
+            test_deeper_nestings("torch", "gated_packed", modes)
+
+
+def test_a_transform_under_no_grad_leaves_no_graph(backend):
+    (x,) = leaves(1, 3)
+    with torch.no_grad():
+        results = [f(x) for f in (vmap(fa.silu), jacrev(fa.silu), jacfwd(fa.silu))]
+    assert not any(result.requires_grad for result in results)
+
+    def frozen(activation):
+        return jacrev(jacrev(lambda x: torch.no_grad()(activation)(x) * x.sin()))(x)
+
+    assert_close(frozen(fa.silu), frozen(F.silu))
 
 
 def test_training_through_a_transform(backend):

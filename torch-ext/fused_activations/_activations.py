@@ -55,7 +55,7 @@ def _self_gated(gate: Callable[[Tensor, int], Series]) -> Callable[[Tensor, int]
 
 
 def _tanh_derivatives(x: Tensor, top: int) -> Series:
-    return [2 * derivative for derivative in logistic_series(2 * x, top, (2.0,))[1:]]
+    return [2 * derivative for derivative in logistic_series(2 * x, top, (2.0,), -x.tanh())[1:]]
 
 
 def _gelu_tanh_gate(x: Tensor, top: int) -> Series:

@@ -17,6 +17,7 @@ from ._backends import Gradients, Inputs
 from ._forms import Flags
 from ._plans import Plan, plan_for
 from ._spec import Spec
+from ._transforms import fast_apply
 
 
 def evaluate(
@@ -34,7 +35,7 @@ def evaluate(
 def call(plan: Plan, tensors: Inputs) -> tuple[Any, ...]:
     """The plan's results, differentiable in every mode that is on."""
     if plan.transformed:
-        return Transformed.apply(*tensors, plan)
+        return _apply_transformed(*tensors, plan)
     if plan.opaque and is_grad_enabled():
         return _apply_derivative(*tensors, plan)
     return plan.run(tensors)
@@ -141,5 +142,8 @@ class Transformed(Function):
     @staticmethod
     def vmap(info: Any, in_dims: tuple[int | None, ...], *args: Any) -> tuple[Gradients, int]:
         plan, tensors = args[-1], _batching.batch_first(args[:-1], in_dims, info.batch_size)
-        results = Transformed.apply(*_batching.aligned(tensors), plan)
+        results = _apply_transformed(*_batching.aligned(tensors), plan)
         return _batching.restored(plan.form, tensors, results), 0
+
+
+_apply_transformed = fast_apply(Transformed)

@@ -11,7 +11,7 @@ from ._forms import Form
 def batch_first(tensors: Inputs, dims: tuple[int | None, ...], size: int) -> Inputs:
     """A tensor without a batch dimension is repeated, because its gradient differs by sample."""
     return tuple(
-        x.expand(size, *x.shape) if dim is None else x.movedim(dim, 0)
+        x.expand(size, *x.shape) if dim is None else x.movedim(dim, 0) if dim else x
         for x, dim in zip(tensors, dims)
     )
 
@@ -29,7 +29,8 @@ def restored(form: Form, tensors: Inputs, outputs: Inputs) -> Gradients:
 
     def restore(like: int | None, output: Tensor) -> Tensor:
         if like is None:
-            return output.to(product_dtype(form, tensors, batch_dims=1))
+            dtype = product_dtype(form, tensors, batch_dims=1)
+            return output if output.dtype is dtype else output.to(dtype)
         return output if output.dim() == tensors[like].dim() else output.reshape_as(tensors[like])
 
     return tuple(r and restore(r.like, output) for r, output in zip(form.results, outputs))

@@ -11,7 +11,7 @@ from torch.autograd import Function
 from torch.autograd.function import FunctionCtx
 
 from . import _checks
-from ._autograd import FusedActivation, Transformed
+from ._autograd import FusedActivation, call
 from ._backends import Inputs
 from ._plans import plan_for
 from ._signature import signature
@@ -24,7 +24,7 @@ _ONE = 1.0  # A default that can be recognised, and so need not be checked.
 def _forward(ctx: Any, spec: Spec, names: tuple[str, ...], inputs: Inputs) -> Tensor:
     plan = plan_for(spec, names, inputs)
     if plan.transformed:
-        return Transformed.apply(*inputs, plan)[0]
+        return call(plan, inputs)[0]
     return _shared_forward(ctx, *inputs, plan)
 
 

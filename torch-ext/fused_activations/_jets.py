@@ -20,7 +20,7 @@ def activate_jet(spec: JetSpec, jet: Tensor, bias: Tensor | None) -> Tensor:
     backend = select(jet.device, traits)
     if isinstance(traits, str):
         return torch_jets.expression(spec, False, tensors)[0]
-    return FusedJet.apply(spec, backend, *tensors)
+    return _apply(spec, backend, *tensors)
 
 
 def _run(spec: JetSpec, backend: Backend, backward: bool, tensors: Inputs) -> Tensor:
@@ -46,4 +46,9 @@ class FusedJet(Function):
         jet_grad = _run(ctx.spec, ctx.backend, True, (jet, grad, *bias))
         if not bias or not ctx.needs_input_grad[3]:
             return None, None, jet_grad, None
-        return None, None, jet_grad, jet_grad[0].sum(0, dtype=bias[0].dtype)
+        values = jet_grad[: ctx.spec.points(len(jet))]
+        # On a GPU, this product is several times as fast as summing the columns.
+        return None, None, jet_grad, values.t().mv(values.new_ones(len(values)))
+
+
+_apply = super(Function, FusedJet).apply  # torch.func, which needs the rest of `apply`, stays out.

@@ -51,16 +51,17 @@ def laplacian(
     order = summed + [d for d in range(coordinates) if d not in summed]
     identity = torch.eye(coordinates + 1, coordinates, dtype=x.dtype, device=x.device)
     slopes = _reordered(identity, [*order, coordinates])  # The row of zeros is x's Laplacian.
-    jet = torch.cat([x[None], slopes[:, None].expand(-1, points, -1)])
+    jet = torch.cat([x[None], slopes[:, None].expand(-1, points, -1)]).flatten(0, 1)
 
     bias = None  # It applies to the values alone, so it waits for the next activation to add it.
     for layer in layers:
         if isinstance(layer, str):
-            jet, bias = activate_jet(JetSpec(layer, len(summed)), jet, bias), None
+            jet, bias = activate_jet(JetSpec(layer, coordinates, len(summed)), jet, bias), None
         else:
             weight, own = layer
             jet, bias = F.linear(jet, weight), own if bias is None else F.linear(bias, weight, own)
 
+    jet = jet.unflatten(0, (coordinates + 2, points))
     value = jet[0] if bias is None else jet[0] + bias.to(jet.dtype)
     jacobian = _reordered(jet[1:-1], [order.index(d) for d in range(coordinates)])
     return value, jacobian.permute(1, 2, 0), jet[-1]

@@ -45,10 +45,9 @@ class Plan:
         self, spec: Spec, form: Form, backend: Backend, tensors: Inputs, traits: Signature
     ) -> None:
         self.spec, self.form, self.backend = spec, form, backend
-        self.transformed = traits == TRANSFORMING
-        self.opaque = not isinstance(traits, str) and not (
-            backend is torch_backend and torch_backend.leaves_to_torch(spec, form)
-        )
+        ours = not (backend is torch_backend and torch_backend.leaves_to_torch(spec, form))
+        self.opaque = ours and not isinstance(traits, str)
+        self.transformed = ours and traits == TRANSFORMING
         self.run: Run
         if self.opaque:
             self.run = prepare(backend, spec, form, tensors)

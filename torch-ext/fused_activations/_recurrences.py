@@ -18,11 +18,13 @@ Series = list[Tensor]
 TAIL = 1000
 
 
-def logistic_series(z: Tensor, top: int, inner: Sequence[Tensor | float] = (1.0,)) -> Series:
-    """Of σ(z(x)). `inner` is z', z'' and so on, until zero."""
-    s = [z.sigmoid()]
-    p = [s[0] * (-z).sigmoid_()] if top else []
-    t = (z * -0.5).tanh_() if top > 1 else z
+def logistic_series(
+    z: Tensor, top: int, inner: Sequence[Tensor | float] = (1.0,), t: Tensor | None = None
+) -> Series:
+    """Of σ(z(x)). `inner` is z', z'' and so on, until zero. `t` is 1 - 2σ(z), if it is known."""
+    s, complement = [z.sigmoid()], (-z).sigmoid_()
+    p = [s[0] * complement]
+    t = complement - s[0] if t is None else t
     for n in range(top):
         if n:
             total = t * s[n]
@@ -37,13 +39,15 @@ def logistic_series(z: Tensor, top: int, inner: Sequence[Tensor | float] = (1.0,
 
 
 def normal_cdf(x: Tensor) -> Tensor:
-    return torch.erfc(x * -math.sqrt(0.5)) / 2
+    return torch.erfc(x * -math.sqrt(0.5)).mul_(0.5)
 
 
 def normal_series(x: Tensor, top: int) -> Series:
-    series = [normal_cdf(x), torch.exp(x * x / -2) / math.sqrt(2 * math.pi)]
+    negated = -x
+    series = [normal_cdf(x), (x * negated).mul_(0.5).exp_() / math.sqrt(2 * math.pi)]
     for n in range(1, top):
-        series.append((series[n - 1] * (1 - n)).addcmul(x, series[n], value=-1))
+        total = negated * series[n]
+        series.append(total.sub_(series[n - 1], alpha=n - 1) if n > 1 else total)
     return series
 
 

@@ -46,10 +46,17 @@ class Spec(NamedTuple):
 
 
 class JetSpec(NamedTuple):
-    """An activation of a jet whose Laplacian is over its first `summed` coordinates."""
+    """An activation of a jet whose Laplacian is over its first `summed` coordinates.
+
+    A jet is a matrix, with one block of rows for each of its planes.
+    """
 
     activation: str
+    coordinates: int
     summed: int
+
+    def points(self, rows: int) -> int:
+        return rows // (self.coordinates + 2)
 
 
 # The call without options, for each name and alias.

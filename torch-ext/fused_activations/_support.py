@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 OLDEST_TORCH = (2, 8)
+NEWEST_KNOWN_TORCH = (2, 13)  # Later ones work too, with slower calls under torch.func.
 OLDEST_TRITON = (3, 4)
 NEWEST_KNOWN_TRITON = (3, 9)  # Later ones run the kernels too, through their ordinary launch.
 OLDEST_NVIDIA = (8, 0)  # Compute capability. Triton supports none older.
@@ -76,6 +77,11 @@ def npu_obstacle() -> str | None:
 def has_float8(device: torch.device) -> bool:
     """Whether torch can convert to and from float8_e4m3fn on `device`."""
     return device.type in ("cpu", "cuda", "xpu", "meta")
+
+
+def knows_functorch() -> bool:
+    """Whether we know how this torch applies a Function under torch.func."""
+    return _release(torch.__version__) <= NEWEST_KNOWN_TORCH
 
 
 def can_launch_directly(compiled: object) -> bool:

@@ -12,13 +12,16 @@ from . import Inputs
 
 def expression(spec: JetSpec, backward: bool, tensors: Inputs) -> tuple[Tensor]:
     """`tensors` are the jet, the incoming gradient if `backward`, and the bias if there is one."""
-    row, jet, bias = ACTIVATIONS[spec.activation], widened(tensors[0]), tensors[1 + backward :]
+    rows, width = tensors[0].shape
+    planes = (spec.coordinates + 2, spec.points(rows), width)
+    row, bias = ACTIVATIONS[spec.activation], tensors[1 + backward :]
+    jet = widened(tensors[0]).reshape(planes)
     z, summed, others, laplacian = _parts(spec, jet)
     z = z + bias[0] if bias else z
     first, second, *third = row.derivatives(z, 2 + backward)
     squares = (summed * summed).sum(0)
     if backward:
-        grad = widened(tensors[1])
+        grad = widened(tensors[1]).reshape(planes)
         value_grad, summed_grad, others_grad, laplacian_grad = _parts(spec, grad)
         z_grad = (first * value_grad).addcmul(second, (jet[1:] * grad[1:]).sum(0))
         parts = [
@@ -30,8 +33,8 @@ def expression(spec: JetSpec, backward: bool, tensors: Inputs) -> tuple[Tensor]:
     else:
         last = (first * laplacian).addcmul(second, squares)
         parts = [row.value(z), first * summed, first * others, last]
-    return (torch.cat(parts).to(tensors[0].dtype),)
+    return (torch.cat(parts).view(rows, width).to(tensors[0].dtype),)
 
 
 def _parts(spec: JetSpec, jet: Tensor) -> Inputs:
-    return jet.split([1, spec.summed, jet.shape[0] - 2 - spec.summed, 1])
+    return jet.split([1, spec.summed, spec.coordinates - spec.summed, 1])

@@ -38,28 +38,19 @@ def prepare(spec: Spec, form: Form, tensors: Inputs) -> Run:
 
 def prepare_jet(spec: JetSpec, backward: bool, tensors: Inputs) -> Run:
     jet = tensors[0]
-    planes, points, width = jet.shape
-    count, (block, warps) = points * width, _jet_tile(jet)
-    constants = (
-        planes - 2,
-        spec.summed,
-        _formula(spec.activation, tensors),
-        _compute_type(tensors),
-    )
+    rows, width = jet.shape
+    count, block = spec.points(rows) * width, 2048 // jet.element_size()  # 16 bytes a thread
+    constants = (spec.coordinates, spec.summed, _formula(spec.activation, tensors))
     return Launch(
         jets.jet_backward if backward else jets.jet_forward,
         -(-count // block),
-        (count, width, *constants, block),
-        warps,
+        (count, width, *constants, _compute_type(tensors), block),
+        4,
         tensors,
         [View(i, 0, ()) for i in range(len(tensors))],
-        [(jet.shape, (count, width, 1), jet.dtype)],
+        [(jet.shape, (width, 1), jet.dtype)],
         [View(0, 0, ())],
     ).run
-
-
-def _jet_tile(jet: torch.Tensor) -> tuple[int, int]:
-    return 2048 // jet.element_size(), 4
 
 
 def _run_and_reduce(run: Run, form: Form, tensors: Inputs) -> Gradients:
