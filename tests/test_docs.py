@@ -9,7 +9,7 @@ DOCS = ROOT / "docs"
 
 def test_the_examples_run(capsys):
     namespace = {}
-    for page in ROOT / "README.md", DOCS / "api.md", DOCS / "backends.md":
+    for page in ROOT / "README.md", DOCS / "api.md", DOCS / "backends.md", DOCS / "derivatives.md":
         (code,) = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
         exec(code, namespace)
     assert capsys.readouterr().out in ("triton\n", "torch\n")

@@ -43,7 +43,7 @@ def networks(entry):
 
 @every_entry_point
 def test_every_pair_of_modes(backend, entry):
-    (ours, theirs), x = networks(entry), doubles(2)
+    (ours, theirs), x = networks(entry), tensor([0.4, -0.9], torch.float64)
     expected = jacrev(jacrev(theirs))(x)
     assert expected.any()
     for outer, inner in itertools.product([jacrev, jacfwd], repeat=2):

@@ -104,7 +104,7 @@ def _launch(spec: Spec, form: Form, tensors: Inputs, shape: Dims, sources: list[
     sources, targets = geometry.join_lanes(views[:operands]), geometry.join_lanes(views[operands:])
     lanes = tuple(view.lanes for view in sources + targets)
     bare = form.kind == VALUE and form.gated and len(sizes) == 1 and spec.options == NO_OPTIONS
-    block, warps = _tile(tensors, operands, bare)
+    block, warps = _tile(form, tensors, bare)
 
     used = tuple(given != default for given, default in zip(spec.options, NO_OPTIONS))
     rule, detail = _rule(form, used)
@@ -156,13 +156,14 @@ def _formula(activation: str, inputs: Inputs) -> Any:
     return formula
 
 
-def _tile(inputs: Inputs, operands: int, bare: bool) -> tuple[int, int]:
+def _tile(form: Form, inputs: Inputs, bare: bool) -> tuple[int, int]:
     """Elements and warps per program, as measured on Hopper.
 
-    With four elements a thread, most calls keep enough bytes in flight. One or two 16-bit operands
-    need eight if the call is `bare`: gated, dense and without options. Any other has more
-    arithmetic per byte, and needs sixteen.
+    With four elements a thread, most calls keep enough bytes in flight. Higher derivatives hold
+    more registers, and fit better in small programs. One or two 16-bit operands need eight elements
+    if the call is `bare`: gated, dense and without options. Any other has more arithmetic per byte,
+    and needs sixteen.
     """
-    if operands > 2 or any(x.element_size() > 2 for x in inputs):
-        return 1024, 8
+    if sum(form.widths) > 2 or any(x.element_size() > 2 for x in inputs):
+        return (512, 4) if form.kind == OTHER else (1024, 8)
     return (2048, 8) if bare else (1024, 2)
