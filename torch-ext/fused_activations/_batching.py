@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ._backends import Gradients, Inputs, product_dtype
+from ._backends import Gradients, Inputs, as_dtype, product_dtype
 from ._forms import Form
 
 
@@ -29,8 +29,7 @@ def restored(form: Form, tensors: Inputs, outputs: Inputs) -> Gradients:
 
     def restore(like: int | None, output: Tensor) -> Tensor:
         if like is None:
-            dtype = product_dtype(form, tensors, batch_dims=1)
-            return output if output.dtype is dtype else output.to(dtype)
+            return as_dtype(output, product_dtype(form, tensors, batch_dims=1))
         return output if output.dim() == tensors[like].dim() else output.reshape_as(tensors[like])
 
     return tuple(r and restore(r.like, output) for r, output in zip(form.results, outputs))

@@ -52,4 +52,13 @@ def reduce_to(x: Tensor, grad: Tensor) -> Tensor:
     """Undo, on its gradient, the broadcasting and promotion that `x` went through."""
     if grad.shape != x.shape:
         grad = grad.sum_to_size(x.shape)
-    return grad if grad.dtype is x.dtype else grad.to(x.dtype)
+    return as_dtype(grad, x.dtype)
+
+
+def as_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`to`, but only if it converts.
+
+    If a Function's result is also an earlier operation's, as after an idle `to` or an in-place
+    operation, torch.compile silently gives it a zero gradient (torch 2.11).
+    """
+    return x if x.dtype is dtype else x.to(dtype)

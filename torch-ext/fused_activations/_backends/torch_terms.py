@@ -11,7 +11,7 @@ from .._activations import ACTIVATIONS, widened
 from .._forms import GATE, UP, Form, Sum
 from .._recurrences import scaled
 from .._spec import Spec
-from . import Gradients, Inputs, product_dtype, reduce_to
+from . import Gradients, Inputs, as_dtype, product_dtype, reduce_to
 from .torch_operands import gate_stages, halves, packed, up_stages
 
 
@@ -51,7 +51,7 @@ def expression(spec: Spec, form: Form, tensors: Inputs) -> Gradients:
     def tensor(like: int | None, sums: tuple[Sum, ...]) -> Tensor:
         whole = packed(spec, total(sums[0]), total(sums[1])) if len(sums) == 2 else total(sums[0])
         if like is None:
-            return whole.to(product_dtype(form, tensors))
+            return as_dtype(whole, product_dtype(form, tensors))
         return reduce_to(tensors[like], whole)
 
     return tuple([result and tensor(*result) for result in form.results])
