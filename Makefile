@@ -9,7 +9,7 @@ LOCAL_BUILD := LOCAL_KERNELS="org/fused-activations=$(CURDIR)/build"
 .PHONY: demo poisson build test lint bench sanitize
 
 demo: build
-	$(LOCAL_BUILD) $(PYTHON) examples/train_gated_mlp.py
+	$(LOCAL_BUILD) $(PYTHON) examples/fuse_llama.py
 
 poisson: build
 	$(LOCAL_BUILD) $(PYTHON) examples/solve_poisson.py
@@ -32,7 +32,7 @@ bench: build
 sanitize: $(SETUP)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
 		$(PYTHON) -m pytest -q -k triton \
-		tests/test_layouts.py tests/test_packed.py tests/test_laplacian.py
+		tests/test_layouts.py tests/test_packed.py tests/test_laplacian.py tests/test_linear.py
 
 .venv/installed: requirements-dev.txt
 	python3 -m venv .venv

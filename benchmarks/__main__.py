@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import json
 import platform
 from importlib.metadata import version
@@ -14,26 +15,31 @@ import torch
 from . import report
 
 ROOT = Path(__file__).resolve().parent.parent
+MEASURED_BY = {
+    "benchmarks.md": "speed",
+    "accuracy.md": "errors",
+    "derivatives.md": "pinn",
+    "models.md": "models",
+}
 PARTS = [part for parts in report.PAGES.values() for part in parts]
 
 
 def setting(part: str) -> str:
     if part == "cpu":
         return f"{torch.get_num_threads()} {platform.machine()} threads, torch {torch.__version__}"
-    return (
-        f"{torch.cuda.get_device_name()}, torch {torch.__version__}, "
-        f"Triton {version('triton')}, liger-kernel {version('liger-kernel')}"
-    )
+    peers = ["liger-kernel"] + ["transformers"] * (part in report.PAGES["models.md"])
+    versions = [f"torch {torch.__version__}", f"Triton {version('triton')}"]
+    versions += [f"{peer} {version(peer)}" for peer in peers]
+    return ", ".join([torch.cuda.get_device_name(), *versions])
 
 
 def measure(part: str) -> dict[str, Any]:
-    from . import errors, pinn, speed
     from .references import fa
 
     print(f"Measuring {part}", flush=True)
     torch.manual_seed(0)
-    modules = {"benchmarks.md": speed, "accuracy.md": errors, "derivatives.md": pinn}
-    (rows,) = (getattr(modules[page], part) for page in modules if part in report.PAGES[page])
+    (page,) = (page for page, parts in report.PAGES.items() if part in parts)
+    rows = getattr(importlib.import_module(f".{MEASURED_BY[page]}", __package__), part)
     # A fallback must fail rather than be measured.
     with fa.use_backend("torch" if part == "cpu" else "triton"):
         return {"setting": setting(part), "rows": list(rows())}

@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from examples.solve_poisson import nested_laplacian
 
 from .references import PLAIN, Function, fa
-from .timing import Call, always, gpu_time, interleaved, wall_time
+from .timing import Call, always, gpu_time, interleaved, peak_bytes, wall_time
 
 Row = dict[str, Any]
 Operator = Callable[[nn.Sequential, Tensor], Tensor]
@@ -103,13 +103,6 @@ def steps(case: Case) -> dict[str, Callable[[], Tensor]]:
         contenders["compiled"] = theirs, torch.compile(plain_recurrence, dynamic=False)
         contenders |= {"func": (theirs, through_func), "func, ours": (ours, through_func)}
     return {name: training_step(case, *pair) for name, pair in contenders.items()}
-
-
-def peak_bytes(call: Call) -> int:
-    before = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    call()
-    return torch.cuda.max_memory_allocated() - before
 
 
 def training() -> Iterator[Row]:

@@ -166,6 +166,42 @@ def derivatives_table(rows: Rows) -> str:
     return table("The kernels alone: share of the ceiling", heading, cells)
 
 
+MLPS = {
+    "eager": "eager",
+    "ours": "`fuse`",
+    "cache": "with the FP8 cache",
+    "Liger": "Liger's MLP",
+    "compile": "compiled MLP",
+}
+
+
+def layer_table(rows: Rows) -> str:
+    def cells(row: dict[str, Any], label: str, column: int) -> list[str]:
+        figures = [row[name][column] for name in MLPS]
+        texts = [
+            f"{x / 1e3:.2f} ({figures[0] / x:.3f}×)"
+            if column == 0
+            else f"{x / 1e6:.0f} ({x / figures[0]:.0%})"
+            for x in figures
+        ]
+        return [f"{row['scope']}: {label}", *texts]
+
+    measures = [(row, "ms", 0) for row in rows]
+    measures += [(row, "MB kept", 1) for row in rows[:2]] + [(row, "peak MB", 2) for row in rows]
+    title = "One layer, forward plus backward"
+    return table(title, ["", *MLPS.values()], (cells(*measure) for measure in measures))
+
+
+def whole_model_table(rows: Rows) -> str:
+    def cell(figure: float | None) -> str:
+        return (
+            "" if figure is None else f"{figure:,}" if isinstance(figure, int) else f"{figure:.1f}"
+        )
+
+    cells = ([row["what"], *(cell(row.get(name)) for name in MLPS)] for row in rows)
+    return table("All 32 layers", ["", *MLPS.values()], cells)
+
+
 # Each page's parts. A function of the same name measures each.
 PAGES = {
     "benchmarks.md": {
@@ -177,6 +213,7 @@ PAGES = {
     },
     "accuracy.md": {"accuracy": accuracy_tables, "cache": cache_table},
     "derivatives.md": {"training": training_tables, "derivatives": derivatives_table},
+    "models.md": {"layer": layer_table, "whole_model": whole_model_table},
 }
 
 

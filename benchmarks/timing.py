@@ -65,3 +65,11 @@ def wall_time(call: Call, calls: int = 100) -> Sampler:
         return 1e6 * (time.perf_counter() - start) / calls
 
     return sample
+
+
+def peak_bytes(call: Call) -> int:
+    """The most GPU memory that a call adds."""
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    return torch.cuda.max_memory_allocated() - before

@@ -93,6 +93,17 @@ def backward(
 
 
 @triton.jit
+def backward_and_forward(
+    inputs: tl.tuple, options: tl.tuple, FORMULA: tl.constexpr, UP_CLAMPED: tl.constexpr
+) -> tl.tuple:
+    """The value does not depend on the incoming gradient, and is stored over it."""
+    results = backward(inputs, options, FORMULA, UP_CLAMPED)
+    results += forward((inputs[0], inputs[1]), options, FORMULA, False)
+    tl.debug_barrier()  # The thread that stores an element need not be the one that loaded it.
+    return results
+
+
+@triton.jit
 def sums_of_terms(
     inputs: tl.tuple, options: tl.tuple, FORMULA: tl.constexpr, FORM: tl.constexpr
 ) -> tl.tuple:

@@ -84,6 +84,13 @@ def tensors_kept():
         yield kept
 
 
+def bytes_of(tensors):
+    """Each storage counts once."""
+    return sum(
+        {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}.values()
+    )
+
+
 def allocations(count):
     """What `TensorsMade` lists for a kernel's outputs. On a GPU they bypass the dispatcher."""
     return [] if ON_GPU else [torch.ops.aten.empty_strided.default] * count

@@ -14,7 +14,10 @@ FUNCTIONS = {
     "activate": "x activation",
     "backend": "x",
     "derivative": "x activation order",
+    "fuse": "model cache_quantized_input",
     "gated": "gate up activation",
+    "gated_linear": "gate up weight bias activation cache_quantized_input",
+    "kernel_mapping": "",
     "gated_packed": "x activation layout dim",
     "gelu": "x approximate",
     "glu": "x dim",
@@ -40,7 +43,7 @@ CLASSES = {
 
 def test_the_public_names_and_their_arguments():
     public = {name for name in vars(fa) if not name.startswith("_")}
-    assert public == set(fa.__all__) == {*FUNCTIONS, *CLASSES, "te"}
+    assert public == set(fa.__all__) == {*FUNCTIONS, *CLASSES, "layers", "te"}
     for name, arguments in FUNCTIONS.items():
         assert list(inspect.signature(getattr(fa, name)).parameters) == arguments.split()
     for name, arguments in CLASSES.items():

@@ -83,9 +83,10 @@ def test_the_derivative_kernels_compile(target):
     torch.func.jvp(fa.silu_mul, *[(torch.empty(64), torch.empty(64))] * 2)
     up = torch.empty(64).requires_grad_()  # Its second derivative is a sum of no terms.
     derivatives_of(partial(fa.gated, torch.empty(64)), up, 2)
+    value_and_grads(fa.gated_linear, torch.empty(3, 64, 64, dtype=torch.bfloat16))
     laplacian_step("gelu", torch.empty(5, 3, dtype=torch.float64))
     laplacian_step("silu", torch.empty(5, 3, dtype=torch.bfloat16), bias=False)
-    assert len(gpu.binaries) == len(ACTIVATIONS) + 4 + 2 + 2 + 2 + 2
+    assert len(gpu.binaries) == len(ACTIVATIONS) + 4 + 2 + 2 + 2 + 2 + 2
     assert all(binary.startswith(b"\x7fELF") for binary in gpu.binaries)
 
 
@@ -184,6 +185,18 @@ def test_a_direct_launch_is_what_triton_would_have_launched():
         pointers = [x if isinstance(x, int) else x.data_ptr() for x in sources + targets]
         expected = gate[1500:], gate, up, grad[1500:], grad
         assert pointers == [x.data_ptr() for x in expected]
+
+
+@compiling
+def test_the_product_is_stored_over_its_gradient_only_after_a_barrier():
+    gpu = StandInGPU()
+    for _ in "ordinary", "direct":
+        value_and_grads(fa.gated_linear, torch.empty(3, 64, 64))
+        sources, targets = split(gpu.launches[-1])[1][:2]
+        pointers = [x if isinstance(x, int) else x.data_ptr() for x in sources + targets]
+        assert pointers[2] == pointers[5] and len(set(pointers)) == 5
+    accesses = re.findall(r"\b(ld|st|bar)\.(?:global|sync)", assembly("ptx")[-1])
+    assert [kind for kind, _ in itertools.groupby(accesses)] == ["ld", "bar", "st"] * 2
 
 
 @compiling

@@ -1,11 +1,12 @@
 """Fused activation functions for PyTorch: Triton kernels, with a plain PyTorch fallback."""
 
-from . import _support, te  # noqa: F401  (_support first, to report too old a torch as such)
+from . import _support, layers, te  # noqa: F401  (_support first, to report too old a torch as such)
 from ._dispatch import backend, use_backend
 from ._functional import (
     activate,
     derivative,
     gated,
+    gated_linear,
     gated_packed,
     gelu,
     gelu_mul,
@@ -25,7 +26,9 @@ from ._functions import (
     Sigmoid,
     SiLUMul,
 )
+from ._fuse import fuse
 from ._gating import Gating
+from ._hub import kernel_mapping
 from ._laplacian import laplacian
 from ._modules import Activation
 
@@ -44,12 +47,16 @@ __all__ = [
     "activate",
     "backend",
     "derivative",
+    "fuse",
     "gated",
+    "gated_linear",
     "gated_packed",
     "gelu",
     "gelu_mul",
     "glu",
+    "kernel_mapping",
     "laplacian",
+    "layers",
     "sigmoid",
     "silu",
     "silu_mul",

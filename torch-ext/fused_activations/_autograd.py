@@ -20,15 +20,16 @@ from ._spec import Spec
 from ._transforms import fast_apply
 
 
-def evaluate(
-    spec: Spec, names: tuple[str, ...], inputs: Inputs, cache_quantized: bool = False
-) -> Tensor:
-    """Compute `spec`, paying for autograd only if it is needed."""
+def evaluate(spec: Spec, names: tuple[str, ...], inputs: Inputs, keep: str = "inputs") -> Tensor:
+    """Compute `spec`, paying for autograd only if it is needed.
+
+    For backward it keeps the "inputs", copies of them in "fp8", or relu's "output".
+    """
     plan = plan_for(spec, names, inputs)
     if not plan.opaque:
         return call(plan, inputs)[0]
     if (inputs[0].requires_grad or inputs[-1].requires_grad) and is_grad_enabled():
-        return (QuantizedCache.apply if cache_quantized else _apply_activation)(*inputs, plan)
+        return _APPLY[keep](*inputs, plan)
     return plan.run(inputs)[0]
 
 
@@ -41,7 +42,7 @@ def call(plan: Plan, tensors: Inputs) -> tuple[Any, ...]:
     return plan.run(tensors)
 
 
-def _gradients(plan: Plan, inputs: Inputs, given: Flags, grads: Inputs, wanted: Flags) -> Gradients:
+def gradients(plan: Plan, inputs: Inputs, given: Flags, grads: Inputs, wanted: Flags) -> Gradients:
     """One for each argument of a Function, whose arguments start with `inputs`."""
     tensors = inputs + grads
     derived = plan.derive(tensors, _forms.reverse, given, wanted[: len(inputs)])
@@ -64,27 +65,33 @@ class FusedActivation(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        return _gradients(ctx.plan, ctx.saved_tensors, (True,), (grad,), ctx.needs_input_grad)
+        return gradients(ctx.plan, ctx.saved_tensors, (True,), (grad,), ctx.needs_input_grad)
 
 
 class QuantizedCache(Function):
-    """`FusedActivation` of one input, which it keeps as scaled FP8."""
+    """`FusedActivation` that keeps its inputs as scaled FP8."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, plan: Plan) -> Tensor:
-        ctx.plan = plan
-        ctx.save_for_backward(*_fp8.quantize(x))
-        return plan.run((x,))[0]
+    def forward(ctx: Any, *args: Any) -> Tensor:
+        inputs, ctx.plan = args[:-1], args[-1]
+        ctx.save_for_backward(*_fp8.keep(inputs))
+        return ctx.plan.run(inputs)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        if is_grad_enabled():
-            raise RuntimeError(
-                "create_graph=True needs the exact input, but cache_quantized_input=True kept "
-                "only an FP8 copy: turn the cache off to take higher derivatives"
-            )
-        x = _fp8.dequantize(*ctx.saved_tensors)
-        return _gradients(ctx.plan, (x,), (True,), (grad,), ctx.needs_input_grad)
+        inputs = _fp8.restore(ctx.saved_tensors)
+        return gradients(ctx.plan, inputs, (True,), (grad,), ctx.needs_input_grad)
+
+
+class FusedReLU(FusedActivation):
+    """Keeps its output, at which relu has the same derivatives as at its input."""
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Tensor:
+        x, ctx.plan = args
+        (out,) = ctx.plan.run((x,))
+        ctx.save_for_backward(out)
+        return out
 
 
 class FusedDerivative(Function):
@@ -97,7 +104,7 @@ class FusedDerivative(Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Gradients:
-        return _gradients(ctx.plan, ctx.saved_tensors, *_present(grads), ctx.needs_input_grad)
+        return gradients(ctx.plan, ctx.saved_tensors, *_present(grads), ctx.needs_input_grad)
 
 
 def _keep(ctx: Any, args: tuple[Any, ...]) -> None:
@@ -106,8 +113,12 @@ def _keep(ctx: Any, args: tuple[Any, ...]) -> None:
     ctx.save_for_backward(*args[:-1])
 
 
-# Function.apply's Python part only serves torch.func, which never reaches these two.
-_apply_activation: Callable[..., Tensor] = super(Function, FusedActivation).apply
+# Function.apply's Python part only serves torch.func, which never reaches these.
+_APPLY: dict[str, Callable[..., Tensor]] = {
+    "inputs": super(Function, FusedActivation).apply,
+    "fp8": super(Function, QuantizedCache).apply,
+    "output": super(Function, FusedReLU).apply,
+}
 _apply_derivative: Callable[..., Gradients] = super(Function, FusedDerivative).apply
 
 
@@ -127,7 +138,7 @@ class Transformed(Function):
     def backward(ctx: Any, *grads: Tensor | None) -> Gradients:
         # torch.func.vjp's function runs after its transform has ended.
         inputs = tuple(map(unwrap_if_dead, ctx.saved_tensors))
-        return _gradients(ctx.plan, inputs, *_present(grads), ctx.needs_input_grad)
+        return gradients(ctx.plan, inputs, *_present(grads), ctx.needs_input_grad)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Gradients:

@@ -31,11 +31,21 @@ def integers_as_floats(x: Tensor) -> Tensor:
     return x
 
 
+def floating(name: str, x: Tensor) -> None:
+    tensor(name, x)
+    if x.dtype not in _FLOATS:
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {x.dtype}")
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    kind = device.type
+    enabled = kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if enabled else None
+
+
 def operands(names: tuple[str, ...], inputs: tuple[Tensor, ...]) -> None:
     for name, x in zip(names, inputs):
-        tensor(name, x)
-        if x.dtype not in _FLOATS:
-            raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {x.dtype}")
+        floating(name, x)
     if len(inputs) == 1:
         return
     (gate_name, up_name), (gate, up) = names, inputs
@@ -65,6 +75,35 @@ def packed(name: str, x: Tensor, dim: int) -> None:
             f"{name} must have an even size along dim {dim}, "
             f"got {x.shape[dim]} in shape {tuple(x.shape)}"
         )
+
+
+def linear(
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    weight: Tensor,
+    bias: Tensor | None,
+) -> torch.dtype:
+    """Of a linear layer on the gated product, which has this shape. Returns the result's dtype."""
+    autocast = autocast_dtype(device)
+
+    def computed(dtype: torch.dtype) -> torch.dtype:
+        return autocast if autocast and dtype is not torch.float64 else dtype
+
+    for name, x in zip(("weight", "bias"), (weight,) if bias is None else (weight, bias)):
+        floating(name, x)
+        if x.device != device:
+            raise ValueError(f"{name} must be on gate's device, {device}, got {x.device}")
+        if computed(x.dtype) is not computed(dtype):
+            raise TypeError(f"{name} must have the dtype of gate · up, {dtype}, got {x.dtype}")
+    if not shape or weight.dim() != 2 or weight.shape[1] != shape[-1]:
+        raise ValueError(
+            f"weight must have shape [outputs, the last size of gate · up], "
+            f"got {tuple(weight.shape)} for a product of shape {shape}"
+        )
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"bias must have shape ({weight.shape[0]},), got {tuple(bias.shape)}")
+    return computed(dtype)
 
 
 def integer(name: str, value: int) -> int:

@@ -15,8 +15,8 @@ Flags = tuple[bool, ...]
 
 GATE, UP = 0, 1
 
-# Backends have code of their own for an activation's value, and for its gradients.
-VALUE, GRADIENT, OTHER = "value", "gradient", "other"
+# Backends have code of their own for an activation's value, its gradients, and both at once.
+VALUE, GRADIENT, BOTH, OTHER = "value", "gradient", "both", "other"
 
 
 class Term(NamedTuple):
@@ -77,6 +77,17 @@ def reverse(form: Form, given: Flags, needs: Flags) -> Form:
     widths = form.widths + tuple([len(result.sums) for result in results])
     kind = GRADIENT if form.kind == VALUE and results else OTHER
     return Form(kind, form.gated, widths, tuple(gradients))
+
+
+def recomputing(form: Form, needs: Flags) -> Form:
+    """A gated value's gradients, then the value, which is written over the incoming gradient."""
+    gradients, (value,) = reverse(form, (True,), needs), filter(None, form.results)
+    value = value._replace(like=len(form.widths))
+    return gradients._replace(kind=BOTH, results=(*gradients.results, value))
+
+
+def same(form: Form) -> Form:
+    return form
 
 
 def forward(form: Form, given: Flags) -> Form:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -15,6 +16,21 @@ _PEAK = 451.5
 
 # Shorter rows share one scale, because their own would cost a noticeable part of the saving.
 _SHORTEST_ROW = 128
+
+
+def keep(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """What to save for backward in place of these."""
+    return [part for x in tensors for part in quantize(x)]
+
+
+def restore(kept: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Call it in backward."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "create_graph=True needs the exact input, but cache_quantized_input=True kept "
+            "only an FP8 copy: turn the cache off to take higher derivatives"
+        )
+    return tuple(map(dequantize, kept[::2], kept[1::2]))
 
 
 def quantize(x: Tensor) -> tuple[Tensor, Tensor]:

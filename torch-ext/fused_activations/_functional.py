@@ -7,6 +7,7 @@ from torch import Tensor
 from . import _checks
 from ._autograd import evaluate
 from ._gating import Gating, gating_spec, named
+from ._linear import evaluate_linear
 from ._spec import LAYOUTS, PLAIN, Spec
 
 _GELUS = {"tanh": PLAIN["gelu_tanh"], "none": PLAIN["gelu"]}
@@ -69,6 +70,24 @@ def gated_packed(
     name, options = gating_spec(activation)[:2]
     layout, dim = _checks.choice("layout", layout, LAYOUTS), _checks.integer("dim", dim)
     return evaluate(Spec(name, options, layout, dim), ("x",), (x,))
+
+
+def gated_linear(
+    gate: Tensor,
+    up: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | Gating = "silu",
+    *,
+    cache_quantized_input: bool = False,
+) -> Tensor:
+    """`F.linear(gated(gate, up, activation), weight, bias)`, without keeping the product.
+
+    With `cache_quantized_input`, backward works from scaled FP8 copies of gate and up.
+    """
+    spec = gating_spec(activation)
+    quantized = _checks.flag("cache_quantized_input", cache_quantized_input)
+    return evaluate_linear(spec, ("gate", "up"), (gate, up), weight, bias, quantized)
 
 
 def glu(x: Tensor, dim: int = -1) -> Tensor:

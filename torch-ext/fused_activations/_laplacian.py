@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from . import _checks
 from ._activations import ACTIVATIONS
+from ._hooks import has_hooks, replacement
 from ._jets import activate_jet
 from ._modules import Activation
 from ._spec import JetSpec
@@ -40,7 +41,7 @@ def laplacian(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}. {_SUPPORTED}")
-    _checks.operands(("x",), (x,))
+    _checks.floating("x", x)
     if x.dim() != 2:
         raise ValueError(f"x must have shape [points, coordinates], got {tuple(x.shape)}")
     points, coordinates = x.shape
@@ -91,8 +92,7 @@ def _reordered(x: Tensor, order: list[int]) -> Tensor:
 def _checked_layers(model: nn.Module, x: Tensor) -> list[str | tuple[Tensor, Tensor | None]]:
     """Each activation's name, and each linear layer's weight and bias."""
     layers: list[str | tuple[Tensor, Tensor | None]] = []
-    width, kind = x.shape[1], x.device.type
-    autocast = kind != "meta" and torch.is_autocast_enabled(kind)
+    width, autocast = x.shape[1], _checks.autocast_dtype(x.device)
     for path, module in _leaves("model", model):
         if not isinstance(module, nn.Linear):
             layers.append(_activation(path, module))
@@ -119,14 +119,9 @@ def _leaves(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     base = next((known for known in _KNOWN if isinstance(module, known)), None)
     if base is None:
         raise TypeError(f"{path} is {type(module).__name__}. {_SUPPORTED}")
-    if type(module).forward is not base.forward or "forward" in vars(module):
+    if type(module).forward is not base.forward or replacement(module, "forward") is not None:
         raise TypeError(f"{path} is {type(module).__name__} with its own forward. {_SUPPORTED}")
-    if (
-        module._forward_pre_hooks
-        or module._forward_hooks
-        or module._backward_pre_hooks
-        or module._backward_hooks
-    ):
+    if has_hooks(module) or "_hf_hook" in vars(module):
         raise ValueError(
             f"{path} is {type(module).__name__} with hooks, which would not run. {_SUPPORTED}"
         )

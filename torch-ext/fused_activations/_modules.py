@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor, nn
 
 from . import _checks
@@ -37,10 +36,8 @@ class EngineModule(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(x, Tensor) and x.is_floating_point():
-            kind = x.device.type
-            if kind != "meta" and torch.is_autocast_enabled(kind):
-                x = x.to(torch.get_autocast_dtype(kind))
-        return evaluate(self._spec, ("x",), (x,), self.cache_quantized_input)
+            x = x.to(_checks.autocast_dtype(x.device) or x.dtype)
+        return evaluate(self._spec, ("x",), (x,), "fp8" if self.cache_quantized_input else "inputs")
 
     def extra_repr(self) -> str:
         return "cache_quantized_input=True" if self.cache_quantized_input else ""

@@ -67,11 +67,7 @@ class Plan:
         )
 
     def _run_unwrapped(self, tensors: Inputs) -> Inputs:
-        return self.derive(tensors, _unchanged).run(tensors)
-
-
-def _unchanged(form: Form) -> Form:
-    return form
+        return self.derive(tensors, _forms.same).run(tensors)
 
 
 def plan_for(spec: Spec, names: tuple[str, ...], inputs: Inputs) -> Plan:

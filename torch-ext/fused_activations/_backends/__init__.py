@@ -17,11 +17,12 @@ Run = Callable[[Inputs], tuple[Any, ...]]
 
 class Backend(Protocol):
     NAME: str
+    RECOMPUTES: bool  # Whether it takes forms of the kind BOTH.
 
     def prepare(self, spec: Spec, form: Form, tensors: Inputs) -> Run:
         """A function from any tensors with the signature of these to the form's results.
 
-        It neither keeps nor writes the tensors.
+        It keeps none of the tensors, and writes to one only where the form says so.
         """
 
     def prepare_jet(self, spec: JetSpec, backward: bool, tensors: Inputs) -> Run:

@@ -6,7 +6,7 @@ import copy
 import threading
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Callable
+from typing import Any, Callable, Union
 
 import torch
 import triton
@@ -15,7 +15,8 @@ from .._support import can_launch_directly, cuda_shortcut
 from . import Inputs
 from .geometry import Dims, View
 
-Output = tuple[Dims, Dims, torch.dtype]  # shape, strides, dtype
+# A new tensor's shape, strides and dtype. The last output may instead be an input's place.
+Output = Union[tuple[Dims, Dims, torch.dtype], int]
 
 _knobs = triton.knobs.runtime
 
@@ -51,10 +52,13 @@ class Launch:
         # tiling to the next, and an element's bits would depend on its tensor's layout.
         self._options = {"num_warps": warps, "enable_fp_fusion": False}
         # The fast allocator refuses a torch.Size.
-        self._outputs = [(tuple(shape), strides, dtype) for shape, strides, dtype in outputs]
+        self._outputs = [(tuple(o[0]), *o[1:]) for o in outputs if not isinstance(o, int)]
+        last = outputs[-1]
+        self._overwritten = slice(last, last + 1) if isinstance(last, int) else slice(0)
+        dtypes = [inputs[o].dtype if isinstance(o, int) else o[2] for o in outputs]
         # Each pointer as its tensor's place and an offset in bytes.
         self._sources = [(v.tensor, v.start * inputs[v.tensor].element_size()) for v in sources]
-        self._targets = [(v.tensor, v.start * outputs[v.tensor][2].itemsize) for v in targets]
+        self._targets = [(v.tensor, v.start * dtypes[v.tensor].itemsize) for v in targets]
         self._allocate = cuda_shortcut(device, "_dynamo.guards._empty_strided_cuda") or partial(
             _allocate, device
         )
@@ -73,6 +77,7 @@ class Launch:
         targets: tuple[int, ...] = ()
         for shape, strides, dtype in self._outputs:
             outputs += (self._allocate(shape, strides, dtype),)
+        outputs += inputs[self._overwritten]
         for i, offset in self._sources:
             sources += (inputs[i].data_ptr() + offset,)
         for i, offset in self._targets:
@@ -86,6 +91,7 @@ class Launch:
     def _run_ordinarily(self, inputs: Inputs) -> Inputs:
         with _ordinary_launch, torch.accelerator.device_index(self._device.index):
             outputs = tuple(self._allocate(*layout) for layout in self._outputs)
+            outputs += inputs[self._overwritten]
             if self._programs:
                 launch = self._kernel[(self._programs,)]
                 sources = tuple(_advance(inputs[i], offset) for i, offset in self._sources)

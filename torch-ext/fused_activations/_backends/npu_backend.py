@@ -17,6 +17,7 @@ from .._spec import NO_OPTIONS, Spec
 from . import Inputs, Run, torch_backend
 
 NAME = "npu"
+RECOMPUTES = False
 prepare_jet = torch_backend.prepare_jet
 
 # An activation's operation, whose gradient is `<name>_backward`, and the arguments of both.

@@ -21,6 +21,7 @@ from . import Gradients, Inputs, Run, reduce_to, torch_jets, torch_terms
 from .torch_operands import gate_stages, halves, up_stages
 
 NAME = "torch"
+RECOMPUTES = False
 
 
 def prepare(spec: Spec, form: Form, tensors: Inputs, row: Row | None = None) -> Run:

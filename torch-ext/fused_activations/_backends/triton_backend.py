@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import triton.language as tl
 
-from .._forms import GRADIENT, OTHER, VALUE, Form
+from .._forms import BOTH, OTHER, VALUE, Form
 from .._kernels import formulas, jets, rules
 from .._kernels.recurrences import HIGHEST_ORDER
 from .._kernels.tiling import fused_activation
@@ -20,6 +20,7 @@ from .geometry import Dims, View
 from .launch import Launch, Output
 
 NAME = "triton"
+RECOMPUTES = True
 
 # A kernel with more terms would take longer to compile than it is likely to save.
 _MOST_TERMS = 256
@@ -83,16 +84,22 @@ def _targets(
     for i, (like, sums) in enumerate(filter(None, form.results)):
         x = tensors[like or 0]
         if len(sums) == 2:
-            outputs.append((x.shape, geometry.dense_strides(x.shape, [x.stride()]), x.dtype))
-            views += geometry.halves(spec, i, *outputs[i][:2])[1]
+            strides = geometry.dense_strides(x.shape, [x.stride()])
+            outputs.append((x.shape, strides, x.dtype))
+            views += geometry.halves(spec, i, x.shape, strides)[1]
+            continue
+        if form.kind == BOTH and like == len(tensors) - 1:
+            outputs.append(like)
+            views.append(View(i, 0, sources[-1].strides))
             continue
         dtype = product_dtype(form, tensors) if like is None else x.dtype
         if like is not None and x.numel() != math.prod(shape):
             # A broadcast tensor's gradient is still to be summed, and rounded only after that.
             dtype = torch.float64 if _any_double(tensors) else torch.float32
         models = [view.strides for view in (sources[form.operands(like or 0)[0]], *sources)]
-        outputs.append((shape, geometry.dense_strides(shape, models), dtype))
-        views.append(View(i, 0, outputs[i][1]))
+        strides = geometry.dense_strides(shape, models)
+        outputs.append((shape, strides, dtype))
+        views.append(View(i, 0, strides))
     return outputs, views
 
 
@@ -108,8 +115,11 @@ def _launch(spec: Spec, form: Form, tensors: Inputs, shape: Dims, sources: list[
 
     used = tuple(given != default for given, default in zip(spec.options, NO_OPTIONS))
     rule, detail = _rule(form, used)
-    # Only `backward` returns results that the form leaves out.
-    first = form.needs().index(True) if form.kind == GRADIENT else 0
+    # Where each sum is among the rule's results. Only `backward` returns some that are not needed.
+    places = list(range(len(form.sums())))
+    if form.kind != OTHER and not spec.layout:
+        places = [i for i, needed in enumerate(form.needs()) if needed]
+    firsts = accumulate((view.lanes for view in targets[:-1]), initial=0)
     arguments = dict(
         sizes=(*sizes[:-1], 1),
         strides=tuple(view.strides for view in sources + targets),
@@ -118,7 +128,7 @@ def _launch(spec: Spec, form: Form, tensors: Inputs, shape: Dims, sources: list[
         USED=used,
         RULE=rule,
         DETAIL=detail,
-        WANTED=tuple(accumulate((view.lanes for view in targets[:-1]), initial=first)),
+        WANTED=tuple(places[i] for i in firsts),
         FORMULA=_formula(spec.activation, tensors),
         COMPUTE=_compute_type(tensors),
         LANES=lanes,
@@ -138,7 +148,9 @@ def _rule(form: Form, used: tuple[bool, ...]) -> tuple[Any, object]:
             for terms in form.sums()
         ]
         return rules.sums_of_terms, (form.gated, max(form.top_order(), 1), *sums)
-    return (rules.forward, False) if form.kind == VALUE else (rules.backward, used[2] or used[3])
+    if form.kind == VALUE:
+        return rules.forward, False
+    return rules.backward_and_forward if form.kind == BOTH else rules.backward, used[2] or used[3]
 
 
 def _compute_type(tensors: Inputs) -> tl.dtype:

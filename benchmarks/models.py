@@ -1,0 +1,147 @@
+"""Times and memory of Llama-3-8B's layers, with each contender's MLP."""
+
+from __future__ import annotations
+
+import copy
+import gc
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, Callable
+
+import torch
+from liger_kernel.transformers.swiglu import LigerSwiGLUMLP
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from examples.fuse_llama import bytes_kept
+
+from .references import fa
+from .speed import randn
+from .timing import Call, interleaved, peak_bytes, wall_time
+
+Row = dict[str, Any]
+
+TOKENS, HIDDEN, WIDE, STRIDE = 8192, 4096, 14336, 256
+CONTENDERS = ("eager", "ours", "cache", "Liger", "compile")
+
+
+def llama(layers: int) -> Any:
+    """With random weights."""
+    config = LlamaConfig(
+        vocab_size=128256,
+        hidden_size=HIDDEN,
+        intermediate_size=WIDE,
+        num_hidden_layers=layers,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        max_position_embeddings=2**17,
+    )
+    with torch.device("cuda"):
+        return LlamaForCausalLM._from_config(config, dtype=torch.bfloat16)
+
+
+def variant(mlp: Any, name: str) -> nn.Module:
+    """A contender's MLP, on the same weights."""
+    if name == "Liger":
+        with torch.device("meta"):
+            own = LigerSwiGLUMLP(mlp.config)
+        own.gate_proj, own.up_proj, own.down_proj = mlp.gate_proj, mlp.up_proj, mlp.down_proj
+        return own
+    own = copy.copy(mlp)
+    if name == "compile":
+        own.compile()
+    elif name != "eager" and not fa.fuse(own, cache_quantized_input=name == "cache").fused:
+        raise RuntimeError("fuse skipped Llama's MLP")
+    return own
+
+
+def switch(model: Any) -> Callable[[str], None]:
+    """A function that gives every layer a contender's MLP."""
+    torch.compiler.reset()
+    layers = model.model.layers
+    variants = {name: [variant(layer.mlp, name) for layer in layers] for name in CONTENDERS}
+
+    def use(name: str) -> None:
+        for layer, mlp in zip(layers, variants[name]):
+            layer._modules["mlp"] = mlp
+
+    return use
+
+
+def layer() -> Iterator[Row]:
+    model = llama(1).train()
+    use, block = switch(model), model.model.layers[0]
+    x, grad = randn(1, TOKENS, HIDDEN).requires_grad_(), randn(1, TOKENS, HIDDEN)
+    rotations = model.model.rotary_emb(x, torch.arange(TOKENS, device="cuda")[None])
+    decoder = partial(block, x, position_embeddings=rotations)
+    scopes: dict[str, Callable[[], Tensor]] = {
+        "the MLP": lambda: block.mlp(x),
+        "a decoder layer": decoder,
+        "the same, checkpointed": lambda: checkpoint(
+            block, x, position_embeddings=rotations, use_reentrant=False
+        ),
+    }
+
+    def step(name: str, forward: Callable[[], Tensor]) -> None:
+        use(name)
+        torch.autograd.grad(forward(), [x, *block.parameters()], grad)
+
+    for scope, forward in scopes.items():
+        steps = {name: partial(step, name, forward) for name in CONTENDERS}
+        times = interleaved({name: wall_time(call, calls=2) for name, call in steps.items()}, 30)
+        row: Row = {"scope": scope}
+        for name, call in steps.items():
+            peak = peak_bytes(call)
+            row[name] = [times[name], bytes_kept(forward, block), peak]
+        yield row
+
+
+def longest(step: Callable[[int], None]) -> int:
+    """The most tokens, in multiples of STRIDE, for which a step does not run out of memory."""
+
+    def fits(tokens: int) -> bool:
+        gc.collect()
+        torch.cuda.empty_cache()
+        try:
+            step(tokens)
+        except torch.OutOfMemoryError:
+            return False
+        return True
+
+    small, large = (peak_bytes(partial(step, tokens)) for tokens in (TOKENS, 3 * TOKENS // 2))
+    torch.cuda.empty_cache()
+    spare, per_token = torch.cuda.mem_get_info()[0] - small, (large - small) / (TOKENS // 2)
+    tokens = int(TOKENS + spare / per_token) // STRIDE * STRIDE  # A guess, to start from.
+    if fits(tokens):
+        while fits(tokens + STRIDE):
+            tokens += STRIDE
+        return tokens
+    while not fits(tokens := tokens - STRIDE):
+        pass
+    return tokens
+
+
+def whole_model() -> Iterator[Row]:
+    model = llama(32)
+    use, prompt = switch(model), torch.randint(1000, (1, 8), device="cuda")
+    new = {"min_new_tokens": 16, "max_new_tokens": 16}
+
+    def generate(name: str) -> None:
+        use(name)
+        model.eval().generate(prompt, do_sample=False, pad_token_id=0, **new)
+
+    calls: dict[str, Call] = {n: partial(generate, n) for n in ("eager", "ours", "Liger")}
+    times = interleaved({name: wall_time(call, calls=1) for name, call in calls.items()}, 11)
+    yield {"what": "`generate`, ms per token"} | {n: time / 16e3 for n, time in times.items()}
+
+    def step(name: str, tokens: int) -> None:
+        use(name)
+        body = model.model.train()
+        out = body(inputs_embeds=randn(1, tokens, HIDDEN), use_cache=False).last_hidden_state
+        torch.autograd.grad(out, list(body.layers.parameters()), torch.ones_like(out))
+
+    weights = torch.cuda.memory_allocated()
+    peaks = {n: (weights + peak_bytes(partial(step, n, TOKENS))) / 1e9 for n in CONTENDERS}
+    yield {"what": f"peak GB at {TOKENS:,} tokens"} | peaks
+    yield {"what": "longest sequence"} | {n: longest(partial(step, n)) for n in CONTENDERS}

@@ -1,0 +1,90 @@
+"""What runs in place of another module's method. If it cannot do the same, that method runs."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import torch
+from torch import Tensor, is_grad_enabled, nn
+from torch.compiler import is_dynamo_compiling
+
+from ._autograd import evaluate
+from ._hooks import has_global_hooks, has_hooks, is_ours, replacement
+from ._linear import evaluate_linear
+from ._matching import Recipe
+from ._recipes import recipe_for
+from ._spec import Spec
+
+Method = Callable[..., Tensor]
+
+
+def fixed(spec: Spec) -> Method:
+    """The forward of a layer that computes `spec`, whichever module adopts it."""
+    recipe = Recipe(spec)
+
+    def forward(self: nn.Module, input: Tensor) -> Tensor:
+        if _is_servable(input) or is_ours(type(self).forward):
+            return _run(self, recipe, input, False)
+        return type(self).forward(self, input)
+
+    forward.recipe = recipe  # type: ignore[attr-defined]
+    return forward
+
+
+def imitate(module: nn.Module, function: Any, x: Tensor, quantized: bool = False) -> Tensor:
+    """`function(module, x)`, fused. The compiler fuses the original by itself."""
+    if _is_servable(x) and not is_dynamo_compiling() and not has_global_hooks():
+        recipe = recipe_for(module, function)
+        if type(recipe) is Recipe:
+            return _run(module, recipe, x, quantized)
+    return function(module, x)
+
+
+def imitation(method: str, quantized: bool) -> Method:
+    """A method of that name that imitates its class's, and takes its argument by any name."""
+
+    def imitator(self: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+        function = getattr(type(self), method)
+        if len(args) + len(kwargs) != 1:
+            return function(self, *args, **kwargs)
+        return imitate(self, function, *args, *kwargs.values(), quantized)  # type: ignore[call-arg]
+
+    imitator.__name__ = method  # Unpickling looks a bound method up by its name.
+    return imitator
+
+
+def _is_servable(x: object) -> bool:
+    """torch's activations also take integer, complex, sparse and nested tensors."""
+    if not isinstance(x, Tensor):
+        return False
+    return x.is_floating_point() and x.layout is torch.strided and not x.is_nested
+
+
+def _run(module: nn.Module, recipe: Recipe, x: Tensor, quantized: bool) -> Tensor:
+    spec, before, projections, gate_last, after = recipe
+    for name in before:
+        x = getattr(module, name)(x)
+    names, inputs = ("x",), (x,)  # type: tuple[str, ...], tuple[Tensor, ...]
+    if projections:
+        first, second = getattr(module, projections[0])(x), getattr(module, projections[1])(x)
+        names, inputs = ("gate", "up"), (second, first) if gate_last else (first, second)
+
+    down: Any = getattr(module, after[0]) if after else None
+    if is_grad_enabled() and _is_plain_linear(down):
+        x, after = (
+            evaluate_linear(spec, names, inputs, down.weight, down.bias, quantized),
+            after[1:],
+        )
+    elif projections or spec.layout:
+        x = evaluate(spec, names, inputs, "fp8" if quantized else "inputs")
+    else:  # The next layer keeps relu's output anyway.
+        x = evaluate(spec, names, inputs, "output" if spec.activation == "relu" else "inputs")
+    for name in after:
+        x = getattr(module, name)(x)
+    return x
+
+
+def _is_plain_linear(module: Any) -> bool:
+    if type(module) is not nn.Linear or "_hf_hook" in vars(module) or has_hooks(module):
+        return False
+    return replacement(module, "forward") is None and type(module.weight) in (Tensor, nn.Parameter)
