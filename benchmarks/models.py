@@ -85,7 +85,7 @@ def layer() -> Iterator[Row]:
 
     def step(name: str, forward: Callable[[], Tensor]) -> None:
         use(name)
-        torch.autograd.grad(forward(), [x, *block.parameters()], grad)
+        torch.autograd.grad(forward(), [x, *block.parameters()], grad, allow_unused=True)
 
     for scope, forward in scopes.items():
         steps = {name: partial(step, name, forward) for name in CONTENDERS}

@@ -8,6 +8,7 @@ import re
 import weakref
 from collections import Counter
 from pathlib import Path
+from types import MethodType
 
 import pytest
 import torch
@@ -219,6 +220,27 @@ def test_inputs_that_only_torch_takes_still_work():
     assert relu(torch.tensor([-1, 2])).tolist() == [0, 2]
     assert relu(torch.tensor([-1.0, 2]).to_sparse()).to_dense().tolist() == [0, 2]
     assert relu(torch.nested.as_nested_tensor(torch.ones(2, 3), layout=torch.jagged)).is_nested
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_scripted_compiled_lazy_and_meta_modules_do_not_disturb_it():
+    scripted = torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.SiLU()))
+    model = nn.Sequential(scripted, torch.compile(nn.Tanh(), backend="eager"), nn.LazyLinear(4))
+    model.append(nn.GELU())
+    assert fa.fuse(model).fused == ["1._orig_mod", "3"]
+    assert model(torch.ones(2, 4)).shape == (2, 4)
+    with torch.device("meta"):
+        module = nn.Sequential(nn.Linear(4, 4), transformers.activations.ACT2FN["gelu_fast"])
+        assert fa.fuse(module).fused == ["1"]
+        assert module(torch.ones(2, 4)).is_meta
+
+
+def test_the_first_call_may_be_an_export():
+    module, x = module_with(interleaved, limit=0.123), randn(3, 4, dtype=torch.float64)
+    module.forward = MethodType(fa.layers.GatedMLP.forward, module)
+    exported = torch.export.export(module, (x,)).module()
+    torch.testing.assert_close(exported(x), interleaved(module, x))
+    assert type(module(x).grad_fn).__name__ == "FillBackward"
 
 
 def test_a_fused_module_can_be_freed():

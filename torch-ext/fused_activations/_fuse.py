@@ -120,7 +120,8 @@ def _is_named_activation(path: str, module: nn.Module) -> bool:
 
 def _is_candidate(path: str, module: nn.Module) -> bool:
     """Whether it looks like an activation or a gated MLP."""
-    if _is_named_activation(path, module) or {"gate_proj", "gate_up_proj"} & {*module._modules}:
+    projects = "gate_proj" in module._modules or "gate_up_proj" in module._modules
+    if projects or _is_named_activation(path, module):
         return True
     forward = inspect.getattr_static(type(module), "forward")
     if not inspect.isfunction(forward):
