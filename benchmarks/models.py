@@ -23,6 +23,7 @@ from .timing import Call, interleaved, peak_bytes, wall_time
 Row = dict[str, Any]
 
 TOKENS, HIDDEN, WIDE, STRIDE = 8192, 4096, 14336, 256
+NEW_TOKENS = 4  # Short runs take turns often, which evens out the host's swings in speed.
 CONTENDERS = ("eager", "ours", "cache", "Liger", "compile")
 
 
@@ -123,17 +124,18 @@ def longest(step: Callable[[int], None]) -> int:
 
 
 def whole_model() -> Iterator[Row]:
-    model = llama(32)
+    model = llama(32).eval()
     use, prompt = switch(model), torch.randint(1000, (1, 8), device="cuda")
-    new = {"min_new_tokens": 16, "max_new_tokens": 16}
+    new = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
 
     def generate(name: str) -> None:
         use(name)
-        model.eval().generate(prompt, do_sample=False, pad_token_id=0, **new)
+        model.generate(prompt, do_sample=False, pad_token_id=0, **new)
 
     calls: dict[str, Call] = {n: partial(generate, n) for n in ("eager", "ours", "Liger")}
-    times = interleaved({name: wall_time(call, calls=1) for name, call in calls.items()}, 11)
-    yield {"what": "`generate`, ms per token"} | {n: time / 16e3 for n, time in times.items()}
+    times = interleaved({name: wall_time(call, calls=1) for name, call in calls.items()}, 60)
+    per_token = {name: time / 1e3 / NEW_TOKENS for name, time in times.items()}
+    yield {"what": "`generate`, ms per token"} | per_token
 
     def step(name: str, tokens: int) -> None:
         use(name)

@@ -9,10 +9,13 @@ DOCS = ROOT / "docs"
 
 def test_the_examples_run(capsys):
     namespace = {}
-    for page in ROOT / "README.md", DOCS / "api.md", DOCS / "backends.md", DOCS / "derivatives.md":
-        (code,) = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
-        exec(code, namespace)
-    assert capsys.readouterr().out in ("triton\n", "torch\n")
+    pages = [DOCS / f"{name}.md" for name in ("models", "api", "backends", "derivatives")]
+    for page in ROOT / "README.md", *pages:
+        examples = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+        assert examples
+        exec("\n".join(examples), namespace)
+    printed = capsys.readouterr().out
+    assert printed == "2 fused, 0 skipped\n  fused   model.layers.*.mlp (2)\n"
 
 
 def test_the_pages_show_the_stored_measurements_and_keep_their_prose(tmp_path):

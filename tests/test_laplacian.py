@@ -86,6 +86,13 @@ def test_every_smooth_activation(backend, name):
         assert_identical(fa.laplacian(twin, x), fa.laplacian(model, x))
 
 
+def test_a_fused_model_is_accepted():
+    model, x = mlp(nn.SiLU()), points()
+    expected = fa.laplacian(model, x)
+    assert fa.fuse(model).fused
+    assert_identical(fa.laplacian(model, x), expected)
+
+
 def test_a_known_function(backend):
     """u = tanh(x + 2y + 0.5)."""
     model, x = stack(nn.Linear(2, 1), nn.Tanh()), points(5, 2)

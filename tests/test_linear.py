@@ -154,12 +154,12 @@ def test_checkpointing_repeats_no_more_products_than_plain_pytorch(backend, func
     def step(function):
         inputs = [x.clone().requires_grad_() for x in source]
         with FlopCounterMode(display=False) as counter:
-            checkpoint(function, *inputs, use_reentrant=reentrant).sum().backward()
+            checkpoint(function, *inputs, use_reentrant=reentrant).backward(grad)
         return [x.grad for x in inputs], counter.get_total_flops()
 
-    source = operands(4, 8)
+    source, grad = operands(4, 8), randn(4, 5, dtype=torch.float64)
     grads, flops = step(function)
-    assert_identical(grads, value_and_grads(function, source)[1:])
+    assert_identical(grads, value_and_grads(function, source, grad)[1:])
     assert 0 < flops <= step(plain)[1]
 
 

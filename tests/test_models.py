@@ -4,6 +4,7 @@ import copy
 import pickle
 import subprocess
 import sys
+import weakref
 from functools import partial
 from types import MethodType
 
@@ -22,7 +23,18 @@ from models import (
     transformers,
 )
 from reference import relative_error
-from support import DEVICE, ON_GPU, assert_identical, bytes_of, fa, randn, tensors_kept
+from support import (
+    DEVICE,
+    ON_GPU,
+    TensorsMade,
+    allocations,
+    assert_identical,
+    bytes_of,
+    fa,
+    randn,
+    tensors_kept,
+    triton_only,
+)
 
 LLAMA = ["model.layers.0.mlp", "model.layers.1.mlp"]
 # What the first fused path ends in, and what then runs.
@@ -109,6 +121,28 @@ def test_an_mlp_keeps_two_wide_tensors_of_four_or_one_with_the_cache(backend, ki
     for cache, expected in (False, 2), (True, 1), (False, 2):
         fa.fuse(model, cache_quantized_input=cache)
         assert wide_tensors_kept(mlp) == pytest.approx(expected, rel=0.01)
+
+
+def test_without_gradients_gate_and_up_are_freed_before_the_down_projection():
+    mlp, references, alive = build("llama").model.layers[0].mlp, [], []
+    for projection in mlp.gate_proj, mlp.up_proj:
+        projection.register_forward_hook(lambda *call: references.append(weakref.ref(call[-1])))
+    mlp.down_proj.register_forward_pre_hook(lambda *_: alive.extend(r() for r in references))
+    assert fa.fuse(mlp).fused
+    with torch.no_grad():
+        mlp(randn(2, 16))
+    assert alive == [None, None]
+
+
+@triton_only
+def test_a_packed_projection_gets_one_gradient_tensor(backend):
+    mlp = build("phi3").model.layers[0].mlp
+    fa.fuse(mlp)
+    out, grad = mlp(randn(4, 16)), randn(4, 16)
+    with TensorsMade() as made:
+        torch.autograd.grad(out, list(mlp.parameters()), grad)
+    mm = torch.ops.aten.mm.default
+    assert made.operations == [mm, *allocations(1), mm, mm]
 
 
 def test_a_fused_relu_keeps_no_more_than_torchs(backend):

@@ -359,7 +359,6 @@ def test_every_gated_class_of_transformers_is_fused_with_equal_results_or_skippe
             assert specs, name
             assert_same(actual, step(original, x))
         counts["experts" if experts else "MLPs", fused] += 1
-    print(counts)
     assert counts["MLPs", True] > 100 and counts["experts", True] > 40
     if f"transformers {transformers.__version__}" in (page := ROOT / "docs/models.md").read_text():
         for kind in "MLPs", "experts":

@@ -9,7 +9,7 @@ from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 
 from ._autograd import evaluate
-from ._hooks import has_global_hooks, has_hooks, is_ours, replacement
+from ._hooks import attribute, has_global_hooks, has_hooks, is_ours, replacement
 from ._linear import evaluate_linear
 from ._matching import Recipe
 from ._recipes import recipe_for
@@ -53,6 +53,11 @@ def imitation(method: str, quantized: bool) -> Method:
     return imitator
 
 
+def imitates(function: object) -> bool:
+    """Whether it is ours, and computes what the method that it replaced did."""
+    return is_ours(function) and not hasattr(function, "recipe")
+
+
 def _is_servable(x: object) -> bool:
     """torch's activations also take integer, complex, sparse and nested tensors."""
     if not isinstance(x, Tensor):
@@ -63,24 +68,22 @@ def _is_servable(x: object) -> bool:
 def _run(module: nn.Module, recipe: Recipe, x: Tensor, quantized: bool) -> Tensor:
     spec, before, projections, gate_last, after = recipe
     for name in before:
-        x = getattr(module, name)(x)
+        x = attribute(module, name)(x)
     names, inputs = ("x",), (x,)  # type: tuple[str, ...], tuple[Tensor, ...]
     if projections:
-        first, second = getattr(module, projections[0])(x), getattr(module, projections[1])(x)
-        names, inputs = ("gate", "up"), (second, first) if gate_last else (first, second)
+        inputs = attribute(module, projections[0])(x), attribute(module, projections[1])(x)
+        names, inputs = ("gate", "up"), inputs[::-1] if gate_last else inputs
 
-    down: Any = getattr(module, after[0]) if after else None
-    if is_grad_enabled() and _is_plain_linear(down):
-        x, after = (
-            evaluate_linear(spec, names, inputs, down.weight, down.bias, quantized),
-            after[1:],
-        )
+    if after and is_grad_enabled() and _is_plain_linear(down := attribute(module, after[0])):
+        x = evaluate_linear(spec, names, inputs, down.weight, down.bias, quantized)
+        after = after[1:]
     elif projections or spec.layout:
         x = evaluate(spec, names, inputs, "fp8" if quantized else "inputs")
     else:  # The next layer keeps relu's output anyway.
         x = evaluate(spec, names, inputs, "output" if spec.activation == "relu" else "inputs")
+    del inputs  # Without gradients, this frees them before the next layer allocates.
     for name in after:
-        x = getattr(module, name)(x)
+        x = attribute(module, name)(x)
     return x
 
 

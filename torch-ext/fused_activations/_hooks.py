@@ -1,4 +1,4 @@
-"""What has been attached to a module, and would be lost if it were not called."""
+"""Looks into a module: above all for what would be lost if the module were not called."""
 
 from __future__ import annotations
 
@@ -7,6 +7,12 @@ from typing import Any
 
 from torch import nn
 from torch.nn.modules import module as _torch
+
+
+def attribute(module: nn.Module, name: str) -> Any:
+    """`getattr`, which for a child takes several times as long. NotImplemented if there is none."""
+    child = module._modules.get(name)
+    return getattr(module, name, NotImplemented) if child is None else child
 
 
 def has_hooks(module: nn.Module) -> bool:

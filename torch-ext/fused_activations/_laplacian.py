@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from . import _checks
 from ._activations import ACTIVATIONS
+from ._adopted import imitates
 from ._hooks import has_hooks, replacement
 from ._jets import activate_jet
 from ._modules import Activation
@@ -119,7 +120,8 @@ def _leaves(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     base = next((known for known in _KNOWN if isinstance(module, known)), None)
     if base is None:
         raise TypeError(f"{path} is {type(module).__name__}. {_SUPPORTED}")
-    if type(module).forward is not base.forward or replacement(module, "forward") is not None:
+    own = replacement(module, "forward")
+    if type(module).forward is not base.forward or not (own is None or imitates(own)):
         raise TypeError(f"{path} is {type(module).__name__} with its own forward. {_SUPPORTED}")
     if has_hooks(module) or "_hf_hook" in vars(module):
         raise ValueError(

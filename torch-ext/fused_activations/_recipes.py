@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
-from ._hooks import has_hooks, is_ours, only_moves_tensors, replacement
+from ._hooks import attribute, has_hooks, is_ours, only_moves_tensors, replacement
 from ._matching import Recipe, match
 from ._modules import Activation
 from ._spec import PLAIN
@@ -30,7 +30,7 @@ def recipe_for(module: nn.Module, function: Any) -> Recipe | str:
     known = methods.get(function)
     if known is not None:
         for name, essence in known.reads.items():
-            if _essence(getattr(module, name, NotImplemented)) != essence:
+            if _essence(attribute(module, name)) != essence:
                 break
         else:
             return known.outcome
@@ -51,13 +51,16 @@ def as_activation(module: nn.Module) -> Recipe | str:
     """What a call of `module` computes, if that call can be left out; or else why not."""
     if module._parameters or module._buffers or module._modules:
         return "it has parameters, buffers or children"
-    if has_hooks(module) or not only_moves_tensors(module):
+    if has_hooks(module) or type(module).__call__ is not nn.Module.__call__:
         return "it has hooks"
-    function = replacement(module, "forward")
-    if function is not None and not is_ours(function):
-        return "its forward has been replaced, by another kernel perhaps"
-    if hasattr(function, "recipe"):  # One of the layers that always compute the same.
-        return function.recipe
+    if "forward" in module.__dict__:
+        if not only_moves_tensors(module):
+            return "it has hooks"
+        function = replacement(module, "forward")
+        if function is not None and not is_ours(function):
+            return "its forward has been replaced, by another kernel perhaps"
+        if hasattr(function, "recipe"):  # One of the layers that always compute the same.
+            return function.recipe
     if type(module) is Activation:
         return Recipe(PLAIN[module.name])
     return recipe_for(module, type(module).forward)

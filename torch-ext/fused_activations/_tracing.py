@@ -53,6 +53,8 @@ class Trace:
 
     def read(self, name: str) -> object:
         value = getattr(self._module, name, NotImplemented)
+        if name in self._module._modules and value is not self._module._modules[name]:
+            raise Unproven(f"uses self.{name}, which hides a child")
         self.reads[name] = self._essence(value)
         if isinstance(value, nn.Module):
             return partial(self._call, name)

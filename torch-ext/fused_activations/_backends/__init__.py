@@ -44,6 +44,8 @@ def prepare(backend: Backend, spec: Spec, form: Form, tensors: Inputs) -> Run:
 def product_dtype(form: Form, tensors: Inputs, batch_dims: int = 0) -> torch.dtype:
     """That of act(gate) · up. A 0-d tensor does not promote a larger one."""
     gate, up = tensors[0], tensors[1 if form.gated and form.widths[0] == 1 else 0]
+    if gate.dtype is up.dtype:
+        return gate.dtype
     if (gate.dim() > batch_dims) == (up.dim() > batch_dims):
         return torch.promote_types(gate.dtype, up.dtype)
     return (gate if gate.dim() > batch_dims else up).dtype
