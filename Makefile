@@ -18,7 +18,7 @@ build: $(SETUP)
 	$(PYTHON) scripts/build.py
 
 test: $(SETUP)
-	$(PYTHON) -m pytest -q -n $(WORKERS)
+	$(PYTHON) -m pytest -q -n $(WORKERS) --dist worksteal
 
 lint: $(SETUP)
 	$(PYTHON) -m ruff check .

@@ -123,7 +123,7 @@ def longest(step: Callable[[int], None]) -> int:
     return tokens
 
 
-def whole_model() -> Iterator[Row]:
+def generation() -> Iterator[Row]:
     model = llama(32).eval()
     use, prompt = switch(model), torch.randint(1000, (1, 8), device="cuda")
     new = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
@@ -136,6 +136,11 @@ def whole_model() -> Iterator[Row]:
     times = interleaved({name: wall_time(call, calls=1) for name, call in calls.items()}, 60)
     per_token = {name: time / 1e3 / NEW_TOKENS for name, time in times.items()}
     yield {"what": "`generate`, ms per token"} | per_token
+
+
+def capacity() -> Iterator[Row]:
+    model = llama(32)
+    use = switch(model)
 
     def step(name: str, tokens: int) -> None:
         use(name)

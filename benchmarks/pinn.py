@@ -120,13 +120,13 @@ def training() -> Iterator[Row]:
     torch.set_float32_matmul_precision(precision)
 
 
-def with_tangent(function: Function, operands: Tensor) -> Tensor:
+def with_tangent(function: Function, operands: list[Tensor]) -> Tensor:
     with forward_ad.dual_level():
         return function(*map(forward_ad.make_dual, operands[:2], operands[2:]))
 
 
 def derivatives() -> Iterator[Row]:
-    def shares(label: str, x: Tensor, moved: int, calls: dict[str, Call]) -> Row:
+    def shares(label: str, x: Tensor | list[Tensor], moved: int, calls: dict[str, Call]) -> Row:
         calls["ceiling"] = partial(torch.add, x[0], x[1])
         times = interleaved({k: gpu_time(always(call)) for k, call in calls.items()}, rounds=5)
         return {"call": label, **times, "ceiling": times["ceiling"] * moved / 3}
@@ -140,7 +140,8 @@ def derivatives() -> Iterator[Row]:
                 ours: Call = partial(torch.autograd.grad, out, leaf, x[1], retain_graph=True)
                 yield shares(f"{name}, order {order}, {str(dtype)[6:]}", x, 3, {"ours": ours})
 
-    x = torch.randn(4, 8192, 14336, dtype=torch.bfloat16, device="cuda")
+    # Not views of one tensor, whose tangents torch would copy into one.
+    operands = [torch.randn(8192, 14336, dtype=torch.bfloat16, device="cuda") for _ in range(4)]
     functions = {"ours": fa.silu_mul, "eager": lambda a, b: PLAIN["silu"](a) * b}
-    calls: dict[str, Call] = {k: partial(with_tangent, f, x) for k, f in functions.items()}
-    yield shares("`silu_mul` and its tangent, bfloat16", x, 8, calls)
+    calls: dict[str, Call] = {k: partial(with_tangent, f, operands) for k, f in functions.items()}
+    yield shares("`silu_mul` and its tangent, bfloat16", operands, 8, calls)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 from matplotlib.figure import Figure
 
@@ -192,18 +193,17 @@ def layer_table(rows: Rows) -> str:
     return table(title, ["", *MLPS.values()], (cells(*measure) for measure in measures))
 
 
-def whole_model_table(rows: Rows) -> str:
-    def cell(figure: float | None) -> str:
-        return (
-            "" if figure is None else f"{figure:,}" if isinstance(figure, int) else f"{figure:.1f}"
-        )
+def whole_model_table(title: str, rows: Rows) -> str:
+    def cell(figure: float) -> str:
+        return f"{figure:,}" if isinstance(figure, int) else f"{figure:.2f}"
 
-    cells = ([row["what"], *(cell(row.get(name)) for name in MLPS)] for row in rows)
-    return table("All 32 layers", ["", *MLPS.values()], cells)
+    names = [name for name in MLPS if name in rows[0]]
+    cells = ([row["what"], *(cell(row[name]) for name in names)] for row in rows)
+    return table(f"All 32 layers: {title}", ["", *(MLPS[name] for name in names)], cells)
 
 
 # Each page's parts. A function of the same name measures each.
-PAGES = {
+PAGES: dict[str, dict[str, Callable[[Rows], str]]] = {
     "benchmarks.md": {
         "one_token": one_token_table,
         "large": large_tables,
@@ -213,7 +213,11 @@ PAGES = {
     },
     "accuracy.md": {"accuracy": accuracy_tables, "cache": cache_table},
     "derivatives.md": {"training": training_tables, "derivatives": derivatives_table},
-    "models.md": {"layer": layer_table, "whole_model": whole_model_table},
+    "models.md": {
+        "layer": layer_table,
+        "generation": partial(whole_model_table, "serving"),
+        "capacity": partial(whole_model_table, "training"),
+    },
 }
 
 

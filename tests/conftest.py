@@ -12,6 +12,7 @@ from scripts.build import build
 
 def pytest_configure(config):
     if hasattr(config, "workerinput"):
+        torch.set_num_threads(1)  # The other workers need the other cores.
         return  # An xdist worker inherits the environment.
     directory = tempfile.TemporaryDirectory()
     config.add_cleanup(directory.cleanup)

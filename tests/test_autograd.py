@@ -6,14 +6,19 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
+from benchmarks.references import PLAIN
 from reference import ENTRY_POINTS, every_entry_point
 from support import (
+    ACTIVATIONS,
     TensorsMade,
     allocations,
     assert_identical,
+    by_name,
     fa,
     falls_back,
+    in_fresh_process,
     leaves,
+    needs_triton,
     randn,
     tensor,
     triton_only,
@@ -26,10 +31,14 @@ def test_no_intermediate_is_kept(backend, entry):
     function, _, arity = ENTRY_POINTS[entry]
     inputs = leaves(arity, 4)
     out = function(*inputs)
-    if backend == "torch" and entry in ("sigmoid", "Activation"):  # torch's own node, for these.
+    assert [x.data_ptr() for x in out.grad_fn.saved_tensors] == [x.data_ptr() for x in inputs]
+
+
+@in_fresh_process(TRITON_INTERPRET=None)
+def test_where_only_torch_can_run_sigmoid_and_tanh_keep_their_output_as_in_torch():
+    for name in "sigmoid", "tanh":
+        out = fa.activate(torch.ones(4, requires_grad=True), name)
         assert out.grad_fn._saved_result.data_ptr() == out.data_ptr()
-    else:
-        assert [x.data_ptr() for x in out.grad_fn.saved_tensors] == [x.data_ptr() for x in inputs]
 
 
 @every_entry_point
@@ -96,6 +105,18 @@ def test_checkpointing(backend, reentrant):
     inputs = leaves(2, 9)
     checkpoint(fa.silu_mul, *inputs, use_reentrant=reentrant).sum().backward()
     torch.testing.assert_close([x.grad for x in inputs], value_and_grads(fa.silu_mul, inputs)[1:])
+
+
+@needs_triton
+@pytest.mark.parametrize("first, then", [("triton", "torch"), ("torch", "triton")])
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_checkpointing_may_recompute_on_another_backend(name, first, then):
+    (x,) = leaves(1, 9)
+    with fa.use_backend(first):
+        out = checkpoint(by_name(name), x, use_reentrant=False)
+    with fa.use_backend(then):
+        out.sum().backward()
+    torch.testing.assert_close(x.grad, value_and_grads(PLAIN[name], [x])[1])
 
 
 @falls_back

@@ -159,7 +159,9 @@ def test_checkpointing_repeats_no_more_products_than_plain_pytorch(backend, func
 
     source, grad = operands(4, 8), randn(4, 5, dtype=torch.float64)
     grads, flops = step(function)
-    assert_identical(grads, value_and_grads(function, source, grad)[1:])
+    # Not bit for bit: a GPU recomputes in autograd's thread, and so on the default backend.
+    expected = value_and_grads(function, source, grad)[1:]
+    torch.testing.assert_close(grads, expected, rtol=1e-13, atol=1e-13)
     assert 0 < flops <= step(plain)[1]
 
 

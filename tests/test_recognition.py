@@ -360,6 +360,6 @@ def test_every_gated_class_of_transformers_is_fused_with_equal_results_or_skippe
             assert_same(actual, step(original, x))
         counts["experts" if experts else "MLPs", fused] += 1
     assert counts["MLPs", True] > 100 and counts["experts", True] > 40
-    if f"transformers {transformers.__version__}" in (page := ROOT / "docs/models.md").read_text():
-        for kind in "MLPs", "experts":
-            assert f"| {kind} | {counts[kind, True]} | {counts[kind, False]} |" in page.read_text()
+    page, version = (ROOT / "docs/models.md").read_text("utf-8"), transformers.__version__
+    cells = [str(counts[kind, fused]) for kind in ("MLPs", "experts") for fused in (True, False)]
+    assert f"| {version} |" not in page or f"| {version} | {' | '.join(cells)} |" in page, cells

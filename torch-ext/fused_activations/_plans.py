@@ -45,7 +45,9 @@ class Plan:
         self, spec: Spec, form: Form, backend: Backend, tensors: Inputs, traits: Signature
     ) -> None:
         self.spec, self.form, self.backend = spec, form, backend
-        ours = not (backend is torch_backend and torch_backend.leaves_to_torch(spec, form))
+        ours = not isinstance(traits, str) or traits == TRANSFORMING
+        if ours and backend is torch_backend:
+            ours = not torch_backend.leaves_to_torch(spec, form, tensors[0].device)
         self.opaque = ours and not isinstance(traits, str)
         self.transformed = ours and traits == TRANSFORMING
         self.run: Run

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
 from operator import attrgetter
 from typing import Any
@@ -72,6 +73,13 @@ def npu_obstacle() -> str | None:
     except Exception as error:
         return f"torch_npu cannot be imported ({error})"
     return None
+
+
+def has_one_backend(device: torch.device) -> bool:
+    """Whether only the torch backend can serve `device`, whichever is forced."""
+    if device.type == "cpu":
+        return not os.environ.get("TRITON_INTERPRET")  # Triton is not imported for the CPU's sake.
+    return device.type != "npu" and triton_obstacle(device) is not None
 
 
 def has_float8(device: torch.device) -> bool:

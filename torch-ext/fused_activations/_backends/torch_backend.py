@@ -17,6 +17,7 @@ from .._activations import ACTIVATIONS, Row
 from .._forms import GRADIENT, OTHER, VALUE, Flags, Form
 from .._recurrences import scaled
 from .._spec import NO_OPTIONS, JetSpec, Options, Spec
+from .._support import has_one_backend
 from . import Gradients, Inputs, Run, reduce_to, torch_jets, torch_terms
 from .torch_operands import gate_stages, halves, up_stages
 
@@ -41,9 +42,14 @@ def prepare_jet(spec: JetSpec, backward: bool, tensors: Inputs) -> Run:
     return partial(torch_jets.expression, spec, backward)
 
 
-def leaves_to_torch(spec: Spec, form: Form) -> bool:
-    """Whether torch's own backward is better: it keeps just the output, and recomputes nothing."""
-    return form.kind == VALUE and not form.gated and ACTIVATIONS[spec.activation].from_value
+def leaves_to_torch(spec: Spec, form: Form, device: torch.device) -> bool:
+    """Whether torch's own backward is better: it keeps just the output, and recomputes nothing.
+
+    Never where another backend could run. Checkpointing may recompute on that one, outside
+    `use_backend`, and would then hand this backward the input in place of the output.
+    """
+    unary = form.kind == VALUE and not form.gated
+    return unary and ACTIVATIONS[spec.activation].from_value and has_one_backend(device)
 
 
 def expression(spec: Spec, form: Form, tensors: Inputs) -> Gradients:
