@@ -173,7 +173,7 @@ def test_a_layer_is_one_product_and_one_kernel_and_keeps_two_jets(backend):
         with tensors_kept() as kept, TensorsMade() as forward:
             total = fa.laplacian(model, x)[2].sum()
         with TensorsMade() as backward:
-            total.backward()
+            torch.autograd.grad(total, list(model[:-1].parameters()))
         return forward.operations, backward.operations, [t.numel() for t in kept]
 
     def added(fewer, more):
@@ -181,7 +181,6 @@ def test_a_layer_is_one_product_and_one_kernel_and_keeps_two_jets(backend):
             more.remove(item)
         return sorted(more, key=str)
 
-    work(2)  # A first call may do more.
     forward, backward, kept = map(added, work(2), work(3))
     aten = torch.ops.aten
     assert forward == [*allocations(1), aten.mm.default]
