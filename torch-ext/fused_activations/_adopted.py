@@ -9,7 +9,7 @@ from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 
 from ._autograd import evaluate
-from ._hooks import attribute, has_global_hooks, has_hooks, is_ours, replacement
+from ._hooks import attribute, has_any_hooks, has_global_hooks, is_ours, replacement
 from ._linear import evaluate_linear
 from ._matching import Recipe
 from ._recipes import recipe_for
@@ -88,6 +88,6 @@ def _run(module: nn.Module, recipe: Recipe, x: Tensor, quantized: bool) -> Tenso
 
 
 def _is_plain_linear(module: Any) -> bool:
-    if type(module) is not nn.Linear or "_hf_hook" in vars(module) or has_hooks(module):
+    if type(module) is not nn.Linear or has_any_hooks(module):
         return False
     return replacement(module, "forward") is None and type(module.weight) in (Tensor, nn.Parameter)

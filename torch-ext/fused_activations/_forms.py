@@ -44,7 +44,8 @@ class Form(NamedTuple):
         return [terms for result in self.results if result for terms in result.sums]
 
     def top_order(self) -> int:
-        return max([0] + [term.order for terms in self.sums() for term in terms])
+        """At least 1, since every formula gives a slope."""
+        return max([1] + [term.order for terms in self.sums() for term in terms])
 
     def needs(self) -> Flags:
         return tuple([result is not None for result in self.results])

@@ -8,13 +8,11 @@ from . import _checks
 from ._autograd import evaluate
 from ._gating import Gating, gating_spec, named
 from ._linear import evaluate_linear
-from ._spec import LAYOUTS, PLAIN, Spec
-
-_GELUS = {"tanh": PLAIN["gelu_tanh"], "none": PLAIN["gelu"]}
+from ._spec import GELUS, LAYOUTS, PLAIN, Spec
 
 
 def _gelu_spec(approximate: str) -> Spec:
-    return _GELUS[_checks.choice("approximate", approximate, _GELUS)]
+    return PLAIN[GELUS[_checks.choice("approximate", approximate, GELUS)]]
 
 
 def activate(x: Tensor, activation: str) -> Tensor:

@@ -7,16 +7,15 @@ import inspect
 import re
 from dataclasses import dataclass, field
 from types import MethodType
-from typing import Any
 
 from torch import nn
 
 from . import _checks
 from ._adopted import imitation
-from ._hooks import is_ours, replacement, slot
+from ._hooks import is_ours, slot
 from ._hub import kernelized_forward
 from ._matching import Recipe
-from ._recipes import as_activation, recipe_for
+from ._recipes import as_activation, essence, of_replacement, recipe_for
 from .layers import _Layer
 
 _EXPERT_GATE = "_apply_gate"  # transformers' experts call it between their two matrix products.
@@ -78,10 +77,11 @@ def fuse(model: nn.Module, *, cache_quantized_input: bool = False) -> Report:
                 report.skipped[path] = outcome
             continue
         report.fused.append(path)
-        if not hasattr(replacement(module, method), "recipe"):
+        if of_replacement(module, method) is None:
             setattr(module, slot(module, method), MethodType(functions[method], module))
         if method == "forward":
-            absorbed |= {f"{path}.{name}".lstrip(".") for name in _activations(module)}
+            names = [name for name, child in module.named_children() if essence(child)]
+            absorbed |= {f"{path}.{name}".lstrip(".") for name in names}
     return report
 
 
@@ -90,24 +90,14 @@ def _has_expert_gate(module: nn.Module) -> bool:
 
 
 def _examine(module: nn.Module, method: str) -> Recipe | str:
-    own: Any = replacement(module, method)
-    if own is not None and not is_ours(own):
-        return f"its {method} has been replaced, by another kernel perhaps"
-    if hasattr(own, "recipe"):
-        return own.recipe
+    if own := of_replacement(module, method):
+        return own
     outcome = recipe_for(module, inspect.getattr_static(type(module), method))
     if isinstance(outcome, str):
         for name, child in module.named_children():
             if _is_named_activation(name, child) and isinstance(why := as_activation(child), str):
                 return f"{name} is {type(child).__name__}, and {why}"
     return outcome
-
-
-def _activations(module: nn.Module) -> list[str]:
-    children = ((name, as_activation(child)) for name, child in module.named_children())
-    return [
-        name for name, recipe in children if isinstance(recipe, Recipe) and not recipe.is_gated()
-    ]
 
 
 # Names decide only what is worth a line of the report, never what is fused.

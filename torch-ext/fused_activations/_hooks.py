@@ -24,6 +24,11 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def has_any_hooks(module: nn.Module) -> bool:
+    """torch's or accelerate's."""
+    return has_hooks(module) or "_hf_hook" in vars(module)
+
+
 def has_global_hooks() -> bool:
     return bool(
         _torch._global_forward_pre_hooks

@@ -47,7 +47,7 @@ class FusedJet(Function):
         if not bias or not ctx.needs_input_grad[3]:
             return None, None, jet_grad, None
         values = jet_grad[: ctx.spec.points(len(jet))]
-        # On a GPU, this product is several times as fast as summing the columns.
+        # A product, because on a GPU torch sums columns at a fraction of the memory's speed.
         return None, None, jet_grad, values.t().mv(values.new_ones(len(values)))
 
 

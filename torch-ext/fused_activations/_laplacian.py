@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from . import _checks
 from ._activations import ACTIVATIONS
 from ._adopted import imitates
-from ._hooks import has_hooks, replacement
+from ._hooks import has_any_hooks, replacement
 from ._jets import activate_jet
 from ._modules import Activation
-from ._spec import JetSpec
+from ._spec import GELUS, JetSpec
 
 _SUPPORTED = (
     "laplacian supports nn.Sequential, nn.Linear, nn.Sigmoid, nn.Tanh, nn.SiLU, nn.GELU, "
@@ -22,7 +22,6 @@ _SUPPORTED = (
     + ", ".join(name for name, row in ACTIVATIONS.items() if row.smooth)
 )
 _NAMES = {nn.Sigmoid: "sigmoid", nn.Tanh: "tanh", nn.SiLU: "silu"}
-_GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 _KNOWN: list[type[nn.Module]] = [
     nn.Sequential,
     nn.Linear,
@@ -123,7 +122,7 @@ def _leaves(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     own = replacement(module, "forward")
     if type(module).forward is not base.forward or not (own is None or imitates(own)):
         raise TypeError(f"{path} is {type(module).__name__} with its own forward. {_SUPPORTED}")
-    if has_hooks(module) or "_hf_hook" in vars(module):
+    if has_any_hooks(module):
         raise ValueError(
             f"{path} is {type(module).__name__} with hooks, which would not run. {_SUPPORTED}"
         )
@@ -138,7 +137,7 @@ def _activation(path: str, module: nn.Module) -> str:
     if isinstance(module, Activation):
         name = module.name if ACTIVATIONS[module.name].smooth else None
     elif isinstance(module, nn.GELU):
-        name = _GELUS.get(module.approximate)
+        name = GELUS.get(module.approximate)
     elif isinstance(module, nn.Softplus):
         name = "softplus" if module.beta == 1 and module.threshold >= 20 else None
     else:

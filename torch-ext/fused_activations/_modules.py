@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from . import _checks
 from ._autograd import evaluate
+from ._backends import as_dtype
 from ._functional import activate
 from ._gating import named
 from ._spec import Spec
@@ -36,7 +37,7 @@ class EngineModule(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(x, Tensor) and x.is_floating_point():
-            x = x.to(_checks.autocast_dtype(x.device) or x.dtype)
+            x = as_dtype(x, _checks.autocast_dtype(x.device) or x.dtype)
         return evaluate(self._spec, ("x",), (x,), "fp8" if self.cache_quantized_input else "inputs")
 
     def extra_repr(self) -> str:

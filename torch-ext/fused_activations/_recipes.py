@@ -29,13 +29,13 @@ def recipe_for(module: nn.Module, function: Any) -> Recipe | str:
     methods = _known.get(module) or _known.setdefault(module, {})
     known = methods.get(function)
     if known is not None:
-        for name, essence in known.reads.items():
-            if _essence(attribute(module, name)) != essence:
+        for name, before in known.reads.items():
+            if essence(attribute(module, name)) != before:
                 break
         else:
             return known.outcome
 
-    trace = Trace(module, _essence)
+    trace = Trace(module, essence)
     outcome: Recipe | str
     try:
         outcome = match(trace.run(function), trace.calls)
@@ -47,6 +47,14 @@ def recipe_for(module: nn.Module, function: Any) -> Recipe | str:
     return outcome
 
 
+def of_replacement(module: nn.Module, method: str) -> Recipe | str | None:
+    """The outcome for an instance's own method, or None if it computes what its class's does."""
+    function = replacement(module, method)
+    if function is not None and not is_ours(function):
+        return f"its {method} has been replaced, by another kernel perhaps"
+    return getattr(function, "recipe", None)  # The layers that always compute the same have one.
+
+
 def as_activation(module: nn.Module) -> Recipe | str:
     """What a call of `module` computes, if that call can be left out; or else why not."""
     if module._parameters or module._buffers or module._modules:
@@ -56,17 +64,15 @@ def as_activation(module: nn.Module) -> Recipe | str:
     if "forward" in module.__dict__:
         if not only_moves_tensors(module):
             return "it has hooks"
-        function = replacement(module, "forward")
-        if function is not None and not is_ours(function):
-            return "its forward has been replaced, by another kernel perhaps"
-        if hasattr(function, "recipe"):  # One of the layers that always compute the same.
-            return function.recipe
+        if outcome := of_replacement(module, "forward"):
+            return outcome
     if type(module) is Activation:
         return Recipe(PLAIN[module.name])
     return recipe_for(module, type(module).forward)
 
 
-def _essence(value: object) -> object:
+def essence(value: object) -> object:
+    """What a trace depends on in a value. For a module: its activation's name, or None."""
     if isinstance(value, nn.Module):
         recipe = as_activation(value)
         return None if isinstance(recipe, str) or recipe.is_gated() else recipe.spec.activation

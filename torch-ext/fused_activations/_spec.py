@@ -61,3 +61,6 @@ class JetSpec(NamedTuple):
 
 # The call without options, for each name and alias.
 PLAIN = {name: Spec(key) for key, row in ACTIVATIONS.items() for name in (key, *row.aliases)}
+
+# By torch's `approximate` argument.
+GELUS = {"tanh": "gelu_tanh", "none": "gelu"}

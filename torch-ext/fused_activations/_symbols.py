@@ -9,6 +9,8 @@ from typing import Any, Callable, NamedTuple, NoReturn
 import torch
 import torch.nn.functional as F
 
+from ._spec import GELUS
+
 
 class Unproven(Exception):
     """Says why, as a phrase about the method: "has a branch"."""
@@ -101,7 +103,7 @@ def _call(name: str, *args: Any, **kwargs: Any) -> Any:
     if kwargs.pop("inplace", False):
         _in_place()
     if name == "gelu":
-        name = {"none": "gelu", "tanh": "gelu_tanh"}[kwargs.pop("approximate", "none")]
+        name = GELUS[kwargs.pop("approximate", "none")]
     if name not in POINTWISE or kwargs:
         raise Unproven(f"calls {name}")
     return Symbol(Node(name, tuple(map(_operand, args))))

@@ -62,7 +62,7 @@ def _gate_derivatives(spec: Spec, form: Form, gate: Tensor) -> dict[tuple[int, .
     row, options = ACTIVATIONS[spec.activation], spec.options
     clamped, x = gate_stages(gate, options, False)
     x = widened(x)
-    higher = row.derivatives(x, max(form.top_order(), 1))
+    higher = row.derivatives(x, form.top_order())
     derivatives: dict[tuple[int, ...], Tensor] = {}
     for n in sorted({term.order for terms in form.sums() for term in terms}):
         derivative = higher[n - 1] if n else row.value(x)

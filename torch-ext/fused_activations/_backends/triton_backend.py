@@ -147,7 +147,7 @@ def _rule(form: Form, used: tuple[bool, ...]) -> tuple[Any, object]:
             tuple(n for order, factors in terms for n in (order, sum(1 << i for i in factors)))
             for terms in form.sums()
         ]
-        return rules.sums_of_terms, (form.gated, max(form.top_order(), 1), *sums)
+        return rules.sums_of_terms, (form.gated, form.top_order(), *sums)
     if form.kind == VALUE:
         return rules.forward, False
     return rules.backward_and_forward if form.kind == BOTH else rules.backward, used[2] or used[3]
