@@ -20,6 +20,7 @@ MEASURED_BY = {
     "accuracy.md": "errors",
     "derivatives.md": "pinn",
     "models.md": "models",
+    "production.md": "serving",
 }
 PARTS = [part for parts in report.PAGES.values() for part in parts]
 

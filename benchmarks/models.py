@@ -24,7 +24,7 @@ Row = dict[str, Any]
 
 TOKENS, HIDDEN, WIDE, STRIDE = 8192, 4096, 14336, 256
 NEW_TOKENS = 4  # Short runs take turns often, which evens out the host's swings in speed.
-CONTENDERS = ("eager", "ours", "cache", "Liger", "compile")
+CONTENDERS = ("eager", "ours", "cache", "Liger", "compile", "ours, compile")
 
 
 def llama(layers: int) -> Any:
@@ -50,10 +50,11 @@ def variant(mlp: Any, name: str) -> nn.Module:
         own.gate_proj, own.up_proj, own.down_proj = mlp.gate_proj, mlp.up_proj, mlp.down_proj
         return own
     own = copy.copy(mlp)
-    if name == "compile":
-        own.compile()
-    elif name != "eager" and not fa.fuse(own, cache_quantized_input=name == "cache").fused:
+    fusing = name not in ("eager", "compile")
+    if fusing and not fa.fuse(own, cache_quantized_input=name == "cache").fused:
         raise RuntimeError("fuse skipped Llama's MLP")
+    if "compile" in name:
+        own.compile(fullgraph=True)
     return own
 
 

@@ -173,6 +173,7 @@ MLPS = {
     "cache": "with the FP8 cache",
     "Liger": "Liger's MLP",
     "compile": "compiled MLP",
+    "ours, compile": "`fuse`, compiled",
 }
 
 
@@ -202,6 +203,31 @@ def whole_model_table(title: str, rows: Rows) -> str:
     return table(f"All 32 layers: {title}", ["", *(MLPS[name] for name in names)], cells)
 
 
+def fp8_table(rows: Rows) -> str:
+    names = ("ours", "compile", "eager")
+    cells = (
+        [
+            row["scales"],
+            shape_of(row),
+            f"{row['ours']:.0f}",
+            *(f"{share(row, n):.3f}" for n in names),
+        ]
+        for row in rows
+    )
+    heading = ["scales", "shape", "our µs", *(CONTENDERS[name][0] for name in names)]
+    return table("`gated_fp8` of SiLU, from bfloat16: share of the ceiling", heading, cells)
+
+
+def graphs_table(rows: Rows) -> str:
+    cells = (
+        [f"`{row['function']}`", str(row["tokens"]), *(f"{row[name]:.2f}" for name in CONTENDERS)]
+        + [f"{row['eager'] / row['ours']:.2f}"]
+        for row in rows
+    )
+    heading = ["", "tokens", *(label for label, _ in CONTENDERS.values()), "eager ÷ ours"]
+    return table("Replayed from a CUDA graph (width 14336, bfloat16): µs per call", heading, cells)
+
+
 # Each page's parts. A function of the same name measures each.
 PAGES: dict[str, dict[str, Callable[[Rows], str]]] = {
     "benchmarks.md": {
@@ -218,6 +244,7 @@ PAGES: dict[str, dict[str, Callable[[Rows], str]]] = {
         "generation": partial(whole_model_table, "serving"),
         "capacity": partial(whole_model_table, "training"),
     },
+    "production.md": {"fp8": fp8_table, "graphs": graphs_table},
 }
 
 

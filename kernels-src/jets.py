@@ -10,11 +10,7 @@ tile of every plane. The layer's bias, if it has one, is the last input, and is 
 import triton
 import triton.language as tl
 
-
-@triton.jit
-def tile(count: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    return index, index < count
+from .tiling import flat_tile
 
 
 @triton.jit
@@ -29,7 +25,7 @@ def jet_forward(
     COMPUTE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    index, mask = tile(count, BLOCK)
+    index, mask = flat_tile(count, BLOCK)
     jet, out = inputs[0] + index, outputs[0] + index
     z = tl.load(jet, mask).to(COMPUTE)
     if len(inputs) == 2:
@@ -62,7 +58,7 @@ def jet_backward(
     BLOCK: tl.constexpr,
 ) -> None:
     """The second input is the incoming gradient, a jet too."""
-    index, mask = tile(count, BLOCK)
+    index, mask = flat_tile(count, BLOCK)
     jet, grad, out = inputs[0] + index, inputs[1] + index, outputs[0] + index
     last = tl.full((), D + 1, tl.int64) * count
     z, value_grad = tl.load(jet, mask).to(COMPUTE), tl.load(grad, mask).to(COMPUTE)

@@ -22,6 +22,16 @@ KEEP_NAN = tl.constexpr(tl.PropagateNan.ALL)
 
 
 @triton.jit
+def options_in_use(given: tl.tuple, USED: tl.constexpr, COMPUTE: tl.constexpr) -> tl.tuple:
+    options = ()  # type: tl.tuple
+    for i in tl.static_range(len(given)):
+        options += (
+            tl.full((), (-given[i] if i == 4 else given[i]) if USED[i] else NEUTRAL[i], COMPUTE),
+        )
+    return options
+
+
+@triton.jit
 def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The clamped value, and where it differs from x: neither at a bound nor at a NaN."""
     held = tl.minimum(tl.maximum(x, low, KEEP_NAN), high, KEEP_NAN)

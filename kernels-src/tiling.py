@@ -15,15 +15,19 @@ arithmetic, and rows whose width is a multiple of 16 need one division per vecto
 import triton
 import triton.language as tl
 
-from .rules import NEUTRAL
+from .rules import options_in_use
 
 
 @triton.jit
-def offsets(
-    start: tl.tensor, sizes: tl.tuple, strides: tl.tuple, LANES: tl.constexpr, BLOCK: tl.constexpr
-) -> tl.tensor:
-    """Where the tile's elements lie in a tensor."""
-    index = start * LANES + tl.arange(0, BLOCK * LANES)
+def flat_tile(count: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's element numbers, and which of them exist."""
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    return index, index < count
+
+
+@triton.jit
+def offsets(index: tl.tensor, sizes: tl.tuple, strides: tl.tuple, LANES: tl.constexpr) -> tl.tensor:
+    """Where the elements with these numbers lie in a tensor."""
     offset = tl.full(index.shape, 0, index.dtype)
     for dim in tl.static_range(len(sizes)):
         coordinate = index
@@ -55,8 +59,9 @@ def apply_rule(
     """Load and widen `length` elements, apply the rule, then round and store what is wanted."""
     tiles = ()  # type: tl.tuple
     for i in tl.static_range(len(inputs)):
-        source = inputs[i] + offsets(start, sizes, strides[i], LANES[i], BLOCK)
-        tile = tl.load(source, tl.arange(0, BLOCK * LANES[i]) < length * LANES[i])
+        place = tl.arange(0, BLOCK * LANES[i])
+        source = inputs[i] + offsets(start * LANES[i] + place, sizes, strides[i], LANES[i])
+        tile = tl.load(source, place < length * LANES[i])
         if LANES[i] == 2:
             even, odd = tl.split(tl.reshape(tile, (BLOCK, 2)))
             tiles += (even.to(COMPUTE), odd.to(COMPUTE))
@@ -71,8 +76,9 @@ def apply_rule(
             result = tl.interleave(result, results[WANTED[i - len(inputs)] + 1])
         if output.dtype.element_ty.primitive_bitwidth < 32:
             result = result.to(tl.float32)  # Not every target narrows float64 in one step.
-        target = output + offsets(start, sizes, strides[i], LANES[i], BLOCK)
-        tl.store(target, result, tl.arange(0, BLOCK * LANES[i]) < length * LANES[i])
+        place = tl.arange(0, BLOCK * LANES[i])
+        target = output + offsets(start * LANES[i] + place, sizes, strides[i], LANES[i])
+        tl.store(target, result, place < length * LANES[i])
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -105,10 +111,8 @@ def fused_activation(
     all their digits. DETAIL is the rule's last argument. COMPUTE is the type of the arithmetic.
     WIDE selects 64-bit indices.
     """
-    given = (gate_low, gate_high, up_low, up_high, -up_offset, gate_scale, scale)
-    options = ()  # type: tl.tuple
-    for i in tl.static_range(len(given)):
-        options += (tl.full((), given[i] if USED[i] else NEUTRAL[i], COMPUTE),)
+    given = (gate_low, gate_high, up_low, up_high, up_offset, gate_scale, scale)
+    options = options_in_use(given, USED, COMPUTE)
 
     program = tl.program_id(0)
     if WIDE:

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from support import DEVICE, private
+from support import DEVICE, bytes_of, private, randn, tensors_kept
 
 transformers = pytest.importorskip("transformers")
 
@@ -51,10 +51,10 @@ def build(kind, dtype=torch.float32, **changes):
     return model.to(DEVICE, dtype)
 
 
-def results(model):
+def results(model, length=5):
     """The logits, and the gradients if it is training. Dropout draws the same numbers each time."""
     torch.manual_seed(1)
-    tokens = torch.randint(3, 32, (2, 5), device=DEVICE)
+    tokens = torch.randint(3, 32, (2, length), device=DEVICE)
     model.zero_grad()
     with torch.set_grad_enabled(model.training):
         out = model(input_ids=tokens, labels=tokens)
@@ -70,6 +70,15 @@ def assert_same(actual, expected):
         torch.testing.assert_close(
             ours, theirs, rtol=0, atol=1e-4 * theirs.abs().max().item() + 1e-6
         )
+
+
+def wide_tensors_kept(mlp, dtype=torch.bfloat16):
+    x = randn(64, 16, dtype=dtype).requires_grad_()
+    with tensors_kept() as kept:
+        mlp(x)
+    return (bytes_of([*kept, x, *mlp.parameters()]) - bytes_of([x, *mlp.parameters()])) / (
+        64 * 256 * dtype.itemsize
+    )
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import fresh
 from benchmarks.references import fa
 from benchmarks.references import value_and_grads as value_and_grads
 
@@ -53,6 +54,25 @@ def leaves(count, *shape):
 
 def tensor(values, dtype=torch.float32):
     return torch.tensor(values, dtype=dtype, device=DEVICE)
+
+
+def every_kernel(gate, up, grad):
+    """Results of calls that between them launch each kind of kernel. It takes matrices."""
+    cached = functools.partial(fa.gated_linear, cache_quantized_input=True)
+    results = value_and_grads(fa.silu_mul, [gate, up], grad) + value_and_grads(
+        cached, [gate, up, grad]
+    )
+    results += fa.laplacian(torch.nn.Tanh(), gate[:, :2])
+    with torch.inference_mode():
+        q, scale = fa.gated_fp8(gate, up)
+        return [*results, q.float(), scale, fa.derivative(gate, "gelu", 2)]
+
+
+def compiled(function, **options):
+    """Afresh and as one graph. Inductor is slow on the CPU, and has a test of its own there."""
+    torch.compiler.reset()
+    options = {"backend": "inductor" if ON_GPU else "aot_eager", **options}
+    return torch.compile(function, fullgraph=True, **options)
 
 
 def assert_identical(actual, expected):
@@ -110,17 +130,18 @@ def run_python(code, **environment):
     return result.stdout
 
 
-def in_fresh_process(before="", **environment):
-    """Run a test in its own process, after the code `before`. Its parameters must be literals."""
+def in_fresh_process(before="", ranks=1, **environment):
+    """Run a test in its own process, after the code `before`. Its parameters must be literals.
+
+    With several `ranks`, as many processes run it at once, each with its RANK set.
+    """
 
     def decorate(test):
         @functools.wraps(test)
         def wrapper(**parameters):
             module = test.__module__
             call = f"{module}.{test.__name__}.__wrapped__(**{parameters!r})"
-            # A passed test skips Python's shutdown, during which torch can abort if autograd's
-            # device thread is still tidying up after a backward pass.
-            run_python(f"{before}\nimport os, {module}\n{call}\nos._exit(0)", **environment)
+            fresh.run(f"{before}\nimport {module}\n{call}", ranks, {**os.environ, **environment})
 
         return wrapper
 

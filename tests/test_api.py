@@ -16,6 +16,7 @@ FUNCTIONS = {
     "derivative": "x activation order",
     "fuse": "model cache_quantized_input",
     "gated": "gate up activation",
+    "gated_fp8": "gate up activation group_size scale",
     "gated_linear": "gate up weight bias activation cache_quantized_input",
     "kernel_mapping": "",
     "gated_packed": "x activation layout dim",

@@ -128,17 +128,3 @@ def test_a_trace_holds_the_computation(trace):
     traced = trace(lambda a, b: fa.silu_mul(a, b), (randn(4), randn(4)))
     a, b = randn(2, 4)
     torch.testing.assert_close(traced(a, b), F.silu(a) * b)
-
-
-@every_entry_point
-def test_torch_compile_traces_one_graph_for_every_batch_size(entry):
-    function, plain, arity = ENTRY_POINTS[entry]
-    torch.compiler.reset()
-    compiled = torch.compile(
-        lambda *xs: function(*xs), fullgraph=True, dynamic=True, backend="aot_eager"
-    )
-    for rows, stance in (5, "default"), (7, "fail_on_recompile"):
-        inputs = [randn(rows, 4) for _ in range(arity)]
-        with torch.compiler.set_stance(stance):
-            actual = value_and_grads(compiled, inputs)
-        torch.testing.assert_close(actual, value_and_grads(plain, inputs))

@@ -1,6 +1,7 @@
 """Choosing a backend, and falling back."""
 
 import sys
+import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -14,6 +15,7 @@ from support import (
     DEVICE,
     ON_GPU,
     assert_identical,
+    every_kernel,
     fa,
     falls_back,
     in_fresh_process,
@@ -158,3 +160,17 @@ def test_tensors_that_a_kernel_cannot_read():
     assert_refused(meta, "no Triton kernels for meta")
     with FakeTensorMode(allow_non_fake_inputs=True):
         assert fa.silu(x).shape == x.shape
+
+
+@needs_triton
+@in_fresh_process(FUSED_ACTIVATIONS_BACKEND="triton")
+def test_the_first_calls_may_come_from_several_threads():
+    batches, barrier = randn(6, 3, 2, 128), threading.Barrier(6)
+
+    def call(operands):
+        barrier.wait()
+        return every_kernel(*operands)
+
+    with ThreadPoolExecutor(6) as pool:
+        results = list(pool.map(call, batches))
+    assert_identical(results, [every_kernel(*operands) for operands in batches])

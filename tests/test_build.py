@@ -2,16 +2,21 @@
 
 import base64
 import hashlib
+import importlib.util
 import json
 import os
+import re
 import shutil
+import sys
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from kernels import get_local_kernel
 
 from scripts.build import BuildError, build
-from support import ROOT, fa, run_python
+from support import ROOT, compiled, fa, private, run_python
 
 PACKAGE = "torch-ext/fused_activations"
 
@@ -19,9 +24,10 @@ PACKAGE = "torch-ext/fused_activations"
 @pytest.fixture
 def project(tmp_path):
     root = tmp_path / "project"
-    for name in "kernels-src", "torch-ext":
+    for name in "kernels-src", "torch-ext", "scripts":
         shutil.copytree(ROOT / name, root / name, symlinks=True)
-    shutil.copy(ROOT / "build.toml", root)
+    for name in "build.toml", "pyproject.toml", "README.md":
+        shutil.copy(ROOT / name, root)
     return root
 
 
@@ -74,15 +80,30 @@ def test_old_clients_find_the_package_inside_the_variant(tmp_path):
     assert output == f"{fa.__all__} 0.5\n"
 
 
+def test_two_copies_of_one_build_share_its_operations(tmp_path):
+    variant = next(path for path in build(tmp_path) if path.name == Path(fa.__file__).parent.name)
+    spec = importlib.util.spec_from_file_location("second_copy", variant / "__init__.py")
+    with mock.patch.dict(sys.modules, second_copy=importlib.util.module_from_spec(spec)):
+        spec.loader.exec_module(copy := sys.modules["second_copy"])
+        assert copy._ops.ops is private("_ops").ops
+        for module in copy, fa:
+            assert compiled(module.silu, backend="aot_eager")(
+                torch.ones(1)
+            ).item() == pytest.approx(0.7310586)
+
+
 def test_two_builds_in_one_process_run_their_own_code(project):
     table = project / PACKAGE / "_activations.py"
     table.write_bytes(table.read_bytes().replace(b"Row(F.silu", b"Row(torch.neg"))
     build(project / "build", project)
     other = get_local_kernel(project / "build")
     x = torch.ones(1)
-    for prepare in (lambda f: f), torch.compile(fullgraph=True, backend="eager"):
-        assert prepare(other.silu)(x).item() == -1
-        assert prepare(fa.silu)(x).item() == pytest.approx(0.7310586)
+
+    def both(x):
+        return other.silu(x), fa.silu(x)
+
+    for function in both, compiled(both, backend="aot_eager"):
+        assert [y.item() for y in function(x)] == [-1, pytest.approx(0.7310586)]
 
 
 def test_a_rebuild_is_reproducible_and_holds_only_what_the_builder_sees(project):
@@ -100,9 +121,19 @@ def test_links_that_the_builder_would_skip_are_an_error(project):
 
 
 def test_a_committed_ops_module_is_an_error(project):
-    (project / PACKAGE / "_ops.py").write_text("")
+    (project / PACKAGE / "_ops.py").write_text("ops = None")
     with pytest.raises(BuildError, match="the build generates it"):
         build(project / "build", project)
+
+
+def test_an_editable_install_imports_and_does_not_disturb_the_build(project):
+    builder = pytest.importorskip("hatchling.builders.wheel").WheelBuilder(str(project))
+    first = contents(build(project / "build", project)[0])
+    list(builder.build(directory=str(project / "dist"), versions=["editable"]))
+    code = "import fused_activations as fa; print(fa._ops.add_op_namespace_prefix('call'))"
+    output = run_python(code, PYTHONPATH=str(project / "torch-ext"))
+    assert re.fullmatch(r"_fused_activations_wheel_\w{12}::call\n", output)
+    assert contents(build(project / "build", project)[0]) == first
 
 
 def test_a_directory_that_is_not_our_build_is_left_alone(tmp_path):

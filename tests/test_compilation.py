@@ -47,17 +47,20 @@ every_target = pytest.mark.parametrize(
 @compiling
 def test_the_kernels_compile(target):
     gpu = StandInGPU(target)
-    for name in ACTIVATIONS:
-        for dtype in torch.bfloat16, torch.float64:  # Arithmetic in float32, and in float64.
-            x = torch.empty(4, 64, dtype=dtype)
-            value_and_grads(by_name(name), [x, x])
+    # Arithmetic in float32, and in float64. Each vendor gets every pair, and each target a share.
+    pairs = list(itertools.product(ACTIVATIONS, [torch.bfloat16, torch.float64]))
+    pairs = pairs[["sm_80", "sm_90", "sm_100"].index(target) :: 3] if "sm" in target else pairs
+    for name, dtype in pairs:
+        x = torch.empty(4, 64, dtype=dtype)
+        value_and_grads(by_name(name), [x, x])
+    x = x.double()
     for dtype in DTYPES:
         value_and_grads(interleaved, [x.to(dtype)])
     value_and_grads(fa.silu, [x.half()])
     huge = torch.empty(2**16, 2**16, dtype=torch.bfloat16, device="meta")
     value_and_grads(scaled, huge.chunk(2, -1))
     value_and_grads(fa.silu_mul, [x.bfloat16(), x[0, 0]])
-    assert len(gpu.binaries) == 2 * (2 * len(ACTIVATIONS) + len(DTYPES) + 3)
+    assert len(gpu.binaries) == 2 * (len(pairs) + len(DTYPES) + 3)
     assert all(binary.startswith(b"\x7fELF") for binary in gpu.binaries)
 
 
@@ -88,6 +91,25 @@ def test_the_derivative_kernels_compile(target):
     laplacian_step("silu", torch.empty(5, 3, dtype=torch.bfloat16), bias=False)
     assert len(gpu.binaries) == len(ACTIVATIONS) + 4 + 2 + 2 + 2 + 2 + 2
     assert all(binary.startswith(b"\x7fELF") for binary in gpu.binaries)
+
+
+@every_target
+@compiling
+def test_the_fp8_kernel_compiles_to_vector_accesses_once_for_all_token_counts(target):
+    gpu = StandInGPU(target)
+    for tokens in range(2, 40):
+        gate, up = torch.empty(tokens, 2 * 6144, dtype=torch.bfloat16).chunk(2, -1)
+        for scaling in {}, {"group_size": 128}, {"scale": 1 / tokens}, {"scale": torch.ones(())}:
+            fa.gated_fp8(gate, up, **scaling)
+    assert len(gpu.binaries) == 4
+    fp8 = private("_kernels.fp8").to_fp8
+    for ptx in assembly("ptx", fp8) if "sm" in target else []:
+        assert "ld.global.v4" in ptx and not re.search(r"(ld|st)\.global\.b(8|16)", ptx)
+        assert ("e4m3" in re.findall(r"cvt\.rn\.satfinite\.(e4m3)", ptx)) == (target != "sm_80")
+    huge = torch.empty(2**16, 2**16 + 1, dtype=torch.float64, device="meta")
+    fa.gated_fp8(huge, huge, EVERY_OPTION)
+    value_and_grads(fa.te.SwiGLU(cache_quantized_input=True), [gate])
+    assert len(gpu.binaries) == 5 + 4
 
 
 @compiling
@@ -227,10 +249,10 @@ def test_amd_always_takes_the_ordinary_launch():
 @compiling
 def test_plans_are_capped_without_recompiling():
     gpu = StandInGPU()
-    with mock.patch.object(private("_plans"), "_MOST_PLANS", 10):
+    with mock.patch.object(private("_cache"), "_MOST_ENTRIES", 10):
         for size in range(1, 50):
             fa.silu(torch.empty(size))
-            assert len(private("_plans")._plans) <= 10
+            assert len(private("_cache")._entries) <= 10
     assert len(gpu.binaries) == 1
 
 

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from reference import relative_error
 from support import (
     LAYOUTS,
     assert_identical,
+    compiled,
+    every_kernel,
     fa,
     in_fresh_process,
     needs_gpu,
@@ -60,15 +63,15 @@ def test_a_derivative_is_one_kernel_and_a_laplacian_step_never_waits():
 
 def test_the_current_stream_is_used_and_the_host_does_not_wait():
     source = randn(3, 8, 1024)
-    expected = step(*source)
+    expected = every_kernel(*source)
     operands = torch.zeros_like(source)
     side = torch.cuda.Stream()
     with torch.cuda.stream(side):
         torch.cuda.synchronize()
-        step(*operands.copy_(operands + 1))  # Fills this stream's memory pool.
+        every_kernel(*operands.copy_(operands + 1))  # Fills this stream's memory pool.
         torch.cuda._sleep(2 * 10**9)
         operands.copy_(source)  # A kernel on any other stream would run before this.
-        actual = step(*operands)
+        actual = every_kernel(*operands)
         assert not side.query()
     torch.cuda.synchronize()
     assert_identical(actual, expected)
@@ -89,23 +92,48 @@ def test_the_fp8_cache_does_not_wait_for_the_gpu():
 @in_fresh_process()
 def test_cuda_graph_capture(warm_up):
     operands = randn(3, 4, 1000)
-    value_and_grads(torch.mul, operands[:2], operands[2])  # Starts autograd's thread.
+    value_and_grads(nn.functional.linear, operands[:2])  # Starts autograd's thread, and cuBLAS.
     for _ in range(warm_up):
-        step(*operands)
+        every_kernel(*operands)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        captured = step(*operands)
+        captured = every_kernel(*operands)
     operands.normal_()
     graph.replay()
-    assert_identical(captured, step(*operands))
+    assert_identical(captured, every_kernel(*operands))
 
 
-@in_fresh_process()
-def test_the_first_calls_may_come_from_several_threads():
-    batches = randn(16, 3, 4096)
-    with ThreadPoolExecutor(8) as pool:
-        results = list(pool.map(lambda operands: step(*operands), batches))
-    assert_identical(results, [step(*operands) for operands in batches])
+@pytest.mark.parametrize("training", [False, True])
+def test_reduce_overhead_replays_a_fused_mlp(training):
+    from models import assert_same, build  # Here, so that the fresh processes need not wait for it.
+
+    mlp = build("llama").model.layers[0].mlp
+    fa.fuse(mlp)
+
+    def function(x):
+        y = mlp(x)
+        return fa.gelu(y) * fa.gated_fp8(y.detach(), y.detach())[1]
+
+    torch._dynamo.utils.counters.clear()
+    replayed = compiled(function, mode="reduce-overhead")
+    for i in range(5):
+        x = randn(8, 16)
+        torch.compiler.cudagraph_mark_step_begin()
+        with (
+            torch.set_grad_enabled(training),
+            mock.patch.object(
+                torch.cuda.CUDAGraph,
+                "replay",
+                autospec=True,
+                side_effect=torch.cuda.CUDAGraph.replay,
+            ) as replay,
+        ):
+            results = [
+                value_and_grads(f, [x]) if training else [f(x)] for f in (replayed, function)
+            ]
+        assert_same(*results)
+        assert i < 3 or replay.call_count == 1 + training
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
 
 def test_a_new_thread_may_launch_directly():
@@ -149,6 +177,11 @@ def test_more_than_2_to_the_31_elements_or_offsets():
     check(fa.silu_mul, packed.chunk(2, -1))
     for layout in LAYOUTS:
         check(partial(fa.gated_packed, layout=layout), [packed])
+    for scaling in {}, {"group_size": 128}:
+        results, alone = (fa.gated_fp8(*x.chunk(2, -1), **scaling) for x in (packed, packed[-1]))
+        assert_identical([x[-1].float() for x in results], [x.float() for x in alone])
+    del results
+    check(fa.te.SwiGLU(cache_quantized_input=True), [packed])
     del packed
     torch.cuda.empty_cache()
 

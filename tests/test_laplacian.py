@@ -221,14 +221,11 @@ def test_a_biharmonic_loss_by_differentiating_the_laplacian(backend):
     torch.testing.assert_close(results(fa.laplacian), results(reference))
 
 
-def test_without_gradients_and_compiled(backend):
+def test_without_gradients(backend):
     model, x = mlp(nn.SiLU()), points()
     expected = fa.laplacian(model, x, [1])
     with torch.inference_mode():
         assert_identical(fa.laplacian(model, x, [1]), expected)
-    torch.compiler.reset()
-    compiled = torch.compile(fa.laplacian, fullgraph=True, backend="aot_eager")
-    torch.testing.assert_close(compiled(model, x, [1]), expected)
 
 
 class Residual(nn.Sequential):

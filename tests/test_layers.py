@@ -15,7 +15,7 @@ from torch import nn
 from benchmarks.references import PLAIN
 from models import assert_ran_and_same, assert_same, build, our_calls, results, transformers
 from reference import first_half
-from support import DEVICE, ON_GPU, ROOT, fa, randn, run_python, value_and_grads
+from support import DEVICE, ON_GPU, ROOT, compiled, fa, randn, run_python, value_and_grads
 
 REPO = "org/fused-activations"
 FORMULAS = {
@@ -65,13 +65,11 @@ def test_the_names_and_the_mapping():
 
 
 @pytest.mark.parametrize("name", FORMULAS)
-def test_each_layer_alone_adopted_and_compiled(backend, name):
+def test_each_layer_alone_and_adopted(backend, name):
     hooked = type("Hooked", (nn.Module,), {"forward": lambda self, x: x})
     kernels.replace_kernel_forward_from_hub(hooked, name)
     adopter, x = kernelize(hooked()), randn(3, 8)
-    torch.compiler.reset()
-    compiled = torch.compile(adopter, fullgraph=True, backend="aot_eager")
-    for module in getattr(fa.layers, name)(), adopter, compiled:
+    for module in getattr(fa.layers, name)(), adopter:
         torch.testing.assert_close(*(value_and_grads(f, [x]) for f in (module, FORMULAS[name])))
     with pytest.raises(TypeError, match="x must be float16.* got torch.int64"):
         getattr(fa.layers, name)()(x.long())
@@ -88,9 +86,8 @@ def test_kernelize_in_every_mode(kind, mode):
     if kind in HOOKS:
         mlp, x = model.model.layers[0].mlp, randn(2, 16)
         assert mlp(x).grad_fn.name() == "FillBackward"
-        torch.compiler.reset()
-        compiled = torch.compile(mlp, fullgraph=True, backend="aot_eager")
-        torch.testing.assert_close(compiled(x), mlp(x))
+        if Mode.TORCH_COMPILE in mode:
+            torch.testing.assert_close(compiled(mlp)(x), mlp(x))
 
 
 @pytest.mark.parametrize("activation", ["gelu", "mish"])
@@ -173,8 +170,9 @@ def test_through_a_kernel_config(no_hub, tmp_path):
 
 
 def test_from_the_installed_package(tmp_path):
-    """A wheel holds this tree, with the links followed."""
-    shutil.copytree(ROOT / "torch-ext/fused_activations", tmp_path / "fused_activations")
+    builder = pytest.importorskip("hatchling.builders.wheel").WheelBuilder(str(ROOT))
+    (wheel,) = builder.build(directory=str(tmp_path), versions=["standard"])
+    shutil.unpack_archive(wheel, tmp_path, "zip")
     code = f"""
 import sys; sys.path.insert(0, {str(tmp_path)!r})
 import torch, kernels, fused_activations as fa

@@ -21,6 +21,7 @@ from models import (
     our_calls,
     results,
     transformers,
+    wide_tensors_kept,
 )
 from reference import relative_error
 from support import (
@@ -29,10 +30,8 @@ from support import (
     TensorsMade,
     allocations,
     assert_identical,
-    bytes_of,
     fa,
     randn,
-    tensors_kept,
     triton_only,
 )
 
@@ -102,15 +101,6 @@ def test_the_activation_that_the_module_really_has(name, ours, when):
         assert ours or "act_fn is MishActivation" in report.skipped[LLAMA[0]]
     specs = assert_ran_and_same(model, expected, 2 if ours else 0)
     assert [spec.activation for spec in specs] == ([ours] if ours else [])
-
-
-def wide_tensors_kept(mlp, dtype=torch.bfloat16):
-    x = randn(64, 16, dtype=dtype).requires_grad_()
-    with tensors_kept() as kept:
-        mlp(x)
-    return (bytes_of([*kept, x, *mlp.parameters()]) - bytes_of([x, *mlp.parameters()])) / (
-        64 * 256 * dtype.itemsize
-    )
 
 
 @pytest.mark.parametrize("kind", ["llama", "phi3"])
@@ -233,16 +223,6 @@ def test_copies_conversions_and_saving(kind, tmp_path):
     assert fa.__name__.encode() not in stored
     clone.set_submodule(path, pickle.loads(stored))
     assert_same(results(clone), expected)
-
-
-def test_a_fused_model_compiles_into_one_graph():
-    model = build("llama", use_cache=False)
-    expected = results(model)
-    fa.fuse(model)
-    torch.compiler.reset()
-    for layer in model.model.layers:
-        layer.mlp.compile(fullgraph=True, backend="aot_eager")
-    assert_same(results(model), expected)
 
 
 def with_lora(model):

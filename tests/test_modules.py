@@ -13,6 +13,7 @@ from support import (
     ACTIVATIONS,
     DEVICE,
     DTYPES,
+    HAS_TRITON,
     ON_GPU,
     assert_identical,
     fa,
@@ -112,20 +113,26 @@ def test_the_cache_halves_the_saved_bytes(backend, shape):
     assert 0.5 < sum(t.untyped_storage().nbytes() for t in saved) / x.nbytes < 0.51
 
 
-@pytest.fixture(params=["float8", "emulated"])
-def fp8(request):
-    module = private("_fp8")
-    with mock.patch.object(module, "has_float8", return_value=request.param == "float8"):
-        yield module
+@pytest.fixture(params=["triton", "torch", "emulated"])
+def round_trip(request):
+    """Through the cache, on a backend or as on a device without float8."""
+    if request.param == "triton" and not HAS_TRITON:
+        pytest.skip("Triton is not installed")
+    cache, native = private("_fp8"), request.param != "emulated"
+    backend = private("_backends").named_backend(request.param if native else "torch")
+    with mock.patch.object(private("_backends.torch_fp8"), "has_float8", return_value=native):
+        yield torch.no_grad()(lambda x: cache.restore(backend, cache.keep(backend, [x]))[0])
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_each_row_is_restored_whatever_its_size(fp8, dtype):
+def test_each_row_is_restored_whatever_its_size(round_trip, dtype, request):
+    if "triton-torch.bfloat16" in request.node.name and not ON_GPU:
+        pytest.skip("the interpreter does not round to bfloat16")
     info = torch.finfo(dtype)
     peaks = [0, info.tiny / 8, info.tiny, 1e-3, 1, 448, 449, info.max / 1.03, info.max]
     peaks = torch.cat([tensor(peaks, dtype), 1 + torch.rand(200, device=DEVICE).to(dtype)])[:, None]
     x = peaks * torch.linspace(-1, 1, 257, device=DEVICE).to(dtype)
-    restored = fp8.dequantize(*fp8.quantize(x))
+    restored = round_trip(x)
     assert restored.dtype == dtype
     # Half a step of three mantissa bits, or of the subnormals; and the dtype's own roundings.
     allowed = (2**-4 + 2 * info.eps) * x.double().abs()
@@ -136,8 +143,12 @@ def test_each_row_is_restored_whatever_its_size(fp8, dtype):
 def test_the_emulation_is_e4m3():
     numbers = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)
     numbers = numbers[~numbers.float().isnan()]
-    assert_identical(private("_fp8")._encode(numbers.float()), numbers.view(torch.uint8))
-    assert_identical(private("_fp8")._decode(numbers.view(torch.uint8)), numbers.half())
+    assert_identical(
+        private("_backends.torch_fp8")._encode(numbers.float()), numbers.view(torch.uint8)
+    )
+    assert_identical(
+        private("_backends.torch_fp8")._decode(numbers.view(torch.uint8)), numbers.half()
+    )
 
 
 def test_zeros_and_outliers_do_not_disturb_other_rows(backend):
@@ -151,9 +162,10 @@ def test_zeros_and_outliers_do_not_disturb_other_rows(backend):
 
 
 @pytest.mark.parametrize("bad", [math.inf, math.nan])
-def test_loss_scaling_sees_a_non_finite_input(backend, fp8, bad):
+def test_loss_scaling_sees_a_non_finite_input(backend, round_trip, bad):
     x = randn(2, 256)
     x[0, 200] = bad
+    assert not round_trip(x)[0, 200].isfinite()
     gradient = value_and_grads(cached(), [x])[1]
     assert not gradient[0, 200 - 128].isfinite()
     assert gradient[1].isfinite().all()
@@ -184,6 +196,6 @@ def test_the_cache_serves_a_second_backward_but_no_second_derivative(backend):
 
 
 def test_nothing_is_quantized_without_a_gradient(backend):
-    with mock.patch.object(private("_fp8"), "quantize") as quantize, torch.no_grad():
+    with mock.patch.object(private("_fp8"), "keep") as quantize, torch.no_grad():
         cached()(randn(2, 8).requires_grad_())
     quantize.assert_not_called()

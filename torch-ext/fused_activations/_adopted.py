@@ -5,15 +5,14 @@ from __future__ import annotations
 from typing import Any, Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled, nn
-from torch.compiler import is_dynamo_compiling
 
 from ._autograd import evaluate
-from ._hooks import attribute, has_any_hooks, has_global_hooks, is_ours, replacement
+from ._hooks import GLOBAL_HOOKS, attribute, is_ours
 from ._linear import evaluate_linear
-from ._matching import Recipe
 from ._recipes import recipe_for
-from ._spec import Spec
+from ._spec import Recipe, Spec
 
 Method = Callable[..., Tensor]
 
@@ -32,10 +31,10 @@ def fixed(spec: Spec) -> Method:
 
 
 def imitate(module: nn.Module, function: Any, x: Tensor, quantized: bool = False) -> Tensor:
-    """`function(module, x)`, fused. The compiler fuses the original by itself."""
-    if _is_servable(x) and not is_dynamo_compiling() and not has_global_hooks():
+    """`function(module, x)`, fused."""
+    if _is_servable(x) and not any(GLOBAL_HOOKS):
         recipe = recipe_for(module, function)
-        if type(recipe) is Recipe:
+        if not isinstance(recipe, str):
             return _run(module, recipe, x, quantized)
     return function(module, x)
 
@@ -47,7 +46,7 @@ def imitation(method: str, quantized: bool) -> Method:
         function = getattr(type(self), method)
         if len(args) + len(kwargs) != 1:
             return function(self, *args, **kwargs)
-        return imitate(self, function, *args, *kwargs.values(), quantized)  # type: ignore[call-arg]
+        return imitate(self, function, args[0] if args else [*kwargs.values()][0], quantized)
 
     imitator.__name__ = method  # Unpickling looks a bound method up by its name.
     return imitator
@@ -66,15 +65,17 @@ def _is_servable(x: object) -> bool:
 
 
 def _run(module: nn.Module, recipe: Recipe, x: Tensor, quantized: bool) -> Tensor:
-    spec, before, projections, gate_last, after = recipe
+    spec, before, projections, gate_last, after, linears = recipe
     for name in before:
-        x = attribute(module, name)(x)
+        x = _call(module, name, linears, x)
     names, inputs = ("x",), (x,)  # type: tuple[str, ...], tuple[Tensor, ...]
     if projections:
-        inputs = attribute(module, projections[0])(x), attribute(module, projections[1])(x)
+        first, second = projections
+        inputs = _call(module, first, linears, x), _call(module, second, linears, x)
         names, inputs = ("gate", "up"), inputs[::-1] if gate_last else inputs
 
-    if after and is_grad_enabled() and _is_plain_linear(down := attribute(module, after[0])):
+    if is_grad_enabled() and after and after[0] in linears:
+        down = attribute(module, after[0])
         x = evaluate_linear(spec, names, inputs, down.weight, down.bias, quantized)
         after = after[1:]
     elif projections or spec.layout:
@@ -83,11 +84,13 @@ def _run(module: nn.Module, recipe: Recipe, x: Tensor, quantized: bool) -> Tenso
         x = evaluate(spec, names, inputs, "output" if spec.activation == "relu" else "inputs")
     del inputs  # Without gradients, this frees them before the next layer allocates.
     for name in after:
-        x = attribute(module, name)(x)
+        x = _call(module, name, linears, x)
     return x
 
 
-def _is_plain_linear(module: Any) -> bool:
-    if type(module) is not nn.Linear or has_any_hooks(module):
-        return False
-    return replacement(module, "forward") is None and type(module.weight) in (Tensor, nn.Parameter)
+def _call(module: Any, name: str, linears: tuple[str, ...], x: Tensor) -> Tensor:
+    """On one token, the time that this saves on a plain child pays for our checks."""
+    if name not in linears:
+        return attribute(module, name)(x)
+    parameters = module._modules[name]._parameters
+    return F.linear(x, parameters["weight"], parameters["bias"])

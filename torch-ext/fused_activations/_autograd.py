@@ -13,9 +13,11 @@ from torch._C._functorch import unwrap_if_dead
 from torch.autograd import Function
 
 from . import _batching, _forms, _fp8
-from ._backends import Gradients, Inputs
-from ._forms import Flags
+from ._backends import Backend, Gradients, Inputs
+from ._compiling import in_graph
+from ._forms import Flags, Form
 from ._plans import Plan, plan_for
+from ._signature import signature
 from ._spec import Spec
 from ._transforms import fast_apply
 
@@ -27,19 +29,29 @@ def evaluate(spec: Spec, names: tuple[str, ...], inputs: Inputs, keep: str = "in
     """
     plan = plan_for(spec, names, inputs)
     if not plan.opaque:
-        return call(plan, inputs)[0]
-    if (inputs[0].requires_grad or inputs[-1].requires_grad) and is_grad_enabled():
-        return _APPLY[keep](*inputs, plan)
+        return call(plan, inputs, keep)[0]
+    if is_grad_enabled() and (inputs[0].requires_grad or inputs[-1].requires_grad):
+        return _APPLY["inputs" if plan.sharded else keep](*inputs, plan)
     return plan.run(inputs)[0]
 
 
-def call(plan: Plan, tensors: Inputs) -> tuple[Any, ...]:
+def call(plan: Plan, tensors: Inputs, keep: str = "inputs") -> tuple[Any, ...]:
     """The plan's results, differentiable in every mode that is on."""
     if plan.transformed:
         return _apply_transformed(*tensors, plan)
     if plan.opaque and is_grad_enabled():
         return _apply_derivative(*tensors, plan)
+    if plan.compiling:
+        return plan.form.with_gaps(_activation(plan.backend, tensors, plan.spec, plan.form, keep))
     return plan.run(tensors)
+
+
+@in_graph
+def _activation(backend: Backend, tensors: Inputs, spec: Spec, form: Form, keep: str) -> Gradients:
+    plan = Plan(spec, form, backend, tensors, signature(tensors))
+    if keep != "inputs" and not plan.sharded and is_grad_enabled():
+        return (_APPLY[keep](*tensors, plan),)
+    return call(plan, tensors)
 
 
 def gradients(plan: Plan, inputs: Inputs, given: Flags, grads: Inputs, wanted: Flags) -> Gradients:
@@ -54,7 +66,7 @@ def _present(tensors: Gradients) -> tuple[Flags, Inputs]:
 
 
 class FusedActivation(Function):
-    """A plan of one result. The public Functions share these two methods."""
+    """A plan of one result. The public Functions share its backward."""
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
@@ -74,12 +86,12 @@ class QuantizedCache(Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
         inputs, ctx.plan = args[:-1], args[-1]
-        ctx.save_for_backward(*_fp8.keep(inputs))
+        ctx.save_for_backward(*_fp8.keep(ctx.plan.backend, inputs))
         return ctx.plan.run(inputs)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        inputs = _fp8.restore(ctx.saved_tensors)
+        inputs = _fp8.restore(ctx.plan.backend, ctx.saved_tensors)
         return gradients(ctx.plan, inputs, (True,), (grad,), ctx.needs_input_grad)
 
 

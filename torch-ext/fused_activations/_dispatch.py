@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
+import threading
 import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from . import _checks
-from ._backends import Backend, npu_backend, torch_backend
-from ._signature import COMPILING, TRANSFORMING, Signature, signature
+from ._backends import Backend, named_backend, npu_backend, torch_backend
+from ._constants import constant
+from ._signature import COMPILING, SERVED, TRACING, Signature, signature
 from ._support import npu_obstacle, triton_obstacle
 
 _NAMES = ("triton", "torch")
@@ -27,28 +29,41 @@ forced = _forced.get
 _warned: set[str] = set()
 
 
-@functools.cache
-def _triton_backend() -> Backend:
-    from ._backends import triton_backend
+class _Mirror(threading.local):
+    """What is forced, for Dynamo, which can neither read a ContextVar nor guard on one."""
 
-    return triton_backend
+    def __init__(self) -> None:
+        self.name = forced()
+
+
+_mirror = _Mirror()
 
 
 def select(device: torch.device, traits: Signature) -> Backend:
     """The backend for tensors on `device` that have this signature."""
+    if traits == TRACING:
+        return torch_backend
     if traits == COMPILING:
-        return torch_backend  # The compiler fuses the expression itself.
-    name = forced()
+        return named_backend(_name_when_compiled(device, _mirror.name))
+    return _select(device, traits, forced())
+
+
+@constant
+def _name_when_compiled(device: torch.device, name: str | None) -> str:
+    return "triton" if _select(device, COMPILING, name).NAME == "triton" else "torch"
+
+
+def _select(device: torch.device, traits: Signature, name: str | None) -> Backend:
     if name == "torch" or (name is None and device.type == "cpu"):
         return torch_backend
     obstacle: str | None
-    if isinstance(traits, str) and traits != TRANSFORMING:
+    if isinstance(traits, str) and traits not in SERVED:
         obstacle = traits
     elif device.type == "npu" and name is None:
         if (obstacle := npu_obstacle()) is None:
             return npu_backend
     elif (obstacle := triton_obstacle(device)) is None:
-        return _triton_backend()
+        return named_backend("triton")
     if name:
         raise RuntimeError(f"the Triton backend was forced, but cannot run: {obstacle}")
     if device.type not in ("cpu", "meta") and obstacle not in _warned:
@@ -77,8 +92,12 @@ def use_backend(name: str) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _forcing(name: str) -> Iterator[None]:
-    token = _forced.set(name)
+    token = None if is_dynamo_compiling() else _forced.set(name)
+    before, _mirror.name = _mirror.name, name
     try:
         yield
     finally:
-        _forced.reset(token)
+        if token is not None:
+            _forced.reset(token)
+            before = forced()  # Tasks need not leave in the order in which they came.
+        _mirror.name = before

@@ -7,7 +7,8 @@ sum of terms, and a term is a derivative of the activation times some of the ope
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from ._spec import Spec
 
@@ -50,6 +51,11 @@ class Form(NamedTuple):
     def needs(self) -> Flags:
         return tuple([result is not None for result in self.results])
 
+    def with_gaps(self, present: Iterable[object]) -> tuple[Any, ...]:
+        """With None in the place of each result that is not needed."""
+        remaining = iter(present)
+        return tuple([None if result is None else next(remaining) for result in self.results])
+
     def operands(self, tensor: int) -> range:
         first = sum(self.widths[:tensor])
         return range(first, first + self.widths[tensor])
@@ -81,7 +87,7 @@ def reverse(form: Form, given: Flags, needs: Flags) -> Form:
 
 
 def recomputing(form: Form, needs: Flags) -> Form:
-    """A gated value's gradients, then the value, which is written over the incoming gradient."""
+    """A gated value's gradients, then the value, perhaps written over the incoming gradient."""
     gradients, (value,) = reverse(form, (True,), needs), filter(None, form.results)
     value = value._replace(like=len(form.widths))
     return gradients._replace(kind=BOTH, results=(*gradients.results, value))

@@ -8,6 +8,7 @@ from . import _checks
 from ._autograd import evaluate
 from ._gating import Gating, gating_spec, named
 from ._linear import evaluate_linear
+from ._quantized import evaluate_fp8
 from ._spec import GELUS, LAYOUTS, PLAIN, Spec
 
 
@@ -86,6 +87,21 @@ def gated_linear(
     spec = gating_spec(activation)
     quantized = _checks.flag("cache_quantized_input", cache_quantized_input)
     return evaluate_linear(spec, ("gate", "up"), (gate, up), weight, bias, quantized)
+
+
+def gated_fp8(
+    gate: Tensor,
+    up: Tensor,
+    activation: str | Gating = "silu",
+    *,
+    group_size: int | None = None,
+    scale: Tensor | float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`gated` as float8_e4m3fn values and float32 scales, whose product it is. For inference only.
+
+    There is a scale for each row, or for each `group_size` columns, or else the given `scale`.
+    """
+    return evaluate_fp8(gating_spec(activation), gate, up, group_size, scale)
 
 
 def glu(x: Tensor, dim: int = -1) -> Tensor:

@@ -17,15 +17,14 @@ from ._plans import plan_for
 from ._signature import signature
 from ._spec import PLAIN, Options, Spec
 
-_shared_forward = FusedActivation.forward
 _ONE = 1.0  # A default that can be recognised, and so need not be checked.
 
 
 def _forward(ctx: Any, spec: Spec, names: tuple[str, ...], inputs: Inputs) -> Tensor:
     plan = plan_for(spec, names, inputs)
-    if plan.transformed:
-        return call(plan, inputs)[0]
-    return _shared_forward(ctx, *inputs, plan)
+    ctx.plan = plan
+    ctx.save_for_backward(*inputs)
+    return (plan.run(inputs) if plan.opaque else call(plan, inputs))[0]
 
 
 class _Elementwise(Function):

@@ -14,8 +14,8 @@ from . import _checks
 from ._adopted import imitation
 from ._hooks import is_ours, slot
 from ._hub import kernelized_forward
-from ._matching import Recipe
-from ._recipes import as_activation, essence, of_replacement, recipe_for
+from ._recipes import as_activation, fact, of_replacement, recipe_for
+from ._spec import Recipe
 from .layers import _Layer
 
 _EXPERT_GATE = "_apply_gate"  # transformers' experts call it between their two matrix products.
@@ -80,7 +80,7 @@ def fuse(model: nn.Module, *, cache_quantized_input: bool = False) -> Report:
         if of_replacement(module, method) is None:
             setattr(module, slot(module, method), MethodType(functions[method], module))
         if method == "forward":
-            names = [name for name, child in module.named_children() if essence(child)]
+            names = [name for name, _ in module.named_children() if fact(module, name)[1]]
             absorbed |= {f"{path}.{name}".lstrip(".") for name in names}
     return report
 

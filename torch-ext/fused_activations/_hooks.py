@@ -8,34 +8,33 @@ from typing import Any
 from torch import nn
 from torch.nn.modules import module as _torch
 
+HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+GLOBAL_HOOKS = tuple(getattr(_torch, f"_global{name}") for name in HOOKS)
+
 
 def attribute(module: nn.Module, name: str) -> Any:
     """`getattr`, which for a child takes several times as long. NotImplemented if there is none."""
     child = module._modules.get(name)
-    return getattr(module, name, NotImplemented) if child is None else child
+    if child is None or name in module.__dict__:
+        return getattr(module, name, NotImplemented)
+    return child
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return bool(
-        module._forward_pre_hooks
-        or module._forward_hooks
-        or module._backward_pre_hooks
-        or module._backward_hooks
-    )
+    return any([getattr(module, name) for name in HOOKS])
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    """Whether all that a call of it does is `F.linear` of its two parameters."""
+    if type(module) is not nn.Linear or nn.Linear.forward.__module__ != nn.Linear.__module__:
+        return False
+    own = "weight" in module._parameters and "bias" in module._parameters
+    return own and not has_hooks(module) and "forward" not in module.__dict__
 
 
 def has_any_hooks(module: nn.Module) -> bool:
     """torch's or accelerate's."""
     return has_hooks(module) or "_hf_hook" in vars(module)
-
-
-def has_global_hooks() -> bool:
-    return bool(
-        _torch._global_forward_pre_hooks
-        or _torch._global_forward_hooks
-        or _torch._global_backward_pre_hooks
-        or _torch._global_backward_hooks
-    )
 
 
 def slot(module: nn.Module, method: str) -> str:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from . import _checks
 from ._activations import ACTIVATIONS
 from ._adopted import imitates
+from ._constants import specialized
 from ._hooks import has_any_hooks, replacement
 from ._jets import activate_jet
 from ._modules import Activation
@@ -44,7 +45,7 @@ def laplacian(
     _checks.floating("x", x)
     if x.dim() != 2:
         raise ValueError(f"x must have shape [points, coordinates], got {tuple(x.shape)}")
-    points, coordinates = x.shape
+    points, coordinates = x.shape[0], specialized(x.shape[1])
     summed = _summed(dims, coordinates)
     layers = _checked_layers(model, x)
 
@@ -71,7 +72,10 @@ def laplacian(
 def _summed(dims: int | Iterable[int] | None, coordinates: int) -> list[int]:
     if dims is None:
         return list(range(coordinates))
-    given = [_checks.integer("dims", d) for d in (dims if isinstance(dims, Iterable) else [dims])]
+    given = [
+        specialized(_checks.integer("dims", d))
+        for d in (dims if isinstance(dims, Iterable) else [dims])
+    ]
     summed = {d % coordinates for d in given if -coordinates <= d < coordinates}
     if len(summed) != len(given):
         raise ValueError(

@@ -5,18 +5,22 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled
 from torch.autograd import Function
 
 from . import _checks, _forms, _fp8
 from ._autograd import call, evaluate, gradients
-from ._backends import Gradients, Inputs, as_dtype, product_dtype
+from ._backends import Backend, Gradients, Inputs, as_dtype, product_dtype
 from ._backends.geometry import broadcast_shape
-from ._forms import Flags
+from ._compiling import in_graph
+from ._forms import Flags, Form
 from ._plans import Plan, plan_for
-from ._signature import signature
+from ._signature import are_plain, signature
 from ._spec import Spec
+
+Outcome = tuple[tuple[int, ...], torch.dtype]  # The result's shape and dtype.
 
 
 def evaluate_linear(
@@ -29,20 +33,37 @@ def evaluate_linear(
 ) -> Tensor:
     """`F.linear` of what `evaluate` gives. A packed input is split along its last dimension."""
     plan = plan_for(spec, names, inputs)
+    outcome = _checked_outcome(plan, inputs, weight, bias)
+    linear = (weight,) if bias is None else (weight, bias)
+    # If neither input needs a gradient, the product is less to keep. A subclass has its own linear.
+    recording = is_grad_enabled() and (inputs[0].requires_grad or inputs[-1].requires_grad)
+    if recording and (plan.opaque or plan.compiling) and are_plain(inputs + linear):
+        if plan.compiling:
+            return _linear(plan.backend, inputs + linear, plan.spec, plan.form, quantized)[0]
+        return _apply(plan, inputs, linear, quantized, outcome)
+    return F.linear(evaluate(spec, names, inputs, "fp8" if quantized else "inputs"), *linear)
+
+
+@in_graph
+def _linear(backend: Backend, tensors: Inputs, spec: Spec, form: Form, quantized: bool) -> Inputs:
+    inputs, linear = tensors[: len(form.widths)], tensors[len(form.widths) :]
+    plan = Plan(spec, form, backend, inputs, signature(inputs))
+    return (_apply(plan, inputs, linear, quantized, _checked_outcome(plan, inputs, *linear)),)
+
+
+def _checked_outcome(plan: Plan, inputs: Inputs, weight: Tensor, bias: Any = None) -> Outcome:
     shape = tuple(inputs[0].shape)
-    if spec.layout:
+    if plan.spec.layout:
         shape = (*shape[:-1], shape[-1] // 2)
     elif shape != inputs[1].shape:
         shape = broadcast_shape(inputs)
     dtype = _checks.linear(shape, product_dtype(plan.form, inputs), inputs[0].device, weight, bias)
+    return (*shape[:-1], weight.shape[0]), dtype
 
-    # If neither input needs a gradient, the product is less to keep. A subclass has its own linear.
-    recording = is_grad_enabled() and (inputs[0].requires_grad or inputs[-1].requires_grad)
-    linear = (weight,) if bias is None else (weight, bias)
-    if not (recording and plan.opaque) or isinstance(signature(linear), str):
-        return F.linear(evaluate(spec, names, inputs, "fp8" if quantized else "inputs"), *linear)
-    layout = ((*shape[:-1], weight.shape[0]), dtype)
-    placeholder = _apply_keep(*inputs, weight, bias, plan, quantized, layout)
+
+def _apply(plan: Plan, inputs: Inputs, linear: Inputs, quantized: bool, outcome: Outcome) -> Tensor:
+    weight, bias = (*linear, None)[:2]
+    placeholder = _apply_keep(*inputs, weight, bias, plan, quantized, outcome)
     return _apply_fill(placeholder, plan, inputs, linear)
 
 
@@ -56,13 +77,15 @@ class GatedLinear(Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
         *inputs, weight, _, ctx.plan, ctx.quantized, (shape, dtype) = args
-        ctx.save_for_backward(weight, *(_fp8.keep(inputs) if ctx.quantized else inputs))
+        ctx.save_for_backward(
+            weight, *(_fp8.keep(ctx.plan.backend, inputs) if ctx.quantized else inputs)
+        )
         return weight.new_empty_strided(shape, (0,) * len(shape), dtype=dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         weight, *kept = ctx.saved_tensors
-        inputs = _fp8.restore(kept) if ctx.quantized else tuple(kept)
+        inputs = _fp8.restore(ctx.plan.backend, kept) if ctx.quantized else tuple(kept)
         needs = ctx.needs_input_grad[: len(inputs)]
         needs_weight, needs_bias = ctx.needs_input_grad[len(inputs) :][:2]
         leading, (outputs, width) = grad.shape[:-1], weight.shape

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from functools import cache, reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,28 +13,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ._activations import ACTIVATIONS
 from ._gating import Gating, gating_spec
-from ._spec import PLAIN, Spec
+from ._spec import PLAIN, Recipe, Spec
 from ._symbols import POINTWISE, Node, Unproven
 
 _X = Node("input")
 _TOLERANCE = 1e-8  # Some models round the constants of the tanh GELU to eight digits.
 _NOT_GATED = "is not activation(gate) · up between modules"
-
-
-class Recipe(NamedTuple):
-    """The children `before` in turn, then `spec`, then the children `after` in turn.
-
-    If there are `projections`, they give gate and up, and are called in this order.
-    """
-
-    spec: Spec
-    before: tuple[str, ...] = ()
-    projections: tuple[str, ...] = ()
-    gate_last: bool = False
-    after: tuple[str, ...] = ()
-
-    def is_gated(self) -> bool:
-        return bool(self.projections or self.spec.layout)
 
 
 def match(result: Node, calls: list[str]) -> Recipe:

@@ -7,52 +7,48 @@ lookup here.
 from __future__ import annotations
 
 from functools import partial
-from typing import Callable, TypeVar
+from typing import Callable
 
-from . import _checks, _forms
-from ._backends import Backend, Inputs, Run, prepare, torch_backend
+from . import _checks, _forms, _sharded
+from ._backends import Backend, Inputs, Run, prepared, torch_backend
+from ._backends.graph_backend import GraphBackend
+from ._cache import recall, remember
 from ._dispatch import forced, select
 from ._forms import Flags, Form
-from ._signature import TRANSFORMING, Signature, signature
+from ._signature import COMPILING, SHARDED, TRANSFORMING, Signature, are_sharded, signature
 from ._spec import Spec
 
-T = TypeVar("T")
-
-# Every new shape makes a plan, so their number is capped. Dropping one recompiles nothing.
-_MOST_PLANS = 8192
-_plans: dict = {}
-recall = _plans.get
-
-
-def remember(key: object, plan: T) -> T:
-    if len(_plans) >= _MOST_PLANS:
-        _plans.clear()
-    _plans[key] = plan
-    return plan
+_WRAPPED = (TRANSFORMING, SHARDED)  # Their plans do not depend on the tensors.
 
 
 class Plan:
     """How to compute a form from tensors that have one signature.
 
     If it is `opaque`, torch cannot see what `run` does, and needs our rules to differentiate it. If
-    it is `transformed`, `run` takes what torch.func or forward mode has unwrapped, of any shape.
-    Otherwise `run` is a plain expression.
+    it is also `sharded`, `run` takes distributed tensors. If it is `transformed`, `run` takes what
+    torch.func or forward mode has unwrapped, of any shape. Otherwise `run` is a plain expression,
+    in whose place a `compiling` plan should go into the graph.
     """
 
-    __slots__ = ("spec", "form", "backend", "run", "opaque", "transformed")
+    __slots__ = ("spec", "form", "backend", "run", "opaque", "sharded", "transformed", "compiling")
 
     def __init__(
         self, spec: Spec, form: Form, backend: Backend, tensors: Inputs, traits: Signature
     ) -> None:
         self.spec, self.form, self.backend = spec, form, backend
+        self.compiling = traits == COMPILING
+        in_graph = isinstance(backend, GraphBackend) and not self.compiling
+        self.sharded = traits == SHARDED or (in_graph and are_sharded(tensors))
         ours = not isinstance(traits, str) or traits == TRANSFORMING
         if ours and backend is torch_backend:
             ours = not torch_backend.leaves_to_torch(spec, form, tensors[0].device)
-        self.opaque = ours and not isinstance(traits, str)
         self.transformed = ours and traits == TRANSFORMING
+        self.opaque = (ours or in_graph or self.sharded) and not self.transformed
         self.run: Run
-        if self.opaque:
-            self.run = prepare(backend, spec, form, tensors)
+        if self.sharded:
+            self.run = partial(_sharded.run_form, self._run_unwrapped, spec, form)
+        elif self.opaque:
+            self.run = prepared(backend.prepare, (spec, form), tensors)
         elif self.transformed:
             self.run = self._run_unwrapped
         else:
@@ -61,7 +57,7 @@ class Plan:
     def derive(self, tensors: Inputs, rule: Callable[..., Form], *flags: Flags) -> Plan:
         """The plan for `rule(form, *flags)` of `tensors`, on the same backend."""
         traits = signature(tensors)
-        if type(traits) is str and traits != TRANSFORMING:
+        if type(traits) is str and traits not in _WRAPPED:
             return Plan(self.spec, rule(self.form, *flags), self.backend, tensors, traits)
         key = (self, rule, flags, traits)
         return recall(key) or remember(
@@ -79,8 +75,8 @@ def plan_for(spec: Spec, names: tuple[str, ...], inputs: Inputs) -> Plan:
         key = (spec, forced(), traits)
         return recall(key) or remember(key, _checked_plan(spec, names, inputs, traits))
     plan = _checked_plan(spec, names, inputs, traits)
-    if plan.transformed:  # An equal plan from before leads to all that was derived from it.
-        shared = (plan.spec, plan.form, plan.backend)
+    if plan.transformed or plan.sharded:  # An equal one leads to all that was derived from it.
+        shared = (plan.spec, plan.form, plan.backend, traits)
         return recall(shared) or remember(shared, plan)
     return plan
 
@@ -93,3 +89,14 @@ def _checked_plan(spec: Spec, names: tuple[str, ...], inputs: Inputs, traits: Si
             spec = spec._replace(dim=spec.dim - inputs[0].dim())
     backend = select(inputs[0].device, traits)
     return Plan(spec, _forms.initial(spec, len(inputs)), backend, inputs, traits)
+
+
+def run_on(backend: Backend, method: str, details: tuple[object, ...], tensors: Inputs) -> Inputs:
+    """Prepare and run a call that has no form. Tensors that no kernel can read go to torch."""
+    traits = signature(tensors)
+    in_graph = isinstance(backend, GraphBackend)
+    if in_graph or isinstance(traits, str):
+        return getattr(backend if in_graph else torch_backend, method)(*details, tensors)(tensors)
+    key = (backend, method, details, traits)
+    run = recall(key) or remember(key, prepared(getattr(backend, method), details, tensors))
+    return run(tensors)

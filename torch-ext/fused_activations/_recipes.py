@@ -2,49 +2,92 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from functools import partial
+from operator import itemgetter
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Linear
 
-from ._hooks import attribute, has_hooks, is_ours, only_moves_tensors, replacement
-from ._matching import Recipe, match
+from ._cache import recall, remember
+from ._constants import constant, flattened, rebuilt, specialized
+from ._hooks import (
+    HOOKS,
+    attribute,
+    has_hooks,
+    is_ours,
+    is_plain_linear,
+    only_moves_tensors,
+    replacement,
+)
+from ._matching import match
 from ._modules import Activation
-from ._spec import PLAIN
+from ._spec import PLAIN, Recipe
 from ._symbols import Unproven
-from ._tracing import Trace
+from ._tracing import CHILD, LINEAR, METHOD, OTHER, Missing, Trace
 
-
-class _Known(NamedTuple):
-    reads: dict[str, object]
-    outcome: Recipe | str
-
-
-# Kept outside the modules, so that copying or pickling one involves nothing of ours.
-_known: WeakKeyDictionary[nn.Module, dict[object, _Known]] = WeakKeyDictionary()
+# For a function and a class's id, each attribute that the function was ever seen to read.
+_reads: dict[tuple[Any, int], tuple[str, ...]] = {}
+_attachments = itemgetter(*HOOKS, "_buffers", "_modules")
 
 
 def recipe_for(module: nn.Module, function: Any) -> Recipe | str:
-    """What `function(module, x)` computes now, or why that cannot be proved to be ours."""
-    methods = _known.get(module) or _known.setdefault(module, {})
-    known = methods.get(function)
-    if known is not None:
-        for name, before in known.reads.items():
-            if essence(attribute(module, name)) != before:
-                break
-        else:
-            return known.outcome
+    """What `function(module, x)` computes now, or why that cannot be proved to be ours.
 
-    trace = Trace(module, essence)
-    outcome: Recipe | str
+    This runs on every call, with cold caches, where each further Python function costs as much as a
+    tenth of an eager MLP's host time. So a child with nothing attached is described in place.
+    Modules share what is known, and hold none of it: their copies and pickles stay clean.
+    """
+    if is_dynamo_compiling():  # It guards the compiled code on each fact as it is read.
+        return _find(module, function)[0]
+    own, owner = module.__dict__, (function, id(type(module)))
+    names = _reads.get(owner, ())
+    key: tuple[Any, ...] = owner
+    for name in names:
+        child = own["_modules"].get(name)
+        if child is not None and name not in own:
+            state, kind = child.__dict__, type(child)
+            inner = () if kind is Linear else _reads.get((kind.forward, id(kind)))
+            if inner is not None and "forward" not in state and not any(_attachments(state)):
+                key += (name, kind, kind.forward, *state["_parameters"])
+                for name in inner:
+                    key += (fact(child, name),)
+                continue
+        key += (name, fact(module, name))
+    if outcome := recall(key):
+        return outcome
+
+    outcome, read = _find(module, function)
+    _reads[owner] = (*names, *read.difference(names))
+    return remember(key, outcome) if read.issubset(names) else outcome
+
+
+def _find(module: nn.Module, function: Any) -> tuple[Recipe | str, set[str]]:
+    """The outcome, and the attributes that were read for it."""
+    facts: tuple[tuple[str, Any], ...] = ()
+    while True:
+        outcome, name = _follow(function, facts)
+        if name in module._modules and hasattr(type(module), name):
+            outcome, name = f"its class hides the child {name}", None
+        if name is None:
+            return rebuilt(outcome), {name for name, _ in facts}
+        facts += ((name, fact(module, name)),)
+
+
+@constant
+def _follow(function: Any, facts: tuple[tuple[str, Any], ...]) -> tuple[Any, Any]:
+    """The flattened outcome, or else the attribute about which it needs a fact next."""
+    trace = Trace(dict(facts))
     try:
-        outcome = match(trace.run(function), trace.calls)
-        for name in trace.calls:  # These are called as modules, whatever they may become.
-            trace.reads.pop(name, None)
+        recipe = match(trace.run(function), trace.calls)
+        linears = tuple(name for name, known in facts if known == (LINEAR, None))
+        return flattened(recipe._replace(linears=linears)), None
+    except Missing as missing:
+        return None, str(missing)
     except Unproven as reason:
-        outcome = f"its {getattr(function, '__name__', 'forward')} {reason}"
-    methods[function] = _Known(trace.reads, outcome)
-    return outcome
+        return f"its {getattr(function, '__name__', 'forward')} {reason}", None
 
 
 def of_replacement(module: nn.Module, method: str) -> Recipe | str | None:
@@ -71,12 +114,19 @@ def as_activation(module: nn.Module) -> Recipe | str:
     return recipe_for(module, type(module).forward)
 
 
-def essence(value: object) -> object:
-    """What a trace depends on in a value. For a module: its activation's name, or None."""
+def fact(module: nn.Module, name: str) -> Any:
+    """All that a `Trace` needs to know about an attribute."""
+    value = attribute(module, name)
     if isinstance(value, nn.Module):
+        if is_plain_linear(value):
+            return LINEAR, None
         recipe = as_activation(value)
-        return None if isinstance(recipe, str) or recipe.is_gated() else recipe.spec.activation
-    if isinstance(value, (int, float, str)):
-        return value
-    # A bound method would keep its module alive. No other kind of value gets through a trace.
-    return getattr(value, "__func__", value) if callable(value) else type(value)
+        gated = isinstance(recipe, str) or recipe.is_gated()
+        return CHILD, None if gated else recipe.spec.activation  # type: ignore[union-attr]
+    if value is None or isinstance(value, (int, float, str)):
+        return specialized(value)
+    if isinstance(value, MethodType) and value.__self__ is module:
+        return METHOD, value.__func__
+    return (
+        value if isinstance(value, (FunctionType, BuiltinFunctionType, partial)) else (OTHER, None)
+    )

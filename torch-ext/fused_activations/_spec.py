@@ -45,6 +45,34 @@ class Spec(NamedTuple):
         return (first, second) if self.layout == "gate_first" else (second, first)
 
 
+class Recipe(NamedTuple):
+    """The children `before` in turn, then `spec`, then the children `after` in turn.
+
+    If there are `projections`, they give gate and up, and are called in this order. `linears`
+    are the children that are plain `nn.Linear`s.
+    """
+
+    spec: Spec
+    before: tuple[str, ...] = ()
+    projections: tuple[str, ...] = ()
+    gate_last: bool = False
+    after: tuple[str, ...] = ()
+    linears: tuple[str, ...] = ()
+
+    def is_gated(self) -> bool:
+        return bool(self.projections or self.spec.layout)
+
+
+class Scaling(NamedTuple):
+    """How a result becomes FP8: each `group` of a row, or else each row, shares a scale.
+
+    Or else there is one scale: the number `static`, or a third tensor after gate and up.
+    """
+
+    group: int | None = None
+    static: float | None = None
+
+
 class JetSpec(NamedTuple):
     """An activation of a jet whose Laplacian is over its first `summed` coordinates.
 

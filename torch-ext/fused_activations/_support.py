@@ -87,6 +87,17 @@ def has_float8(device: torch.device) -> bool:
     return device.type in ("cpu", "cuda", "xpu", "meta")
 
 
+def rounds_to_float8(device: torch.device) -> bool:
+    """Whether Triton has an instruction there that rounds to float8_e4m3fn and saturates."""
+    import triton
+
+    if triton.knobs.runtime.interpret:
+        return False
+    with torch.accelerator.device_index(device.index):
+        target = triton.runtime.driver.active.get_current_target()
+    return target.backend == "cuda" and target.arch >= 89
+
+
 def knows_functorch() -> bool:
     """Whether we know how this torch applies a Function under torch.func."""
     return _release(torch.__version__) <= NEWEST_KNOWN_TORCH

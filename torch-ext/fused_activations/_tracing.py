@@ -10,9 +10,7 @@ import dis
 import inspect
 from functools import cache, partial
 from types import CodeType, MethodType, ModuleType
-from typing import Any, Callable
-
-from torch import nn
+from typing import Any
 
 from ._symbols import Node, Symbol, Unproven
 
@@ -20,18 +18,23 @@ _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _STORES = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "IMPORT_NAME", "MAKE_FUNCTION")
 _VARIADIC = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
+CHILD, LINEAR, METHOD, OTHER = "child", "linear", "method", "other"
+
+
+class Missing(Unproven):
+    """The method reads the attribute of this name, and there is no fact about it."""
+
 
 class Trace:
-    """`essence` reduces an attribute to what a trace depends on: for a module, to the name of its
-    activation, or None.
+    """`facts` stand for the module. For each attribute they have a number, a string, a function or
+    None; or (CHILD, its activation's name or None), (LINEAR, None) for a plain `nn.Linear`,
+    (METHOD, its function) or (OTHER, None).
 
-    `reads` has the essence of each attribute that was read, and `calls` names the children that
-    were called, in order, other than activations. Both are filled in even if `run` fails.
+    `calls` names the children that were called, in order, other than activations.
     """
 
-    def __init__(self, module: nn.Module, essence: Callable[[object], object]) -> None:
-        self._module, self._essence = module, essence
-        self.reads: dict[str, object] = {}
+    def __init__(self, facts: dict[str, Any]) -> None:
+        self._facts = facts
         self.calls: list[str] = []
 
     def run(self, function: Any) -> Node:
@@ -52,27 +55,25 @@ class Trace:
         return result.node
 
     def read(self, name: str) -> object:
-        value = getattr(self._module, name, NotImplemented)
-        if name in self._module._modules and value is not self._module._modules[name]:
-            raise Unproven(f"uses self.{name}, which hides a child")
-        self.reads[name] = self._essence(value)
-        if isinstance(value, nn.Module):
-            return partial(self._call, name)
-        if isinstance(value, MethodType) and value.__self__ is self._module:
-            return MethodType(_checked(value.__func__), _Self(self))
-        if value is None or isinstance(value, (int, float, str)):
-            return value
-        function = value.func if isinstance(value, partial) else value
-        if not inspect.isroutine(function):
-            raise Unproven(f"uses self.{name}")
-        if not _is_library(function):
+        if name not in self._facts:
+            raise Missing(name)
+        fact = self._facts[name]
+        if isinstance(fact, tuple):
+            kind, detail = fact
+            if kind == OTHER:
+                raise Unproven(f"uses self.{name}")
+            if kind in (CHILD, LINEAR):
+                return partial(self._call, name, detail)
+            return MethodType(_checked(detail), _Self(self))
+        function = fact.func if isinstance(fact, partial) else fact
+        if callable(function) and not _is_library(function):
             _checked(function)
-        return value
+        return fact
 
-    def _call(self, name: str, *args: object, **kwargs: object) -> Symbol:
+    def _call(self, name: str, activation: str | None, /, *args: Any, **kwargs: Any) -> Symbol:
         if kwargs or len(args) != 1 or not isinstance(args[0], Symbol):
             raise Unproven(f"passes {name} more than a tensor")
-        if activation := self.reads[name]:
+        if activation:
             return Symbol(Node("activation", (args[0].node,), activation))
         self.calls.append(name)
         return Symbol(Node("module", (args[0].node,), name))

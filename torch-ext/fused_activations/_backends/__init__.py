@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._forms import Form
-from .._spec import JetSpec, Spec
+from .._spec import JetSpec, Scaling, Spec
 
 Inputs = tuple[Tensor, ...]
 Gradients = tuple[Optional[Tensor], ...]
@@ -28,15 +28,32 @@ class Backend(Protocol):
     def prepare_jet(self, spec: JetSpec, backward: bool, tensors: Inputs) -> Run:
         """The same for `torch_jets.expression` of contiguous tensors."""
 
+    def prepare_fp8(self, spec: Spec, scaling: Scaling, tensors: Inputs) -> Run:
+        """The same from gate, up and any given scale to `torch_fp8.output_layouts`."""
 
-def prepare(backend: Backend, spec: Spec, form: Form, tensors: Inputs) -> Run:
-    """`backend.prepare`, also for tensors whose sign or zeros torch keeps out of memory."""
+    def prepare_cache(self, restoring: bool, tensors: Inputs) -> Run:
+        """The same for `torch_fp8.quantize` or `torch_fp8.dequantize`."""
+
+
+def named_backend(name: str) -> Backend:
+    """Either of the two that can be forced. Triton is imported only once it is asked for."""
+    if name == "triton":
+        from . import triton_backend
+
+        return triton_backend
+    from . import torch_backend
+
+    return torch_backend
+
+
+def prepared(prepare: Callable[..., Run], details: tuple[object, ...], tensors: Inputs) -> Run:
+    """A backend's `prepare`, also for tensors whose sign or zeros torch keeps out of memory."""
     if not any(x.is_neg() or x._is_zerotensor() for x in tensors):
-        return backend.prepare(spec, form, tensors)
+        return prepare(*details, tensors)
 
     def run_on_copies(tensors: Inputs) -> Gradients:
         copies = tuple(x.clone() for x in tensors)
-        return backend.prepare(spec, form, copies)(copies)
+        return prepare(*details, copies)(copies)
 
     return run_on_copies
 

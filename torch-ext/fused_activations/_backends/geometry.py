@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from functools import reduce
 from itertools import zip_longest
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, dtype
 
 from .._spec import Spec
 
 Dims = tuple[int, ...]
+Layout = tuple[Dims, Dims, dtype]  # A new tensor's shape, strides and dtype.
 
 
 class View(NamedTuple):
@@ -34,7 +37,11 @@ def halves(spec: Spec, tensor: int, shape: Dims, strides: Dims) -> tuple[Dims, l
 
 def broadcast_shape(tensors: Sequence[Tensor]) -> Dims:
     columns = zip_longest(*(reversed(x.shape) for x in tensors), fillvalue=1)
-    return tuple(0 if 0 in sizes else max(sizes) for sizes in columns)[::-1]
+    return tuple([reduce(_broadcast, sizes) for sizes in columns])[::-1]
+
+
+def _broadcast(size: int, other: int) -> int:
+    return size if size == other or other == 1 else other
 
 
 def broadcast_strides(x: Tensor, shape: Dims) -> Dims:
@@ -45,6 +52,11 @@ def broadcast_strides(x: Tensor, shape: Dims) -> Dims:
 
 def _innermost_first(shape: Dims, strides: Dims) -> list[int]:
     return sorted(range(len(shape)), key=lambda dim: (strides[dim], shape[dim] != 1, -dim))
+
+
+def row_major_strides(shape: Dims) -> Dims:
+    """Of sizes that may be symbolic, which `dense_strides` would compare."""
+    return tuple([math.prod(shape[dim + 1 :]) for dim in range(len(shape))])
 
 
 def dense_strides(shape: Dims, models: Sequence[Dims]) -> Dims:

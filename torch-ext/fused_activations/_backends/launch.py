@@ -13,10 +13,9 @@ import triton
 
 from .._support import can_launch_directly, cuda_shortcut
 from . import Inputs
-from .geometry import Dims, View
+from .geometry import Dims, Layout, View
 
-# A new tensor's shape, strides and dtype. The last output may instead be an input's place.
-Output = Union[tuple[Dims, Dims, torch.dtype], int]
+Output = Union[Layout, int]  # The last output may be an input, given by its place.
 
 _knobs = triton.knobs.runtime
 
@@ -130,6 +129,8 @@ class Launch:
 
 def _advance(x: torch.Tensor, offset: int) -> torch.Tensor:
     """A tensor whose pointer is `offset` bytes further on."""
+    if x.dtype is torch.float8_e4m3fn:  # Triton refuses such a pointer on a GPU without FP8.
+        x = x.view(torch.uint8)
     return x.as_strided((), (), x.storage_offset() + offset // x.element_size()) if offset else x
 
 

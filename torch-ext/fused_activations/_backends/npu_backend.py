@@ -19,6 +19,8 @@ from . import Inputs, Run, torch_backend
 NAME = "npu"
 RECOMPUTES = False
 prepare_jet = torch_backend.prepare_jet
+prepare_fp8 = torch_backend.prepare_fp8
+prepare_cache = torch_backend.prepare_cache
 
 # An activation's operation, whose gradient is `<name>_backward`, and the arguments of both.
 # Despite its name, `npu_fast_gelu` is x·σ(1.702x).

@@ -11,24 +11,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from .._activations import ACTIVATIONS, Row
-from .._forms import GRADIENT, OTHER, VALUE, Flags, Form
+from .._activations import ACTIVATIONS, Row, widened
+from .._forms import BOTH, GRADIENT, OTHER, VALUE, Flags, Form
 from .._recurrences import scaled
-from .._spec import NO_OPTIONS, JetSpec, Options, Spec
+from .._spec import NO_OPTIONS, JetSpec, Options, Scaling, Spec
 from .._support import has_one_backend
-from . import Gradients, Inputs, Run, reduce_to, torch_jets, torch_terms
-from .torch_operands import gate_stages, halves, up_stages
+from . import Gradients, Inputs, Run, reduce_to, torch_fp8, torch_jets, torch_terms
+from .torch_operands import gate_stages, halves, packed, up_stages
 
 NAME = "torch"
-RECOMPUTES = False
+RECOMPUTES = True
 
 
 def prepare(spec: Spec, form: Form, tensors: Inputs, row: Row | None = None) -> Run:
     """`row` replaces the activation's row of the table."""
     if form.kind == OTHER:
         return partial(torch_terms.expression, spec, form)
+    if form.kind == BOTH:
+        gradients = prepare(spec, form._replace(kind=GRADIENT, results=form.results[:-1]), tensors)
+        value = prepare(spec, form._replace(kind=VALUE), tensors[:-1])
+        return lambda tensors: gradients(tensors) + value(tensors[:-1])
     if spec == Spec("sigmoid", NO_OPTIONS, "gate_last", spec.dim):  # torch fuses this one itself.
         op = torch.ops.aten.glu if form.kind == VALUE else torch.ops.aten.glu_backward
         return lambda tensors: (op.default(*reversed(tensors), spec.dim),)
@@ -40,6 +43,20 @@ def prepare(spec: Spec, form: Form, tensors: Inputs, row: Row | None = None) -> 
 
 def prepare_jet(spec: JetSpec, backward: bool, tensors: Inputs) -> Run:
     return partial(torch_jets.expression, spec, backward)
+
+
+def prepare_fp8(spec: Spec, scaling: Scaling, tensors: Inputs) -> Run:
+    def run(tensors: Inputs) -> Inputs:
+        gate, up = map(widened, tensors[:2])
+        (product,) = _forward(spec, ACTIVATIONS[spec.activation], False, (gate, up))
+        return torch_fp8.output(product.float(), scaling, tensors)
+
+    return run
+
+
+def prepare_cache(restoring: bool, tensors: Inputs) -> Run:
+    convert: Any = torch_fp8.dequantize if restoring else torch_fp8.quantize
+    return lambda tensors: convert(*tensors)
 
 
 def leaves_to_torch(spec: Spec, form: Form, device: torch.device) -> bool:
@@ -54,12 +71,16 @@ def leaves_to_torch(spec: Spec, form: Form, device: torch.device) -> bool:
 
 def expression(spec: Spec, form: Form, tensors: Inputs) -> Gradients:
     """The form's results, for torch to trace or differentiate."""
-    row = ACTIVATIONS[spec.activation]
     if form.kind == VALUE:
-        return _forward(spec, row, False, tensors)
-    if form.kind == GRADIENT and is_dynamo_compiling():  # Less work, but not differentiable.
-        return _backward(spec, row, False, form.needs(), tensors)
+        return _forward(spec, ACTIVATIONS[spec.activation], False, tensors)
     return torch_terms.expression(spec, form, tensors)
+
+
+def traced(spec: Spec, form: Form, tensors: Inputs) -> Gradients:
+    """The same with less work, for torch to trace but not to differentiate."""
+    if form.kind == GRADIENT:
+        return _backward(spec, ACTIVATIONS[spec.activation], False, form.needs(), tensors)
+    return expression(spec, form, tensors)
 
 
 def _forward(spec: Spec, row: Row, eager: bool, inputs: Inputs) -> tuple[Tensor]:
@@ -75,14 +96,17 @@ def _backward(spec: Spec, row: Row, eager: bool, needs: Flags, tensors: Inputs) 
     if not spec.layout:
         return _gradients(spec.options, row, eager, needs, tensors, (None, None))
     x, grad = tensors
-    packed = torch.empty_like(x)
-    (gate, up), (gate_target, up_target) = halves(spec, x), halves(spec, packed)
+    gate, up = halves(spec, x)
     gradients = partial(_gradients, spec.options, row, eager, (True, True))
+    if not eager:
+        return (packed(spec, *gradients((gate, up, grad), (None, None))),)
+    whole = torch.empty_like(x)
+    gate_target, up_target = halves(spec, whole)
     if spec.layout == "interleaved":  # torch's activations are several times slower with gaps.
         gate_target.copy_(gradients((gate.contiguous(), up, grad), (None, up_target))[0])
     else:
         gradients((gate, up, grad), (gate_target, up_target))
-    return (packed,)
+    return (whole,)
 
 
 def _gradients(

@@ -8,19 +8,21 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-import triton.language as tl
 
 from .._forms import BOTH, OTHER, VALUE, Form
-from .._kernels import formulas, jets, rules
+from .._kernels import jets, rules
 from .._kernels.recurrences import HIGHEST_ORDER
 from .._kernels.tiling import fused_activation
 from .._spec import NO_OPTIONS, JetSpec, Spec
-from . import Gradients, Inputs, Run, geometry, product_dtype, reduce_to, torch_backend
+from . import Gradients, Inputs, Run, geometry, product_dtype, reduce_to, torch_backend, triton_fp8
 from .geometry import Dims, View
 from .launch import Launch, Output
+from .triton_arguments import any_double, compute_type, formula_for, options_used, whole
 
 NAME = "triton"
 RECOMPUTES = True
+prepare_fp8 = triton_fp8.prepare_fp8
+prepare_cache = triton_fp8.prepare_cache
 
 # A kernel with more terms would take longer to compile than it is likely to save.
 _MOST_TERMS = 256
@@ -41,14 +43,14 @@ def prepare_jet(spec: JetSpec, backward: bool, tensors: Inputs) -> Run:
     jet = tensors[0]
     rows, width = jet.shape
     count, block = spec.points(rows) * width, 2048 // jet.element_size()  # 16 bytes a thread
-    constants = (spec.coordinates, spec.summed, _formula(spec.activation, tensors))
+    constants = (spec.coordinates, spec.summed, formula_for(spec.activation, tensors))
     return Launch(
         jets.jet_backward if backward else jets.jet_forward,
         -(-count // block),
-        (count, width, *constants, _compute_type(tensors), block),
+        (count, width, *constants, compute_type(tensors), block),
         4,
         tensors,
-        [View(i, 0, ()) for i in range(len(tensors))],
+        whole(tensors),
         [(jet.shape, (width, 1), jet.dtype)],
         [View(0, 0, ())],
     ).run
@@ -56,8 +58,10 @@ def prepare_jet(spec: JetSpec, backward: bool, tensors: Inputs) -> Run:
 
 def _run_and_reduce(run: Run, form: Form, tensors: Inputs) -> Gradients:
     """Only gradients, which are like a tensor, are ever left out or reduced."""
-    outputs = iter(run(tensors))
-    return tuple([r and reduce_to(tensors[r.like or 0], next(outputs)) for r in form.results])
+    pairs = zip(form.results, form.with_gaps(run(tensors)))
+    return tuple(
+        [reduce_to(tensors[r.like], y) if r and r.like is not None else y for r, y in pairs]
+    )
 
 
 def _sources(spec: Spec, form: Form, tensors: Inputs) -> tuple[Dims, list[View]]:
@@ -95,7 +99,7 @@ def _targets(
         dtype = product_dtype(form, tensors) if like is None else x.dtype
         if like is not None and x.numel() != math.prod(shape):
             # A broadcast tensor's gradient is still to be summed, and rounded only after that.
-            dtype = torch.float64 if _any_double(tensors) else torch.float32
+            dtype = torch.float64 if any_double(tensors) else torch.float32
         models = [view.strides for view in (sources[form.operands(like or 0)[0]], *sources)]
         strides = geometry.dense_strides(shape, models)
         outputs.append((shape, strides, dtype))
@@ -113,7 +117,7 @@ def _launch(spec: Spec, form: Form, tensors: Inputs, shape: Dims, sources: list[
     bare = form.kind == VALUE and form.gated and len(sizes) == 1 and spec.options == NO_OPTIONS
     block, warps = _tile(form, tensors, bare)
 
-    used = tuple(given != default for given, default in zip(spec.options, NO_OPTIONS))
+    used = options_used(spec.options)
     rule, detail = _rule(form, used)
     # Where each sum is among the rule's results. Only `backward` returns some that are not needed.
     places = list(range(len(form.sums())))
@@ -129,8 +133,8 @@ def _launch(spec: Spec, form: Form, tensors: Inputs, shape: Dims, sources: list[
         RULE=rule,
         DETAIL=detail,
         WANTED=tuple(places[i] for i in firsts),
-        FORMULA=_formula(spec.activation, tensors),
-        COMPUTE=_compute_type(tensors),
+        FORMULA=formula_for(spec.activation, tensors),
+        COMPUTE=compute_type(tensors),
         LANES=lanes,
         WIDE=max(reach + block, (count + block) * max(lanes)) >= 2**31,
         BLOCK=block,
@@ -151,21 +155,6 @@ def _rule(form: Form, used: tuple[bool, ...]) -> tuple[Any, object]:
     if form.kind == VALUE:
         return rules.forward, False
     return rules.backward_and_forward if form.kind == BOTH else rules.backward, used[2] or used[3]
-
-
-def _compute_type(tensors: Inputs) -> tl.dtype:
-    return tl.float64 if _any_double(tensors) else tl.float32
-
-
-def _any_double(tensors: Inputs) -> bool:
-    return any(x.dtype is torch.float64 for x in tensors)
-
-
-def _formula(activation: str, inputs: Inputs) -> Any:
-    formula = getattr(formulas, activation)
-    if inputs[0].element_size() == 2 and all(x.dtype is inputs[0].dtype for x in inputs):
-        return getattr(formulas, f"{activation}_16", formula)
-    return formula
 
 
 def _tile(form: Form, inputs: Inputs, bare: bool) -> tuple[int, int]:

@@ -1,0 +1,1 @@
+../../../kernels-src/fp8.py
