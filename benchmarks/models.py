@@ -134,7 +134,7 @@ def generation() -> Iterator[Row]:
         model.generate(prompt, do_sample=False, pad_token_id=0, **new)
 
     calls: dict[str, Call] = {n: partial(generate, n) for n in ("eager", "ours", "Liger")}
-    times = interleaved({name: wall_time(call, calls=1) for name, call in calls.items()}, 60)
+    times = interleaved({name: wall_time(call, calls=1) for name, call in calls.items()}, 100)
     per_token = {name: time / 1e3 / NEW_TOKENS for name, time in times.items()}
     yield {"what": "`generate`, ms per token"} | per_token
 

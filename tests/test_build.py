@@ -9,7 +9,6 @@ import re
 import shutil
 import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -80,16 +79,16 @@ def test_old_clients_find_the_package_inside_the_variant(tmp_path):
     assert output == f"{fa.__all__} 0.5\n"
 
 
-def test_two_copies_of_one_build_share_its_operations(tmp_path):
+def test_two_copies_of_one_build_share_its_operations(tmp_path, monkeypatch):
     variant = next(path for path in build(tmp_path) if path.name == Path(fa.__file__).parent.name)
     spec = importlib.util.spec_from_file_location("second_copy", variant / "__init__.py")
-    with mock.patch.dict(sys.modules, second_copy=importlib.util.module_from_spec(spec)):
-        spec.loader.exec_module(copy := sys.modules["second_copy"])
-        assert copy._ops.ops is private("_ops").ops
-        for module in copy, fa:
-            assert compiled(module.silu, backend="aot_eager")(
-                torch.ones(1)
-            ).item() == pytest.approx(0.7310586)
+    copy = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, spec.name, copy)
+    spec.loader.exec_module(copy)
+    assert copy._ops.ops is private("_ops").ops
+    for module in copy, fa:
+        silu = compiled(module.silu, backend="aot_eager")
+        assert silu(torch.ones(1)).item() == pytest.approx(0.7310586)
 
 
 def test_two_builds_in_one_process_run_their_own_code(project):

@@ -29,7 +29,7 @@ from support import (
 )
 
 MLP = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1)).to(DEVICE)
-WEIGHT, BIAS, SCALE = randn(3, 8), randn(3), tensor(0.01)
+WEIGHT = randn(3, 8)
 
 
 def restored(q, scale):
@@ -46,15 +46,15 @@ CALLS = {
     "modules": [of_one(getattr(fa.te, name)()) for name in fa.te.__all__]
     + [of_one(getattr(fa.layers, name)()) for name in fa.layers.__all__ if "MLP" not in name],
     "others": [
-        lambda m, a, b: fa.gated_linear(a, b, WEIGHT, BIAS, EVERY_OPTION),
+        lambda m, a, b: fa.gated_linear(a, b, m.weight, m.bias, EVERY_OPTION),
         lambda m, a, b: fa.gated_linear(a, a, b[:2]),
-        lambda m, a, b: fa.gated_linear(a, b.detach(), WEIGHT),
+        lambda m, a, b: fa.gated_linear(a, b.detach(), m.weight),
         lambda m, a, b: torch.cat([y.flatten(1) for y in fa.laplacian(m.mlp, a, [1, 2])], 1),
         lambda m, a, b: fa.gated(a, b[0]),
         lambda m, a, b: fa.gated_packed(a.T, dim=0, layout="gate_last"),
         lambda m, a, b: a[:, 0] * restored(*fa.gated_fp8(a.detach(), b.detach())),
         lambda m, a, b: a[:, 0] * restored(*fa.gated_fp8(a.detach(), b.detach(), group_size=4)),
-        lambda m, a, b: a[:, 0] * restored(*fa.gated_fp8(a.detach(), b.detach(), scale=SCALE)),
+        lambda m, a, b: a[:, 0] * restored(*fa.gated_fp8(a.detach(), b.detach(), scale=m.scale)),
         lambda m, a, b: a[:, 0] * restored(*fa.gated_fp8(a.detach(), b.detach(), scale=0.01)),
     ],
 }
@@ -67,6 +67,7 @@ class Together(nn.Module):
     def __init__(self, kind):
         super().__init__()
         self.calls, self.mlp = CALLS[kind], MLP
+        self.weight, self.bias, self.scale = map(nn.Buffer, (WEIGHT, randn(3), tensor(0.01)))
 
     def forward(self, *inputs):
         return [call(self, *inputs[2 * i : 2 * i + 2]) for i, call in enumerate(self.calls)]

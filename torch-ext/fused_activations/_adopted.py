@@ -7,11 +7,13 @@ from typing import Any, Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled, nn
+from torch.compiler import is_dynamo_compiling
 
 from ._autograd import evaluate
+from ._decoding import decode, offer
 from ._hooks import GLOBAL_HOOKS, attribute, is_ours
 from ._linear import evaluate_linear
-from ._recipes import recipe_for
+from ._recipes import guard_for, recipe_for
 from ._spec import Recipe, Spec
 
 Method = Callable[..., Tensor]
@@ -32,11 +34,17 @@ def fixed(spec: Spec) -> Method:
 
 def imitate(module: nn.Module, function: Any, x: Tensor, quantized: bool = False) -> Tensor:
     """`function(module, x)`, fused."""
-    if _is_servable(x) and not any(GLOBAL_HOOKS):
-        recipe = recipe_for(module, function)
-        if not isinstance(recipe, str):
-            return _run(module, recipe, x, quantized)
-    return function(module, x)
+    decoding = not (is_grad_enabled() or is_dynamo_compiling())
+    if decoding and (out := decode(module, function, x)) is not None:
+        return out
+    if any(GLOBAL_HOOKS) or not _is_servable(x):
+        return function(module, x)
+    recipe = recipe_for(module, function)
+    if isinstance(recipe, str):
+        return function(module, x)
+    if decoding and recipe.linears:
+        offer(function, guard_for(module, function), recipe)
+    return _run(module, recipe, x, quantized)
 
 
 def imitation(method: str, quantized: bool) -> Method:

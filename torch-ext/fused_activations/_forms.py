@@ -93,6 +93,12 @@ def recomputing(form: Form, needs: Flags) -> Form:
     return gradients._replace(kind=BOTH, results=(*gradients.results, value))
 
 
+def overwriting(form: Form) -> Form:
+    """A gated value, perhaps written over a gate of its shape and dtype."""
+    (value,) = filter(None, form.results)
+    return form._replace(results=(value._replace(like=GATE),))
+
+
 def same(form: Form) -> Form:
     return form
 

@@ -29,7 +29,8 @@ def is_plain_linear(module: nn.Module) -> bool:
     if type(module) is not nn.Linear or nn.Linear.forward.__module__ != nn.Linear.__module__:
         return False
     own = "weight" in module._parameters and "bias" in module._parameters
-    return own and not has_hooks(module) and "forward" not in module.__dict__
+    replaced = any([name in module.__dict__ for name in ("forward", "weight", "bias")])
+    return own and not (replaced or has_hooks(module))
 
 
 def has_any_hooks(module: nn.Module) -> bool:

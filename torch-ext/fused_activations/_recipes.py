@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import partial
-from operator import itemgetter
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
@@ -14,7 +13,6 @@ from torch.nn import Linear
 from ._cache import recall, remember
 from ._constants import constant, flattened, rebuilt, specialized
 from ._hooks import (
-    HOOKS,
     attribute,
     has_hooks,
     is_ours,
@@ -28,57 +26,100 @@ from ._spec import PLAIN, Recipe
 from ._symbols import Unproven
 from ._tracing import CHILD, LINEAR, METHOD, OTHER, Missing, Trace
 
-# For a function and a class's id, each attribute that the function was ever seen to read.
-_reads: dict[tuple[Any, int], tuple[str, ...]] = {}
-_attachments = itemgetter(*HOOKS, "_buffers", "_modules")
+Facts = tuple[tuple[str, Any], ...]
+
+_MOST_GUARDS = 8  # Differently configured modules of one class. Any more are looked at afresh.
+
+
+class Guard:
+    """An outcome, and what it rests on besides the `owner`, which is the id of a module's class.
+
+    The `bare` children have nothing attached: each is a name, a class and its forward. Each of the
+    `facts` comes after the name of the bare child that it is about, or None for the module itself.
+    """
+
+    __slots__ = ("owner", "outcome", "bare", "facts")
+
+    def __init__(self, module: nn.Module, function: Any) -> None:
+        self.owner = id(type(module))  # A class can hold its instance, which must stay free to go.
+        self.outcome, read = _find(module, function)
+        self.bare: list[tuple[str, Any, Any]] = []
+        self.facts: list[tuple[str | None, str, Any]] = []
+        for name, known in read:
+            child = attribute(module, name)
+            if known == (LINEAR, None):
+                self.bare.append((name, Linear, Linear.forward))
+            elif isinstance(child, nn.Module) and _is_bare_leaf(child):
+                self.bare.append((name, type(child), type(child).forward))
+                self.facts += [(name, *inner) for inner in _find(child, type(child).forward)[1]]
+            else:
+                self.facts.append((None, name, known))
+
+
+def holds(guard: Guard, module: nn.Module, recording: bool = True) -> bool:
+    """This runs on every call. Backward hooks matter only while autograd is `recording`."""
+    own = module.__dict__
+    children = own["_modules"]
+    for name, kind, forward in guard.bare:
+        child = children.get(name)
+        if type(child) is not kind or kind.forward is not forward or name in own:
+            return False
+        state = child.__dict__
+        if state["_forward_hooks"] or state["_forward_pre_hooks"] or "forward" in state:
+            return False
+        if recording and (state["_backward_hooks"] or state["_backward_pre_hooks"]):
+            return False
+        if kind is Linear and ("weight" in state or "bias" in state):
+            return False
+    for child, name, known in guard.facts:
+        holder = children[child] if child else module
+        if holder.__dict__.get(name, holder) is not known and fact(holder, name) != known:
+            return False
+    return guard.owner == id(type(module))
+
+
+def guard_for(module: nn.Module, function: Any) -> Guard:
+    """Modules share their guards, and hold none of them: their copies and pickles stay clean."""
+    key = (function, id(type(module)))
+    guards = recall(key, ())
+    for guard in guards:
+        if holds(guard, module):
+            return guard
+    return remember(key, (Guard(module, function), *guards[: _MOST_GUARDS - 1]))[0]
 
 
 def recipe_for(module: nn.Module, function: Any) -> Recipe | str:
-    """What `function(module, x)` computes now, or why that cannot be proved to be ours.
-
-    This runs on every call, with cold caches, where each further Python function costs as much as a
-    tenth of an eager MLP's host time. So a child with nothing attached is described in place.
-    Modules share what is known, and hold none of it: their copies and pickles stay clean.
-    """
+    """What `function(module, x)` computes now, or why that cannot be proved to be ours."""
     if is_dynamo_compiling():  # It guards the compiled code on each fact as it is read.
         return _find(module, function)[0]
-    own, owner = module.__dict__, (function, id(type(module)))
-    names = _reads.get(owner, ())
-    key: tuple[Any, ...] = owner
-    for name in names:
-        child = own["_modules"].get(name)
-        if child is not None and name not in own:
-            state, kind = child.__dict__, type(child)
-            inner = () if kind is Linear else _reads.get((kind.forward, id(kind)))
-            if inner is not None and "forward" not in state and not any(_attachments(state)):
-                key += (name, kind, kind.forward, *state["_parameters"])
-                for name in inner:
-                    key += (fact(child, name),)
-                continue
-        key += (name, fact(module, name))
-    if outcome := recall(key):
-        return outcome
-
-    outcome, read = _find(module, function)
-    _reads[owner] = (*names, *read.difference(names))
-    return remember(key, outcome) if read.issubset(names) else outcome
+    return guard_for(module, function).outcome
 
 
-def _find(module: nn.Module, function: Any) -> tuple[Recipe | str, set[str]]:
-    """The outcome, and the attributes that were read for it."""
-    facts: tuple[tuple[str, Any], ...] = ()
+def _is_bare_leaf(module: nn.Module) -> bool:
+    """Whether `as_activation` goes by nothing but its class's forward."""
+    attached = module._parameters or module._buffers or module._modules or has_hooks(module)
+    return not (attached or "forward" in vars(module) or type(module) in (Activation, Linear))
+
+
+def _find(module: nn.Module, function: Any) -> tuple[Recipe | str, Facts]:
+    """The outcome, and the facts that were read for it."""
+    facts: Facts = ()
     while True:
         outcome, name = _follow(function, facts)
         if name in module._modules and hasattr(type(module), name):
             outcome, name = f"its class hides the child {name}", None
         if name is None:
-            return rebuilt(outcome), {name for name, _ in facts}
+            return rebuilt(outcome), facts
         facts += ((name, fact(module, name)),)
 
 
 @constant
-def _follow(function: Any, facts: tuple[tuple[str, Any], ...]) -> tuple[Any, Any]:
+def _follow(function: Any, facts: Facts) -> tuple[Any, Any]:
     """The flattened outcome, or else the attribute about which it needs a fact next."""
+    return recall((function, facts)) or remember((function, facts), _traced(function, facts))
+
+
+def _traced(function: Any, facts: Facts) -> tuple[Any, Any]:
     trace = Trace(dict(facts))
     try:
         recipe = match(trace.run(function), trace.calls)

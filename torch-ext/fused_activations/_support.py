@@ -15,6 +15,7 @@ NEWEST_KNOWN_TORCH = (2, 13)  # Later ones work too, with slower calls under tor
 OLDEST_TRITON = (3, 4)
 NEWEST_KNOWN_TRITON = (3, 9)  # Later ones run the kernels too, through their ordinary launch.
 OLDEST_NVIDIA = (8, 0)  # Compute capability. Triton supports none older.
+MOST_WARPS = 16 if torch.version.hip else 32  # In a program, which has at most 1024 threads.
 
 
 def _release(version: str) -> tuple[int, ...]:

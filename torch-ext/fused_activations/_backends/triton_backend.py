@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .._forms import BOTH, OTHER, VALUE, Form
+from .._forms import BOTH, GATE, OTHER, VALUE, Form
 from .._kernels import jets, rules
 from .._kernels.recurrences import HIGHEST_ORDER
 from .._kernels.tiling import fused_activation
@@ -92,9 +92,9 @@ def _targets(
             outputs.append((x.shape, strides, x.dtype))
             views += geometry.halves(spec, i, x.shape, strides)[1]
             continue
-        if form.kind == BOTH and like == len(tensors) - 1:
-            outputs.append(like)
-            views.append(View(i, 0, sources[-1].strides))
+        if (form.kind, like) in ((BOTH, len(tensors) - 1), (VALUE, GATE)):
+            outputs.append(like or 0)
+            views.append(View(i, 0, sources[form.operands(like or 0)[0]].strides))
             continue
         dtype = product_dtype(form, tensors) if like is None else x.dtype
         if like is not None and x.numel() != math.prod(shape):

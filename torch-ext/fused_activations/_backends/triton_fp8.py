@@ -10,7 +10,7 @@ import triton
 
 from .._kernels.fp8 import from_fp8, to_fp8
 from .._spec import Scaling, Spec
-from .._support import rounds_to_float8
+from .._support import MOST_WARPS, rounds_to_float8
 from . import Inputs, Run, geometry, torch_backend, torch_fp8
 from .geometry import Layout, View
 from .launch import Launch
@@ -84,5 +84,10 @@ def _to_fp8(
 
 def _tile(group: int) -> tuple[int, int, int, int]:
     """Groups per program, a chunk's columns, the chunks held, and warps, as measured on Hopper."""
-    block = min(triton.next_power_of_2(group), 2048)
-    return 2048 // block, block, min(-(-group // block), 16), 8
+    block = triton.next_power_of_2(group)
+    if group <= 256:
+        return 2048 // block, block, 1, 4
+    # A thread takes eight elements of each chunk, and has registers for five or six chunks.
+    block = min(max(triton.next_power_of_2(-(-group // 6)), 256), 8192)
+    groups, held = max(512 // block, 1), min(-(-group // block), 5 if block == 8192 else 6)
+    return groups, block, held, min(groups * block // 256, MOST_WARPS)
