@@ -91,7 +91,7 @@ def layer() -> Iterator[Row]:
 
     for scope, forward in scopes.items():
         steps = {name: partial(step, name, forward) for name in CONTENDERS}
-        times = interleaved({name: wall_time(call, calls=2) for name, call in steps.items()}, 30)
+        times = interleaved({name: wall_time(call, calls=2) for name, call in steps.items()}, 60)
         row: Row = {"scope": scope}
         for name, call in steps.items():
             peak = peak_bytes(call)

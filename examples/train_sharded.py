@@ -55,14 +55,12 @@ def train(model: Any, parallel: str, mesh: DeviceMesh, steps: int) -> list[float
     """The task: count upwards from a random token."""
     model = distributed(model, [layer.mlp for layer in model.model.layers], parallel, mesh)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
-    torch.manual_seed(
-        0 if parallel == "tp" else dist.get_rank()
-    )  # Tensor parallelism shares a batch.
+    # Tensor parallelism shares a batch.
+    torch.manual_seed(0 if parallel == "tp" else dist.get_rank())
     losses = []
     for _ in range(steps):
-        tokens = ((torch.randint(VOCABULARY, (4, 1)) + torch.arange(16)) % VOCABULARY).to(
-            mesh.device_type
-        )
+        counts = torch.randint(VOCABULARY, (4, 1)) + torch.arange(16)
+        tokens = (counts % VOCABULARY).to(mesh.device_type)
         optimizer.zero_grad()
         loss = model(tokens, labels=tokens).loss
         loss.backward()
@@ -90,9 +88,8 @@ def main() -> None:
     report = fa.fuse(fused)
     runs = [train(model, options.parallel, mesh, options.steps) for model in (plain, fused)]
     if dist.get_rank() == 0:
-        print(
-            f"{options.parallel} on {mesh.size()} × {device}\n{report}\n\nstep     plain     fused"
-        )
+        print(f"{options.parallel} on {mesh.size()} × {device}\n{report}\n")
+        print("step     plain     fused")
         for step, losses in enumerate(zip(*runs)):
             print(f"{step:4}{losses[0]:10.4f}{losses[1]:10.4f}")
     dist.destroy_process_group()

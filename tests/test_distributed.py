@@ -91,9 +91,8 @@ def check_any_placements(mesh):
         check(
             fa.gated_linear, [gate, up, up], mesh, [[placement]] * 2 + [[Shard(1)]], [Replicate()]
         )
-    assert (
-        check(fa.silu_mul, [gate[:1], up[:1]], mesh, [[Shard(0)]] * 2)[1] == 0
-    )  # Rank 1 has none.
+    # Rank 1 has no row.
+    assert check(fa.silu_mul, [gate[:1], up[:1]], mesh, [[Shard(0)]] * 2)[1] == 0
 
     cached = fa.te.SiLU(cache_quantized_input=True)  # The option has no effect here.
     actual = value_and_grads(cached, [place(gate, mesh, Shard(1))])

@@ -9,7 +9,9 @@ DOCS = ROOT / "docs"
 
 def test_the_examples_run(capsys):
     namespace = {}
-    pages = [DOCS / f"{name}.md" for name in ("models", "api", "backends", "derivatives")]
+    pages = [
+        DOCS / f"{name}.md" for name in ("models", "api", "backends", "derivatives", "production")
+    ]
     for page in ROOT / "README.md", *pages:
         examples = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
         assert examples

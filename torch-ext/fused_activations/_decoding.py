@@ -65,14 +65,13 @@ def decode(module: nn.Module, function: Any, x: Any) -> Tensor | None:
         return None
 
     gate = linear(x, a["weight"], a["bias"])
-    key: tuple[object, ...] = (guard, forced(), type(gate), gate.shape, gate.stride())
     if spec.layout:
         inputs: Inputs = (gate,)
-        key += (gate.dtype, gate.device)
+        of_up = None
     else:
         up = linear(x, b["weight"], b["bias"])
-        inputs = gate, up
-        key += (gate.dtype, gate.device, type(up), up.shape, up.stride(), up.get_device())
+        inputs, of_up = (gate, up), (type(up), up.shape, up.stride(), up.get_device())
+    key = (guard, forced(), type(gate), gate.shape, gate.stride(), gate.dtype, gate.device, of_up)
     run = recall(key) or remember(key, _prepared(spec, inputs))
     if run is None:
         return None

@@ -15,7 +15,6 @@ NEWEST_KNOWN_TORCH = (2, 13)  # Later ones work too, with slower calls under tor
 OLDEST_TRITON = (3, 4)
 NEWEST_KNOWN_TRITON = (3, 9)  # Later ones run the kernels too, through their ordinary launch.
 OLDEST_NVIDIA = (8, 0)  # Compute capability. Triton supports none older.
-MOST_WARPS = 16 if torch.version.hip else 32  # In a program, which has at most 1024 threads.
 
 
 def _release(version: str) -> tuple[int, ...]:
@@ -88,15 +87,25 @@ def has_float8(device: torch.device) -> bool:
     return device.type in ("cpu", "cuda", "xpu", "meta")
 
 
-def rounds_to_float8(device: torch.device) -> bool:
-    """Whether Triton has an instruction there that rounds to float8_e4m3fn and saturates."""
+def _target(device: torch.device) -> Any:
+    """What Triton compiles for, or None under its interpreter."""
     import triton
 
     if triton.knobs.runtime.interpret:
-        return False
+        return None
     with torch.accelerator.device_index(device.index):
-        target = triton.runtime.driver.active.get_current_target()
-    return target.backend == "cuda" and target.arch >= 89
+        return triton.runtime.driver.active.get_current_target()
+
+
+def rounds_to_float8(device: torch.device) -> bool:
+    """Whether Triton has an instruction there that rounds to float8_e4m3fn and saturates."""
+    target = _target(device)
+    return target is not None and target.backend == "cuda" and target.arch >= 89
+
+
+def most_warps(device: torch.device) -> int:
+    """A program has at most 1024 threads."""
+    return 1024 // getattr(_target(device), "warp_size", 32)
 
 
 def knows_functorch() -> bool:

@@ -10,7 +10,7 @@ import triton
 
 from .._kernels.fp8 import from_fp8, to_fp8
 from .._spec import Scaling, Spec
-from .._support import MOST_WARPS, rounds_to_float8
+from .._support import most_warps, rounds_to_float8
 from . import Inputs, Run, geometry, torch_backend, torch_fp8
 from .geometry import Layout, View
 from .launch import Launch
@@ -54,6 +54,7 @@ def _to_fp8(
     static = len(tensors) == 3 or scaling.static is not None
     group = math.gcd(width, 128) if static else scaling.group or width
     groups, block, held, warps = _tile(group)
+    warps = min(warps, most_warps(inputs[0].device))
     views = [View(i, 0, geometry.broadcast_strides(x, shape)) for i, x in enumerate(inputs)]
     sizes, views = geometry.coalesce(shape, [*views, View(0, 0, strides)])
     arguments = dict(
@@ -90,4 +91,4 @@ def _tile(group: int) -> tuple[int, int, int, int]:
     # A thread takes eight elements of each chunk, and has registers for five or six chunks.
     block = min(max(triton.next_power_of_2(-(-group // 6)), 256), 8192)
     groups, held = max(512 // block, 1), min(-(-group // block), 5 if block == 8192 else 6)
-    return groups, block, held, min(groups * block // 256, MOST_WARPS)
+    return groups, block, held, groups * block // 256
