@@ -6,7 +6,7 @@ endif
 WORKERS ?= 2
 LOCAL_BUILD := LOCAL_KERNELS="org/fused-activations=$(CURDIR)/build"
 
-.PHONY: demo poisson build test lint bench sanitize
+.PHONY: demo poisson build test lint bench sanitize publish
 
 demo: build
 	$(LOCAL_BUILD) $(PYTHON) examples/fuse_llama.py
@@ -18,7 +18,7 @@ build: $(SETUP)
 	$(PYTHON) scripts/build.py
 
 test: $(SETUP)
-	$(PYTHON) -m pytest -q -n $(WORKERS) --dist worksteal
+	$(PYTHON) -m pytest -q -n $(WORKERS) --dist worksteal $(ARGS)
 
 lint: $(SETUP)
 	$(PYTHON) -m ruff check .
@@ -35,7 +35,10 @@ sanitize: $(SETUP)
 		tests/test_layouts.py tests/test_packed.py tests/test_laplacian.py tests/test_linear.py \
 		tests/test_fp8.py
 
-.venv/installed: requirements-dev.txt
+publish: $(SETUP)
+	$(PYTHON) -m scripts.publish $(ARGS)
+
+.venv/installed: requirements-dev.txt requirements-test.txt
 	python3 -m venv .venv
 	.venv/bin/python -m pip install --quiet -r requirements-dev.txt
 	touch $@

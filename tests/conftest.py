@@ -1,5 +1,6 @@
 """Builds the package for `get_kernel`, and turns on Triton's interpreter if there is no GPU."""
 
+import importlib.util
 import os
 import tempfile
 from pathlib import Path
@@ -7,28 +8,47 @@ from pathlib import Path
 import pytest
 import torch
 
-from scripts.build import build
+# kernel-builder's `ci-test` has the tests and its own build, but nothing else of the project.
+UNDER_BUILDER = not (Path(__file__).parent.parent / "scripts").is_dir()
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+
+def pytest_addoption(parser):
+    parser.addoption("--variants", type=Path, help="test these, instead of a fresh build")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The other files need more than torch, kernels and pytest, even to be imported."""
+    if config.option.markexpr == "kernels_ci" and collection_path.name.startswith("test_"):
+        return collection_path.name != "test_smoke.py"
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "kernels_ci: the quick subset that kernel-builder runs")
     if hasattr(config, "workerinput"):
         torch.set_num_threads(1)  # The other workers need the other cores.
         return  # An xdist worker inherits the environment.
-    directory = tempfile.TemporaryDirectory()
-    config.add_cleanup(directory.cleanup)
-    build(Path(directory.name))
-    os.environ["LOCAL_KERNELS"] = f"org/fused-activations={directory.name}"
+    if not UNDER_BUILDER:
+        variants = config.option.variants or fresh_build(config)
+        os.environ["LOCAL_KERNELS"] = f"org/fused-activations={variants.resolve()}"
     os.environ.pop("FUSED_ACTIVATIONS_BACKEND", None)
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"
 
 
+def fresh_build(config):
+    from scripts.build import build
+
+    directory = tempfile.TemporaryDirectory()
+    config.add_cleanup(directory.cleanup)
+    build(Path(directory.name))
+    return Path(directory.name)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def faster_interpreter():
     """It patches `tl` at a launch, and again at each call within. That is half of its time."""
-    from support import HAS_TRITON, ON_GPU
-
-    if HAS_TRITON and not ON_GPU:
+    if HAS_TRITON and not torch.cuda.is_available() and importlib.util.find_spec("numpy"):
         from triton.runtime.interpreter import InterpretedFunction
 
         ordinary = InterpretedFunction.__call__
@@ -49,7 +69,7 @@ def seed():
 @pytest.fixture(params=["triton", "torch"])
 def backend(request):
     """Runs the test with each backend forced. Parametrize it indirectly to pick one."""
-    from support import HAS_TRITON, fa
+    from support import fa
 
     if request.param == "triton" and not HAS_TRITON:
         pytest.skip("Triton is not installed")

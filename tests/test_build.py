@@ -6,7 +6,6 @@ import importlib.util
 import json
 import os
 import re
-import shutil
 import sys
 from pathlib import Path
 
@@ -14,25 +13,14 @@ import pytest
 import torch
 from kernels import get_local_kernel
 
-from scripts.build import BuildError, build
+from project import PACKAGE, copy_project, edit
+from scripts.build import BuildError, build, read_files
 from support import ROOT, compiled, fa, private, run_python
-
-PACKAGE = "torch-ext/fused_activations"
 
 
 @pytest.fixture
 def project(tmp_path):
-    root = tmp_path / "project"
-    for name in "kernels-src", "torch-ext", "scripts":
-        shutil.copytree(ROOT / name, root / name, symlinks=True)
-    for name in "build.toml", "pyproject.toml", "README.md":
-        shutil.copy(ROOT / name, root)
-    return root
-
-
-def contents(directory):
-    files = (path for path in directory.rglob("*") if path.is_file())
-    return {path.relative_to(directory).as_posix(): path.read_bytes() for path in files}
+    return copy_project(tmp_path / "project")
 
 
 def test_every_kernel_source_has_its_relative_link():
@@ -43,16 +31,16 @@ def test_every_kernel_source_has_its_relative_link():
 
 def test_each_variant_has_metadata_and_a_digest_of_every_other_file(tmp_path):
     variants = build(tmp_path)
-    assert sorted(os.listdir(tmp_path)) == ["torch-cpu", "torch-cuda", "torch-rocm", "torch-xpu"]
+    assert len(variants) == len(os.listdir(tmp_path)) == 7
     ids = set()
     for variant in variants:
-        files = contents(variant)
+        files = read_files(variant)
         metadata = json.loads(files.pop("metadata.json"))
         assert metadata["digest"]["files"] == {
             name: base64.b64encode(hashlib.sha256(data).digest()).decode()
             for name, data in files.items()
         }
-        assert f"torch-{metadata['backend']['type']}" == variant.name
+        assert f"torch-{metadata['backend']['type']}" == variant.name.replace("universal", "cpu")
         assert files["_kernels/tiling.py"] == (ROOT / "kernels-src/tiling.py").read_bytes()
         assert not any(path.is_symlink() for path in variant.rglob("*"))
         ids.add(metadata["id"])
@@ -92,8 +80,7 @@ def test_two_copies_of_one_build_share_its_operations(tmp_path, monkeypatch):
 
 
 def test_two_builds_in_one_process_run_their_own_code(project):
-    table = project / PACKAGE / "_activations.py"
-    table.write_bytes(table.read_bytes().replace(b"Row(F.silu", b"Row(torch.neg"))
+    edit(project / PACKAGE / "_activations.py", "Row(F.silu", "Row(torch.neg")
     build(project / "build", project)
     other = get_local_kernel(project / "build")
     x = torch.ones(1)
@@ -106,10 +93,10 @@ def test_two_builds_in_one_process_run_their_own_code(project):
 
 
 def test_a_rebuild_is_reproducible_and_holds_only_what_the_builder_sees(project):
-    first = contents(build(project / "build", project)[0])
+    first = read_files(build(project / "build", project)[0])
     (project / PACKAGE / "notes.txt").write_text("not Python")
     (project / "build/torch-cpu/stale.py").write_text("")
-    assert contents(build(project / "build", project)[0]) == first
+    assert read_files(build(project / "build", project)[0]) == first
 
 
 def test_links_that_the_builder_would_skip_are_an_error(project):
@@ -127,12 +114,12 @@ def test_a_committed_ops_module_is_an_error(project):
 
 def test_an_editable_install_imports_and_does_not_disturb_the_build(project):
     builder = pytest.importorskip("hatchling.builders.wheel").WheelBuilder(str(project))
-    first = contents(build(project / "build", project)[0])
+    first = read_files(build(project / "build", project)[0])
     list(builder.build(directory=str(project / "dist"), versions=["editable"]))
     code = "import fused_activations as fa; print(fa._ops.add_op_namespace_prefix('call'))"
     output = run_python(code, PYTHONPATH=str(project / "torch-ext"))
     assert re.fullmatch(r"_fused_activations_wheel_\w{12}::call\n", output)
-    assert contents(build(project / "build", project)[0]) == first
+    assert read_files(build(project / "build", project)[0]) == first
 
 
 def test_a_directory_that_is_not_our_build_is_left_alone(tmp_path):
@@ -140,4 +127,4 @@ def test_a_directory_that_is_not_our_build_is_left_alone(tmp_path):
     (tmp_path / "torch-xpu/mine.txt").write_text("keep")
     with pytest.raises(BuildError, match="not a build of fused-activations"):
         build(tmp_path)
-    assert contents(tmp_path) == {"torch-xpu/mine.txt": b"keep"}
+    assert read_files(tmp_path) == {"torch-xpu/mine.txt": b"keep"}

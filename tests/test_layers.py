@@ -1,7 +1,6 @@
 """`layers` and `kernel_mapping`, through each way that people reach them."""
 
 import pickle
-import shutil
 from functools import partial
 from unittest import mock
 
@@ -15,7 +14,7 @@ from torch import nn
 from benchmarks.references import PLAIN
 from models import assert_ran_and_same, assert_same, build, our_calls, results, transformers
 from reference import first_half
-from support import DEVICE, ON_GPU, ROOT, compiled, fa, randn, run_python, value_and_grads
+from support import DEVICE, ON_GPU, compiled, fa, randn, value_and_grads
 
 REPO = "org/fused-activations"
 FORMULAS = {
@@ -167,28 +166,3 @@ def test_through_a_kernel_config(no_hub, tmp_path):
         # A KernelConfig holds only for the mode that the model was in when it was given.
         model.train().set_use_kernels(True, transformers.KernelConfig({"NewGELU": entry}))
         assert_ran_and_same(model, results(build("gpt2")))
-
-
-def test_from_the_installed_package(tmp_path):
-    builder = pytest.importorskip("hatchling.builders.wheel").WheelBuilder(str(ROOT))
-    (wheel,) = builder.build(directory=str(tmp_path), versions=["standard"])
-    shutil.unpack_archive(wheel, tmp_path, "zip")
-    code = f"""
-import sys; sys.path.insert(0, {str(tmp_path)!r})
-import torch, kernels, fused_activations as fa
-from transformers.activations import ACT2FN
-model = torch.nn.Sequential(torch.nn.Linear(2, 2), ACT2FN["gelu_new"], torch.nn.SiLU())
-with kernels.use_kernel_mapping(fa.kernel_mapping()):
-    kernels.kernelize(model, mode=kernels.Mode.TRAINING)
-x = torch.ones(2)
-print(type(model[:2](x).grad_fn).__name__, fa.fuse(model).fused, type(model(x).grad_fn).__name__)
-sys.modules["kernels"] = None
-try:
-    fa.fuse(model)
-except ImportError as error:
-    print(error)
-"""
-    assert run_python(code, LOCAL_KERNELS=None).splitlines() == [
-        "FusedActivationBackward ['1', '2'] FusedActivationBackward",
-        "fuse needs the kernels package: pip install kernels",
-    ]

@@ -20,10 +20,10 @@ from ._signature import COMPILING, SERVED, TRACING, Signature, signature
 from ._support import npu_obstacle, triton_obstacle
 
 _NAMES = ("triton", "torch")
-_VARIABLE = "FUSED_ACTIVATIONS_BACKEND"
-_default = os.environ.get(_VARIABLE)
+VARIABLE = "FUSED_ACTIVATIONS_BACKEND"
+_default = os.environ.get(VARIABLE)
 _forced: ContextVar[str | None] = ContextVar(
-    "backend", default=_checks.choice(_VARIABLE, _default, _NAMES) if _default else None
+    "backend", default=_checks.choice(VARIABLE, _default, _NAMES) if _default else None
 )
 forced = _forced.get
 _warned: set[str] = set()
@@ -70,10 +70,20 @@ def _select(device: torch.device, traits: Signature, name: str | None) -> Backen
         _warned.add(obstacle)
         warnings.warn(
             f"fused-activations is using plain PyTorch instead of its kernels: {obstacle}. "
-            f"Set {_VARIABLE}=torch to accept that silently.",
+            f"Set {VARIABLE}=torch to accept that silently.",
             stacklevel=2,
         )
     return torch_backend
+
+
+def reason_for(device: torch.device) -> str:
+    """Why plain tensors on `device` get the backend that they do."""
+    if forced():
+        return "it is forced"
+    if device.type == "cpu":
+        return "the kernels are for accelerators"
+    obstacle = npu_obstacle() if device.type == "npu" else triton_obstacle(device)
+    return obstacle or "its kernels can run there"
 
 
 def backend(x: Tensor) -> str:

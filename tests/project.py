@@ -1,0 +1,51 @@
+"""Copies of the project, to change, commit and install."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+from support import ROOT
+
+PACKAGE = "torch-ext/fused_activations"
+SOURCES = ["kernels-src", "torch-ext", "scripts", "benchmarks", "docs"]
+SOURCES += [".gitignore", "build.toml", "pyproject.toml", "CARD.md", "LICENSE", "README.md"]
+
+
+def copy_project(root, names=SOURCES):
+    root.mkdir()
+    for name in names:
+        if (ROOT / name).is_dir():
+            generated = shutil.ignore_patterns("__pycache__", "_ops.py")
+            shutil.copytree(ROOT / name, root / name, symlinks=True, ignore=generated)
+        else:
+            shutil.copy(ROOT / name, root)
+    return root
+
+
+def edit(path, old, new):
+    text = path.read_text("utf-8")
+    assert old in text
+    path.write_text(text.replace(old, new), "utf-8")
+
+
+def commit(root):
+    author = ["-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=0"]
+    for command in ["init"], ["add", "."], [*author, "commit", "--message", "test"]:
+        subprocess.run(["git", *command], cwd=root, check=True, capture_output=True)
+    return root
+
+
+def python(*arguments, cwd, status=0, **environment):
+    """Run it with no build at hand, and return all that it printed. None removes a variable."""
+    merged = {**os.environ, "LOCAL_KERNELS": None, "TRITON_INTERPRET": None, **environment}
+    result = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env={name: str(value) for name, value in merged.items() if value is not None},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert result.returncode == status, result.stdout
+    return result.stdout
