@@ -6,6 +6,7 @@ import importlib.util
 import json
 import os
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -68,7 +69,7 @@ def test_old_clients_find_the_package_inside_the_variant(tmp_path):
 
 
 def test_two_copies_of_one_build_share_its_operations(tmp_path, monkeypatch):
-    variant = next(path for path in build(tmp_path) if path.name == Path(fa.__file__).parent.name)
+    variant = shutil.copytree(Path(fa.__file__).parent, tmp_path / "copy")
     spec = importlib.util.spec_from_file_location("second_copy", variant / "__init__.py")
     copy = importlib.util.module_from_spec(spec)
     monkeypatch.setitem(sys.modules, spec.name, copy)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 OLDEST_TORCH = (2, 8)
-NEWEST_KNOWN_TORCH = (2, 13)  # Later ones work too, with slower calls under torch.func.
+NEWEST_KNOWN_TORCH = (2, 14)  # Later ones work too, with slower calls under torch.func.
 OLDEST_TRITON = (3, 4)
 NEWEST_KNOWN_TRITON = (3, 9)  # Later ones run the kernels too, through their ordinary launch.
 OLDEST_NVIDIA = (8, 0)  # Compute capability. Triton supports none older.
