@@ -91,13 +91,13 @@ def our_calls():
         return plan_for(spec, *arguments)
 
     def decode(module, function, x):
-        out = private("_decoding").decode(module, function, x)
+        out = private("_fusing.decoding").decode(module, function, x)
         if out is not None:
             specs.append(private("_cache").recall(function)[1])
         return out
 
     with (
-        mock.patch.object(private("_adopted"), "decode", decode),
+        mock.patch.object(private("_fusing.adopted"), "decode", decode),
         mock.patch.object(private("_autograd"), "plan_for", spy),
         mock.patch.object(private("_linear"), "plan_for", spy),
     ):

@@ -41,9 +41,11 @@ def test_it_is_taken_and_gives_the_general_ways_bits(backend, kind):
     for x in randn(3, 16), randn(16, 3).T, randn(16), randn(2, 1, 16), randn(0, 16):
         for autocast in False, True:
             with torch.autocast(DEVICE, torch.float16, enabled=autocast):
-                with mock.patch.object(private("_adopted"), "decode", return_value=None):
+                with mock.patch.object(private("_fusing.adopted"), "decode", return_value=None):
                     expected, before = mlp(x), x.clone()
-                with mock.patch.object(private("_adopted"), "_run", side_effect=AssertionError):
+                with mock.patch.object(
+                    private("_fusing.adopted"), "_run", side_effect=AssertionError
+                ):
                     assert_identical([mlp(x), mlp(x), x], [expected, expected, before])
 
 

@@ -118,7 +118,7 @@ def round_trip(request):
     """Through the cache, on a backend or as on a device without float8."""
     if request.param == "triton" and not HAS_TRITON:
         pytest.skip("Triton is not installed")
-    cache, native = private("_fp8"), request.param != "emulated"
+    cache, native = private("_fp8_cache"), request.param != "emulated"
     backend = private("_backends").named_backend(request.param if native else "torch")
     with mock.patch.object(private("_backends.torch_fp8"), "has_float8", return_value=native):
         yield torch.no_grad()(lambda x: cache.restore(backend, cache.keep(backend, [x]))[0])
@@ -141,14 +141,11 @@ def test_each_row_is_restored_whatever_its_size(round_trip, dtype, request):
 
 
 def test_the_emulation_is_e4m3():
-    numbers = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)
-    numbers = numbers[~numbers.float().isnan()]
-    assert_identical(
-        private("_backends.torch_fp8")._encode(numbers.float()), numbers.view(torch.uint8)
-    )
-    assert_identical(
-        private("_backends.torch_fp8")._decode(numbers.view(torch.uint8)), numbers.half()
-    )
+    emulation = private("_backends.torch_fp8")
+    bits = torch.tensor([code for code in range(256) if code % 128 != 127], dtype=torch.uint8)
+    numbers = bits.view(torch.float8_e4m3fn)
+    assert_identical(emulation._encode(numbers.float()), bits)
+    assert_identical(emulation._decode(bits), numbers.half())
 
 
 def test_zeros_and_outliers_do_not_disturb_other_rows(backend):
@@ -196,6 +193,6 @@ def test_the_cache_serves_a_second_backward_but_no_second_derivative(backend):
 
 
 def test_nothing_is_quantized_without_a_gradient(backend):
-    with mock.patch.object(private("_fp8"), "keep") as quantize, torch.no_grad():
+    with mock.patch.object(private("_fp8_cache"), "keep") as quantize, torch.no_grad():
         cached()(randn(2, 8).requires_grad_())
     quantize.assert_not_called()

@@ -27,9 +27,9 @@ from ._functions import (
     Sigmoid,
     SiLUMul,
 )
-from ._fuse import fuse
+from ._fusing.fuse import fuse
+from ._fusing.hub import kernel_mapping
 from ._gating import Gating
-from ._hub import kernel_mapping
 from ._laplacian import laplacian
 from ._modules import Activation
 

@@ -12,7 +12,7 @@ from torch import Tensor, is_grad_enabled
 from torch._C._functorch import unwrap_if_dead
 from torch.autograd import Function
 
-from . import _batching, _forms, _fp8
+from . import _batching, _forms, _fp8_cache
 from ._backends import Backend, Gradients, Inputs
 from ._compiling import in_graph
 from ._forms import Flags, Form
@@ -86,12 +86,12 @@ class QuantizedCache(Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
         inputs, ctx.plan = args[:-1], args[-1]
-        ctx.save_for_backward(*_fp8.keep(ctx.plan.backend, inputs))
+        ctx.save_for_backward(*_fp8_cache.keep(ctx.plan.backend, inputs))
         return ctx.plan.run(inputs)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        inputs = _fp8.restore(ctx.plan.backend, ctx.saved_tensors)
+        inputs = _fp8_cache.restore(ctx.plan.backend, ctx.saved_tensors)
         return gradients(ctx.plan, inputs, (True,), (grad,), ctx.needs_input_grad)
 
 

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from . import _checks
 from ._autograd import evaluate
+from ._gated_fp8 import evaluate_fp8
 from ._gating import Gating, gating_spec, named
 from ._linear import evaluate_linear
-from ._quantized import evaluate_fp8
 from ._spec import GELUS, LAYOUTS, PLAIN, Spec
 
 

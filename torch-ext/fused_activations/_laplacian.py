@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from . import _checks
 from ._activations import ACTIVATIONS
-from ._adopted import imitates
 from ._constants import specialized
+from ._fusing.adopted import imitates
 from ._hooks import has_any_hooks, replacement
 from ._jets import activate_jet
 from ._modules import Activation

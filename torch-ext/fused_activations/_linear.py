@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled
 from torch.autograd import Function
 
-from . import _checks, _forms, _fp8
+from . import _checks, _forms, _fp8_cache
 from ._autograd import call, evaluate, gradients
 from ._backends import Backend, Gradients, Inputs, as_dtype, product_dtype
 from ._backends.geometry import broadcast_shape
@@ -78,14 +78,14 @@ class GatedLinear(Function):
     def forward(ctx: Any, *args: Any) -> Tensor:
         *inputs, weight, _, ctx.plan, ctx.quantized, (shape, dtype) = args
         ctx.save_for_backward(
-            weight, *(_fp8.keep(ctx.plan.backend, inputs) if ctx.quantized else inputs)
+            weight, *(_fp8_cache.keep(ctx.plan.backend, inputs) if ctx.quantized else inputs)
         )
         return weight.new_empty_strided(shape, (0,) * len(shape), dtype=dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         weight, *kept = ctx.saved_tensors
-        inputs = _fp8.restore(ctx.plan.backend, kept) if ctx.quantized else tuple(kept)
+        inputs = _fp8_cache.restore(ctx.plan.backend, kept) if ctx.quantized else tuple(kept)
         needs = ctx.needs_input_grad[: len(inputs)]
         needs_weight, needs_bias = ctx.needs_input_grad[len(inputs) :][:2]
         leading, (outputs, width) = grad.shape[:-1], weight.shape

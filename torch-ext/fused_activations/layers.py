@@ -4,7 +4,7 @@ from typing import Any as _Any
 
 import torch as _torch
 
-from . import _adopted
+from ._fusing import adopted as _adopted
 from ._hooks import is_ours as _is_ours
 from ._spec import Spec as _Spec
 

@@ -10,9 +10,9 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Linear
 
-from ._cache import recall, remember
-from ._constants import constant, flattened, rebuilt, specialized
-from ._hooks import (
+from .._cache import recall, remember
+from .._constants import constant, flattened, rebuilt, specialized
+from .._hooks import (
     attribute,
     has_hooks,
     is_ours,
@@ -20,11 +20,11 @@ from ._hooks import (
     only_moves_tensors,
     replacement,
 )
-from ._matching import match
-from ._modules import Activation
-from ._spec import PLAIN, Recipe
-from ._symbols import Unproven
-from ._tracing import CHILD, LINEAR, METHOD, OTHER, Missing, Trace
+from .._modules import Activation
+from .._spec import PLAIN, Recipe
+from .matching import match
+from .symbols import Unproven
+from .tracing import CHILD, LINEAR, METHOD, OTHER, Missing, Trace
 
 Facts = tuple[tuple[str, Any], ...]
 

@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 
-from ._autograd import evaluate
-from ._decoding import decode, offer
-from ._hooks import GLOBAL_HOOKS, attribute, is_ours
-from ._linear import evaluate_linear
-from ._recipes import guard_for, recipe_for
-from ._spec import Recipe, Spec
+from .._autograd import evaluate
+from .._hooks import GLOBAL_HOOKS, attribute, is_ours
+from .._linear import evaluate_linear
+from .._spec import Recipe, Spec
+from .decoding import decode, offer
+from .recipes import guard_for, recipe_for
 
 Method = Callable[..., Tensor]
 

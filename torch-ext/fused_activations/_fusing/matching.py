@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ._activations import ACTIVATIONS
-from ._gating import Gating, gating_spec
-from ._spec import PLAIN, Recipe, Spec
-from ._symbols import POINTWISE, Node, Unproven
+from .._activations import ACTIVATIONS
+from .._gating import Gating, gating_spec
+from .._spec import PLAIN, Recipe, Spec
+from .symbols import POINTWISE, Node, Unproven
 
 _X = Node("input")
 _TOLERANCE = 1e-8  # Some models round the constants of the tanh GELU to eight digits.

@@ -12,7 +12,7 @@ from functools import cache, partial
 from types import CodeType, MethodType, ModuleType
 from typing import Any
 
-from ._symbols import Node, Symbol, Unproven
+from .symbols import Node, Symbol, Unproven
 
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _STORES = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "IMPORT_NAME", "MAKE_FUNCTION")

@@ -9,7 +9,7 @@ from typing import Any, Callable, NamedTuple, NoReturn
 import torch
 import torch.nn.functional as F
 
-from ._spec import GELUS
+from .._spec import GELUS
 
 
 class Unproven(Exception):

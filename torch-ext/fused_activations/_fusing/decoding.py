@@ -22,14 +22,14 @@ from torch.autograd import forward_ad
 from torch.nn import Parameter
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
-from . import _forms
-from ._backends import Inputs, Run
-from ._cache import recall, remember
-from ._dispatch import forced
-from ._plans import plan_for
-from ._recipes import Guard, holds
-from ._signature import are_plain
-from ._spec import Recipe, Spec
+from .. import _forms
+from .._backends import Inputs, Run
+from .._cache import recall, remember
+from .._dispatch import forced
+from .._plans import plan_for
+from .._signature import are_plain
+from .._spec import Recipe, Spec
+from .recipes import Guard, holds
 
 
 def offer(function: Any, guard: Guard, recipe: Recipe) -> None:

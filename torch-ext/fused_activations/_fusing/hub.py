@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from . import layers
+from .. import layers
 
 _DEVICE_TYPES = ("cpu", "cuda", "mps", "neuron", "npu", "rocm", "tpu", "xpu")
 

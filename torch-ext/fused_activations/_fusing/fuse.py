@@ -10,13 +10,13 @@ from types import MethodType
 
 from torch import nn
 
-from . import _checks
-from ._adopted import imitation
-from ._hooks import is_ours, slot
-from ._hub import kernelized_forward
-from ._recipes import as_activation, fact, of_replacement, recipe_for
-from ._spec import Recipe
-from .layers import _Layer
+from .. import _checks
+from .._hooks import is_ours, slot
+from .._spec import Recipe
+from ..layers import _Layer
+from .adopted import imitation
+from .hub import kernelized_forward
+from .recipes import as_activation, fact, of_replacement, recipe_for
 
 _EXPERT_GATE = "_apply_gate"  # transformers' experts call it between their two matrix products.
 

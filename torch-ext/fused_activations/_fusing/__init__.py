@@ -1,0 +1,1 @@
+"""Recognises what a module computes, and runs our code in its place."""
