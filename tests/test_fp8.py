@@ -138,6 +138,8 @@ def test_rounding_is_torchs_at_every_tie_and_beside_it(backend, native):
 
 @pytest.mark.parametrize("scaling", [{}, {"group_size": 2}], ids=["rows", "groups"])
 def test_zeros_extremes_and_nan(backend, scaling):
+    if backend == "triton" and not ON_GPU:
+        pytest.importorskip("triton", "3.6", "an older interpreter's maximum keeps a NaN")
     rows = [(0, 0), (1e-42, 0), (3e38, -1e38), (torch.inf, -torch.inf), (torch.nan, 2)]
     q, scale = fa.gated_fp8(tensor([[1.0, 1.0]]), tensor(rows), "relu", **scaling)
     assert q.float()[[0, 2, 3], 0].tolist() == [0, 448, 448] and q.float()[3, 1] == -448

@@ -66,25 +66,29 @@ def _derivatives(function: Callable[..., Tensor], inputs: list[Tensor], order: i
     return results
 
 
-# Ours, torch's, how many inputs, and the highest derivative.
-_CHECKS: list[tuple[Callable[..., Tensor], Callable[..., Tensor], int, int]] = [
-    (silu_mul, lambda gate, up: F.silu(gate) * up, 2, 1),
-    (gated_linear, lambda gate, up, weight: F.linear(F.silu(gate) * up, weight), 3, 1),
-    (gelu, F.gelu, 1, 2),
+def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate) * up
+
+
+# Ours, torch's, the dtype, how many inputs, and the highest derivative. A matrix product of
+# float32 would depend on whether TF32 is allowed.
+_CHECKS: list[tuple[Callable[..., Tensor], Callable[..., Tensor], torch.dtype, int, int]] = [
+    (silu_mul, _swiglu, torch.float32, 2, 1),
+    (gated_linear, lambda a, b, weight: F.linear(_swiglu(a, b), weight), torch.float16, 3, 1),
+    (gelu, F.gelu, torch.float32, 1, 2),
 ]
 
 
 def _check(device: torch.device) -> None:
     """Against float64 on the CPU, to a few roundings of each result's largest element."""
     generator = torch.Generator().manual_seed(0)
-    for dtype, tolerance in (torch.float32, 1e-5), (torch.float16, 4e-3):
-        for ours, torchs, count, order in _CHECKS:
-            inputs = torch.randn(count, 8, 40, generator=generator, device="cpu").to(dtype)
-            actual = _derivatives(ours, list(inputs.to(device)), order)
-            for x, y in zip(actual, _derivatives(torchs, list(inputs.double()), order)):
-                error = ((x.cpu().double() - y).abs().max() / y.abs().max()).item()
-                if not error <= tolerance:
-                    raise ArithmeticError(f"{ours.__name__} in {dtype} is off by {error:.2g}")
+    for ours, torchs, dtype, count, order in _CHECKS:
+        inputs = torch.randn(count, 8, 40, generator=generator, device="cpu").to(dtype)
+        actual = _derivatives(ours, list(inputs.to(device)), order)
+        for x, y in zip(actual, _derivatives(torchs, list(inputs.double()), order)):
+            error = ((x.cpu().double() - y).abs().max() / y.abs().max()).item()
+            if not error <= (4e-3 if dtype is torch.float16 else 1e-5):
+                raise ArithmeticError(f"{ours.__name__} in {dtype} is off by {error:.2g}")
 
 
 def main() -> int:

@@ -66,9 +66,9 @@ def gated_packed(
 
     `layout` is "gate_first", "gate_last" or "interleaved", which has the gate at even positions.
     """
-    name, options = gating_spec(activation)[:2]
+    spec = gating_spec(activation)
     layout, dim = _checks.choice("layout", layout, LAYOUTS), _checks.integer("dim", dim)
-    return evaluate(Spec(name, options, layout, dim), ("x",), (x,))
+    return evaluate(Spec(spec.activation, spec.options, layout, dim), ("x",), (x,))
 
 
 def gated_linear(

@@ -35,17 +35,17 @@ def is_plain_linear(module: nn.Module) -> bool:
 
 def has_any_hooks(module: nn.Module) -> bool:
     """torch's or accelerate's."""
-    return has_hooks(module) or "_hf_hook" in vars(module)
+    return has_hooks(module) or "_hf_hook" in module.__dict__
 
 
 def slot(module: nn.Module, method: str) -> str:
     """Where an instance holds a method. accelerate takes `forward`, and calls `_old_forward`."""
-    return "_old_forward" if method == "forward" and "_hf_hook" in vars(module) else method
+    return "_old_forward" if method == "forward" and "_hf_hook" in module.__dict__ else method
 
 
 def replacement(module: nn.Module, method: str) -> Any:
     """What this instance has in place of its class's method, or None."""
-    own = vars(module).get(slot(module, method))
+    own = module.__dict__.get(slot(module, method))
     if isinstance(own, MethodType) and own.__self__ is module:
         own = own.__func__
     return None if own is getattr(type(module), method, None) else own
@@ -53,7 +53,7 @@ def replacement(module: nn.Module, method: str) -> Any:
 
 def only_moves_tensors(module: nn.Module) -> bool:
     """Whether any hook of accelerate's is the one that moves tensors between devices."""
-    hook = vars(module).get("_hf_hook")
+    hook = module.__dict__.get("_hf_hook")
     parts = [] if hook is None else getattr(hook, "hooks", [hook])
     return all(type(part).__name__ == "AlignDevicesHook" for part in parts)
 

@@ -120,7 +120,7 @@ def _checked_layers(model: nn.Module, x: Tensor) -> list[str | tuple[Tensor, Ten
 
 def _leaves(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """The modules are never called, so whatever would change such a call is refused."""
-    base = next((known for known in _KNOWN if isinstance(module, known)), None)
+    base = [*(known for known in _KNOWN if isinstance(module, known)), None][0]
     if base is None:
         raise TypeError(f"{path} is {type(module).__name__}. {_SUPPORTED}")
     own = replacement(module, "forward")
