@@ -35,6 +35,11 @@ def private(name):
     return importlib.import_module(f"{fa.__name__}.{name}")
 
 
+def public_names(module):
+    """Dynamo leaves globals named `sub_…` in a module whose code it has compiled."""
+    return {name for name in vars(module) if not name.startswith(("_", "sub_"))}
+
+
 ACTIVATIONS = list(private("_activations").ACTIVATIONS)
 SMOOTH = [name for name, row in private("_activations").ACTIVATIONS.items() if row.smooth]
 

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from support import DEVICE, assert_identical, fa, randn, tensor
+from support import DEVICE, assert_identical, fa, public_names, randn, tensor
 
 FUNCTIONS = {
     "Activation": "name",
@@ -43,8 +43,7 @@ CLASSES = {
 
 
 def test_the_public_names_and_their_arguments():
-    public = {name for name in vars(fa) if not name.startswith("_")}
-    assert public == set(fa.__all__) == {*FUNCTIONS, *CLASSES, "layers", "te"}
+    assert public_names(fa) == set(fa.__all__) == {*FUNCTIONS, *CLASSES, "layers", "te"}
     for name, arguments in FUNCTIONS.items():
         assert list(inspect.signature(getattr(fa, name)).parameters) == arguments.split()
     for name, arguments in CLASSES.items():

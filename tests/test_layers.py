@@ -14,7 +14,7 @@ from torch import nn
 from benchmarks.references import PLAIN
 from models import assert_ran_and_same, assert_same, build, our_calls, results, transformers
 from reference import first_half
-from support import DEVICE, ON_GPU, compiled, fa, randn, value_and_grads
+from support import DEVICE, ON_GPU, compiled, fa, public_names, randn, value_and_grads
 
 REPO = "org/fused-activations"
 FORMULAS = {
@@ -53,7 +53,7 @@ def with_mlp_hooks(model, name):
 
 def test_the_names_and_the_mapping():
     names = {*FORMULAS, "GatedMLP", "PackedGatedMLP"}
-    assert {name for name in vars(fa.layers) if name[0] != "_"} == set(fa.layers.__all__) == names
+    assert public_names(fa.layers) == set(fa.layers.__all__) == names
     mapping = fa.kernel_mapping()
     assert set(mapping) == names
     for name, repositories in mapping.items():

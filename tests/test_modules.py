@@ -18,6 +18,7 @@ from support import (
     assert_identical,
     fa,
     private,
+    public_names,
     randn,
     tensor,
     value_and_grads,
@@ -45,7 +46,7 @@ def cached(name="SwiGLU"):
 
 
 def test_there_are_twelve():
-    assert {name for name in vars(fa.te) if name[0] != "_"} == set(fa.te.__all__) == set(FORMULAS)
+    assert public_names(fa.te) == set(fa.te.__all__) == set(FORMULAS)
 
 
 @every_module

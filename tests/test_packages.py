@@ -20,7 +20,7 @@ class Act(torch.nn.SiLU):
 model, x = torch.nn.Sequential(torch.nn.Linear(2, 2), Act(), torch.nn.GELU()), torch.ones(2)
 with kernels.use_kernel_mapping(fa.kernel_mapping()):
     kernels.kernelize(model, mode=kernels.Mode.TRAINING)
-print(model[:2](x).grad_fn.name(), fa.fuse(model).fused, model(x).grad_fn.name())
+print(type(model[:2](x).grad_fn).__name__, fa.fuse(model).fused, type(model(x).grad_fn).__name__)
 sys.modules["kernels"] = None
 try:
     fa.fuse(model)

@@ -40,7 +40,7 @@ def fork(tmp_path):
 
 
 def of_a_user(hub, home, **changes):
-    settings = {"HF_ENDPOINT": hub.url, "HF_HOME": home, "HF_HUB_DISABLE_TELEMETRY": 1}
+    settings = {"HF_ENDPOINT": hub.url, "HF_HOME": home}
     unset = ["HF_TOKEN", "HF_HUB_OFFLINE", "HF_HUB_CACHE", "KERNELS_CACHE", "HF_TOKEN_PATH"]
     return {**dict.fromkeys(unset), **settings, "NO_PROXY": "127.0.0.1", **changes}
 
