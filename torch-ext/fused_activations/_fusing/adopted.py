@@ -39,11 +39,12 @@ def imitate(module: nn.Module, function: Any, x: Tensor, quantized: bool = False
         return out
     if any(GLOBAL_HOOKS) or not _is_servable(x):
         return function(module, x)
-    recipe = recipe_for(module, function)
+    guard = guard_for(module, function) if decoding else None
+    recipe = guard.outcome if guard else recipe_for(module, function)
     if isinstance(recipe, str):
         return function(module, x)
-    if decoding and recipe.linears:
-        offer(function, guard_for(module, function), recipe)
+    if guard and recipe.linears:
+        offer(function, guard, recipe)
     return _run(module, recipe, x, quantized)
 
 
@@ -97,7 +98,7 @@ def _run(module: nn.Module, recipe: Recipe, x: Tensor, quantized: bool) -> Tenso
 
 
 def _call(module: Any, name: str, linears: tuple[str, ...], x: Tensor) -> Tensor:
-    """On one token, the time that this saves on a plain child pays for our checks."""
+    """A plain child is not called as a module, which saves host time."""
     if name not in linears:
         return attribute(module, name)(x)
     parameters = module._modules[name]._parameters
