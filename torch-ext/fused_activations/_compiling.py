@@ -6,7 +6,6 @@ Python on fake tensors, autograd rules and all, and records what a `GraphBackend
 
 from __future__ import annotations
 
-import json
 from typing import Any, Callable
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from ._backends import Backend, Inputs
 from ._backends.graph_backend import GraphBackend
-from ._constants import constant, flattened, rebuilt
+from ._constants import flattened, read, written
 from ._ops import add_op_namespace_prefix, ops
 
 # (backend, tensors, *constants) -> tensors
@@ -29,19 +28,14 @@ def in_graph(body: Body) -> Body:
     _bodies[name] = body
 
     def record(backend: Backend, tensors: Inputs, *constants: object) -> Inputs:
-        task = _written(flattened((name, backend.NAME, constants)))
+        task = written(flattened((name, backend.NAME, constants)))
         return tuple(ops.call.default(list(tensors), task))
 
     return record
 
 
-@constant
-def _written(task: object) -> str:
-    return json.dumps(task)
-
-
 def _call(tensors: list[Tensor], task: str) -> list[Tensor]:
-    name, backend, constants = rebuilt(json.loads(task))
+    name, backend, constants = read(task)
     results = _bodies[name](GraphBackend(backend), tuple(tensors), *constants)
     return [x for x in results if x is not None]
 

@@ -6,6 +6,8 @@ traces. Only literals and functions reliably get in and out, so a NamedTuple tra
 
 from __future__ import annotations
 
+import json
+from functools import cache
 from typing import Any, TypeVar
 
 from torch.compiler import is_dynamo_compiling
@@ -46,3 +48,14 @@ def rebuilt(value: Any) -> Any:
         return value
     items = [rebuilt(item) for item in value[1:]]
     return tuple(items) if value[0] == "tuple" else _KINDS[value[0]](*items)
+
+
+@constant
+def written(flat: Any) -> str:
+    """A `flattened` value as the string that an operation takes."""
+    return json.dumps(flat, separators=(",", ":"))
+
+
+@cache
+def read(text: str) -> Any:
+    return rebuilt(json.loads(text))

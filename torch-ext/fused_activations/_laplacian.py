@@ -120,6 +120,7 @@ def _checked_layers(model: nn.Module, x: Tensor) -> list[str | tuple[Tensor, Ten
 
 def _leaves(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """The modules are never called, so whatever would change such a call is refused."""
+    # torch 2.8 cannot compile `next` with a default.
     base = [*(known for known in _KNOWN if isinstance(module, known)), None][0]
     if base is None:
         raise TypeError(f"{path} is {type(module).__name__}. {_SUPPORTED}")

@@ -86,6 +86,7 @@ def _checked_plan(spec: Spec, names: tuple[str, ...], inputs: Inputs, traits: Si
     if spec.layout:
         _checks.packed(names[0], inputs[0], spec.dim)
         if spec.dim >= 0:  # Counted from the end, it stays right when vmap adds a dimension.
+            # torch 2.8 cannot compile `_replace`.
             spec = Spec(spec.activation, spec.options, spec.layout, spec.dim - inputs[0].dim())
     backend = select(inputs[0].device, traits)
     return Plan(spec, _forms.initial(spec, len(inputs)), backend, inputs, traits)

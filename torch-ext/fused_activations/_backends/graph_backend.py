@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import json
-from functools import cache, partial
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from .._cache import recall, remember
-from .._constants import flattened, rebuilt
+from .._constants import flattened, read, written
 from .._forms import BOTH, Form
 from .._ops import add_op_namespace_prefix, ops
 from .._signature import signature
@@ -63,7 +61,7 @@ class GraphBackend:
 
     def _record(self, method: str, *details: object) -> Run:
         """The task says everything, since another process may take the graph from a cache."""
-        task = json.dumps(flattened((self.NAME, method, details)), separators=(",", ":"))
+        task = written(flattened((self.NAME, method, details)))
         return lambda tensors: tuple(ops.launch.default([x.detach() for x in tensors], task))
 
 
@@ -76,7 +74,7 @@ def _launch(given: list[Tensor], task: str) -> list[Tensor]:
     key = (task, signature(tensors))
     known = recall(key)
     if known is None:
-        name, method, details = _read(task)
+        name, method, details = read(task)
         promised = [y.stride() for y in _results(given, task)]
         known = prepared(getattr(named_backend(name), method), details, tensors), promised
         if not isinstance(key[1], str):
@@ -96,7 +94,7 @@ def _with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
 
 def _results(tensors: list[Tensor], task: str) -> list[Tensor]:
     """Empty ones, from sizes that may be symbolic."""
-    _, method, details = _read(task)
+    _, method, details = read(task)
     x = tensors[0]
     if method == "prepare":
         spec, form = details
@@ -111,11 +109,6 @@ def _results(tensors: list[Tensor], task: str) -> list[Tensor]:
     else:  # A jet, or a restored tensor, which has its scales' dtype.
         return [x.new_empty(x.shape, dtype=(x if method == "prepare_jet" else tensors[1]).dtype)]
     return [x.new_empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in layouts]
-
-
-@cache
-def _read(task: str) -> Any:
-    return rebuilt(json.loads(task))
 
 
 # Two copies of one build share a namespace, and then the first one's operation serves both.
