@@ -71,21 +71,23 @@ def publish(prebuilt: Path | None, dry_run: bool) -> None:
         raise BuildError("there is no Hub token: set HF_TOKEN, or run `hf auth login`")
     release, api = assemble(ROOT, prebuilt), HfApi()
     print(summary(release), flush=True)
+    if dry_run:
+        rehearse(api, release)
+        return
     try:
-        stale = (
-            stale_files(api, release, branch_head(api, release))
-            if dry_run
-            else upload(api, release)
-        )
+        removed = upload(api, release)
     except Exception as error:  # The HTTP library's own errors have no common base with the Hub's.
-        if dry_run:
-            print(f"Could not ask the Hub which files are stale: {error}")
-            stale = []
-        else:
-            raise BuildError(f"the upload stopped: {error}\n{advice(error)}") from None
-    for path in stale:
-        print(f"{'Would remove' if dry_run else 'Removed'} {path}")
-    print("Dry run: nothing was uploaded." if dry_run else "Published.")
+        raise BuildError(f"the upload stopped: {error}\n{advice(error)}") from None
+    print(*(f"Removed {path}" for path in removed), "Published.", sep="\n")
+
+
+def rehearse(api: HfApi, release: Release) -> None:
+    try:
+        for path in stale_files(api, release, branch_head(api, release)):
+            print(f"Would remove {path}")
+    except Exception as error:
+        print(f"Could not ask the Hub which files are stale: {error}")
+    print("Dry run: nothing was uploaded.")
 
 
 def advice(error: Exception) -> str:

@@ -84,8 +84,9 @@ def assemble(root: Path, prebuilt: Path | None = None) -> Release:
             raise BuildError('build.toml needs repo-id = "<owner>/<name>" under [general.hub]')
 
         variants = {variant.name: variant for variant in build(source / "build", source)}
+        sources = package_files(source, config, package)
         for variant in prebuilt_variants(prebuilt) if prebuilt else []:
-            check_same_code(variant, package, package_files(source, config, package))
+            check_same_code(variant, package, sources)
             variants[variant.name] = variant
         run("building the wheel", sys.executable, "-m", "hatchling", "build", directory=source)
 
