@@ -1,11 +1,9 @@
 """Copies of the project, to change, commit and install."""
 
-import os
 import shutil
 import subprocess
-import sys
 
-from support import ROOT
+from support import ROOT, output_of_python
 
 PACKAGE = "torch-ext/fused_activations"
 SOURCES = ["kernels-src", "torch-ext", "scripts", "benchmarks", "docs"]
@@ -38,14 +36,5 @@ def commit(root):
 
 def python(*arguments, cwd, status=0, **environment):
     """Run it with no build at hand, and return all that it printed. None removes a variable."""
-    merged = {**os.environ, "LOCAL_KERNELS": None, "TRITON_INTERPRET": None, **environment}
-    result = subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        cwd=cwd,
-        env={name: str(value) for name, value in merged.items() if value is not None},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-    assert result.returncode == status, result.stdout
-    return result.stdout
+    environment = {"LOCAL_KERNELS": None, "TRITON_INTERPRET": None, **environment}
+    return output_of_python(arguments, environment, status, cwd, subprocess.STDOUT)

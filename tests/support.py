@@ -121,18 +121,25 @@ def allocations(count):
     return [] if ON_GPU else [torch.ops.aten.empty_strided.default] * count
 
 
-def run_python(code, **environment):
-    """Run `code` in a new process and return its output. A variable set to None is removed."""
-    paths = [str(ROOT / "tests"), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
-    merged = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **environment}
+def output_of_python(arguments, environment, status=0, cwd=None, stderr=subprocess.PIPE):
+    """A variable set to None is removed."""
+    merged = {**os.environ, **environment}
     result = subprocess.run(
-        [sys.executable, "-c", code],
-        env={name: value for name, value in merged.items() if value is not None},
-        capture_output=True,
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env={name: str(value) for name, value in merged.items() if value is not None},
+        stdout=subprocess.PIPE,
+        stderr=stderr,
         text=True,
     )
-    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.returncode == status, result.stdout + (result.stderr or "")
     return result.stdout
+
+
+def run_python(code, **environment):
+    """Run `code` in a new process that can import the tests, and return its output."""
+    paths = [str(ROOT / "tests"), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return output_of_python(["-c", code], {"PYTHONPATH": os.pathsep.join(paths), **environment})
 
 
 def in_fresh_process(before="", ranks=1, **environment):
