@@ -32,8 +32,8 @@ bench: build
 sanitize: $(SETUP)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
 		$(PYTHON) -m pytest -q -k triton \
-		tests/test_layouts.py tests/test_packed.py tests/test_laplacian.py tests/test_linear.py \
-		tests/test_fp8.py
+		tests/pointwise/test_layouts.py tests/pointwise/test_packed.py tests/jets tests/mlp \
+		tests/quantized/test_gated_fp8.py
 
 publish: $(SETUP)
 	$(PYTHON) -m scripts.publish $(ARGS)

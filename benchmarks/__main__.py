@@ -35,7 +35,7 @@ def setting(part: str) -> str:
 
 
 def measure(part: str) -> dict[str, Any]:
-    from .references import fa
+    from tests.oracles import fa
 
     print(f"Measuring {part}", flush=True)
     torch.manual_seed(0)

@@ -12,7 +12,7 @@ from liger_kernel.ops.relu_squared import LigerReLUSquaredFunction
 from liger_kernel.ops.swiglu import LigerSiLUMulFunction
 from torch import Tensor
 
-from .references import PLAIN, TRUE, Function, every_finite, fa, ulp, value_and_grads
+from tests.oracles import PLAIN, TRUE, Function, every_finite, fa, ulp, value_and_grads
 
 Row = dict[str, Any]
 

@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from examples.fuse_llama import bytes_kept
+from tests.oracles import fa
 
-from .references import fa
 from .speed import randn
 from .timing import Call, interleaved, peak_bytes, wall_time
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from examples.solve_poisson import nested_laplacian
+from tests.oracles import PLAIN, Function, fa
 
-from .references import PLAIN, Function, fa
 from .timing import Call, always, gpu_time, interleaved, peak_bytes, wall_time
 
 Row = dict[str, Any]

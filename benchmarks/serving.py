@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .references import fa
+from tests.oracles import fa
+
 from .speed import GATED, SHAPES, Row, randn, with_compiled
 from .timing import Call, always, gpu_time, interleaved
 

@@ -13,7 +13,8 @@ from liger_kernel.ops.geglu import LigerGELUMulFunction
 from liger_kernel.ops.swiglu import LigerSiLUMulFunction
 from torch import Tensor
 
-from .references import GPT_OSS, PLAIN, Function, fa, halves, value_and_grads
+from tests.oracles import GPT_OSS, PLAIN, Function, fa, halves, value_and_grads
+
 from .timing import Call, always, gpu_time, interleaved, wall_time
 
 Row = dict[str, Any]

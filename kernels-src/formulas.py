@@ -1,12 +1,15 @@
-"""Each activation's derivatives from order 0 to TOP ≥ 1, in the float32 or float64 of its argument.
+"""The formula of each activation, which returns its derivatives from order 0 to MAX_ORDER.
 
-Everything is built on exp2, rsqrt and arithmetic, which every vendor and the interpreter have.
-A kernel does not pay for the orders that it leaves unused.
+MAX_ORDER is at least 1. A formula computes in the float32 or float64 of its argument, and uses only
+exp2, rsqrt and arithmetic, which every vendor and the interpreter have. The compiler removes the
+orders that a kernel does not use.
 
-An activation that can overflow returns one more result, a factor of at least 1 that it has taken
-out of its value and slope. The rules put it back after a small `up` has had its effect.
+An activation that can overflow returns one more result, its growth. That is a factor of at least 1
+which it has taken out of its value and its slope. The rules multiply it back in last, so that a
+small `up` can first bring the product into range.
 
-Where there is a cheaper `<name>_16`, it runs if all of a call's tensors have one 16-bit dtype.
+A formula may have a cheaper version called `<name>_16`, which is accurate enough for 16 bits. That
+one runs if all of a call's tensors have the same 16-bit dtype.
 """
 
 import triton
@@ -16,13 +19,14 @@ from .recurrences import logistic_series, normal_series, times_x
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
-# tanh GELU: (1 + tanh u) / 2 = σ(2u), and 2u = 2√(2/π)·(x + 0.044715x³).
+# The tanh GELU uses (1 + tanh u) / 2 = σ(2u), where 2u = 2√(2/π)·(x + 0.044715x³).
 GELU_LINEAR = tl.constexpr(1.5957691216057308)
 GELU_CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
 
-# Exact GELU: for a ≥ 0, Φ(-a) = exp(-a²/2)·P(s) / (a + 4) with s = (a - 4) / (a + 4), and P is
-# smooth and of order 1. These are `mpmath.chebyfit(P, [-1, top], terms)`, lowest power first,
-# where `top` is the s at which the exponential underflows: 0.56 and 0.82.
+# The exact GELU uses Φ(-a) = exp(-a²/2)·P(s) / (a + 4) for a ≥ 0, where s = (a - 4) / (a + 4).
+# P is smooth and about 1 in size, so a polynomial fits it well. These coefficients, lowest power
+# first, are `mpmath.chebyfit(P, [-1, end], terms)`. `end` is the s at which the exponential
+# underflows, which is 0.56 in float32 and 0.82 in float64.
 NORMAL_TAIL_32 = tl.constexpr((
     7.55285161e-01, -6.07897202e-01, 3.87134888e-01, -1.86509915e-01, 6.04341189e-02,
     -7.59386627e-03, -3.67177102e-03, 1.63039228e-03, 4.46981047e-04,
@@ -36,19 +40,19 @@ NORMAL_TAIL_64 = tl.constexpr((
     9.5962236609090455e-07, 2.2626538283480701e-07, -1.0838567247934593e-07,
     -4.1937922472125461e-08,
 ))  # fmt: skip
-# Enough for a 16-bit result, to an eighth of an ulp. It interpolates P at a = 0, 0.7518, 3.75, 8
-# and 12. The second is where GELU's slope crosses zero, and any error would stand out.
+# This fit is good to an eighth of an ulp of a 16-bit result. It interpolates P at a = 0, 0.7518,
+# 3.75, 8 and 12. The second point is where GELU's slope crosses zero, and any error would show.
 NORMAL_TAIL_16 = tl.constexpr(
     (7.55295444e-01, -6.07586585e-01, 3.86741208e-01, -1.89506476e-01, 6.08702875e-02)
 )
 NORMAL_PEAK = tl.constexpr(0.3989422804014327)  # 1 / √(2π)
 
-# Taylor coefficients of tanh(x) / x in x², and of 2·artanh(s) / s in s².
+# These are the Taylor coefficients of tanh(x) / x in x², and of 2·artanh(s) / s in s².
 TANH = tl.constexpr((1.0, -1 / 3, 2 / 15, -17 / 315, 62 / 2835))
 ARTANH = tl.constexpr(tuple(2 / (2 * k + 1) for k in range(14)))
 
-# exp(-TAIL) is exactly 0 even in float64. A factor that multiplies a vanishing tail is held
-# within ±TAIL: that changes no result, and inf·0 cannot arise.
+# exp(-TAIL) is exactly 0 even in float64. Clamping a factor that multiplies such a tail to ±TAIL
+# therefore changes no result, and prevents inf · 0.
 TAIL = tl.constexpr(1000.0)
 
 
@@ -59,7 +63,7 @@ def bounded(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def reciprocal(x: tl.tensor) -> tl.tensor:
-    """1 / x for x ≥ 1. float32 takes two instructions in place of eight, and gives 0 past 2⁶⁴."""
+    """1 / x for x ≥ 1. In float32 this takes two instructions, not eight, but is 0 past 2⁶⁴."""
     if x.dtype == tl.float64:
         result = 1.0 / x
     else:
@@ -77,7 +81,7 @@ def polynomial(s: tl.tensor, COEFFICIENTS: tl.constexpr, TERMS: tl.constexpr) ->
 
 @triton.jit
 def logistic(z: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """σ(z) and σ'(z) = σ(z)·σ(-z). Working from exp(-|z|), nothing overflows or cancels."""
+    """σ(z) and its slope σ(z)·σ(-z). Both come from exp(-|z|), so nothing overflows or cancels."""
     decay = tl.exp2(tl.abs(z) * -LOG2_E)
     upper = reciprocal(1.0 + decay)
     lower = decay * upper
@@ -85,8 +89,8 @@ def logistic(z: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def tanh_from(x: tl.tensor, sigma: tl.tensor) -> tl.tensor:
-    """2·sigma - 1 for sigma = σ(2x). Near 0, where that cancels, the Taylor series takes over."""
+def tanh_from_sigmoid(x: tl.tensor, sigma: tl.tensor) -> tl.tensor:
+    """tanh(x), given sigma = σ(2x). It is 2·sigma - 1, but near 0 that cancels, so use a series."""
     if x.dtype == tl.float64:
         near_zero = tl.abs(x) < 0.05
     else:
@@ -95,38 +99,38 @@ def tanh_from(x: tl.tensor, sigma: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def sigmoid_of(z: tl.tensor, inner: tl.tuple, TOP: tl.constexpr) -> tl.tuple:
-    """σ(z(x)), given the derivatives of z, which must be finite."""
+def sigmoid_of(z: tl.tensor, inner: tl.tuple, MAX_ORDER: tl.constexpr) -> tl.tuple:
+    """The series of σ(z(x)), given the derivatives of z, which must be finite."""
     sigma, slope = logistic(z)
-    return logistic_series(sigma, slope, -tanh_from(z * 0.5, sigma), inner, TOP)
+    return logistic_series(sigma, slope, -tanh_from_sigmoid(z * 0.5, sigma), inner, MAX_ORDER)
 
 
 @triton.jit
 def self_gated(x: tl.tensor, gate: tl.tuple) -> tl.tuple:
-    """x·s(x), given the series of an s that rises from 0 to 1. A NaN passes through s."""
+    """The series of x·s(x), given that of an s which rises from 0 to 1 and passes a NaN on."""
     return (tl.maximum(x, -TAIL) * gate[0],) + times_x(bounded(x), gate)
 
 
 @triton.jit
-def sigmoid(x: tl.tensor, TOP: tl.constexpr) -> tl.tuple:
-    return sigmoid_of(x, (tl.full((), 1, x.dtype),), TOP)
+def sigmoid(x: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
+    return sigmoid_of(x, (tl.full((), 1, x.dtype),), MAX_ORDER)
 
 
 @triton.jit
-def tanh(x: tl.tensor, TOP: tl.constexpr) -> tl.tuple:
-    """2σ(2x) - 1."""
-    sigma = sigmoid(x + x, TOP)
-    series = (tanh_from(x, sigma[0]),)  # type: tl.tuple
-    for n in tl.static_range(1, TOP + 1):
+def tanh(x: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
+    """This uses tanh(x) = 2σ(2x) - 1."""
+    sigma = sigmoid(x + x, MAX_ORDER)
+    series = (tanh_from_sigmoid(x, sigma[0]),)  # type: tl.tuple
+    for n in tl.static_range(1, MAX_ORDER + 1):
         series += (sigma[n] * (2 << n),)
     return series
 
 
 @triton.jit
-def softplus(x: tl.tensor, TOP: tl.constexpr) -> tl.tuple:
-    """max(x, 0) + log(1 + d) for d = exp(-|x|), whose slope is σ(x).
+def softplus(x: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
+    """The value is max(x, 0) + log(1 + d) with d = exp(-|x|), and the slope is σ(x).
 
-    log(1 + d) = 2·artanh(d / (2 + d)), which keeps the digits of a small d.
+    We compute log(1 + d) as 2·artanh(d / (2 + d)), which keeps the digits of a small d.
     """
     decay = tl.exp2(tl.abs(x) * -LOG2_E)
     s = decay * reciprocal(2.0 + decay)
@@ -134,70 +138,70 @@ def softplus(x: tl.tensor, TOP: tl.constexpr) -> tl.tuple:
         series = polynomial(s * s, ARTANH, 14)
     else:
         series = polynomial(s * s, ARTANH, 7)
-    return (tl.fma(s, series, tl.maximum(x, 0.0)),) + sigmoid(x, TOP - 1)
+    return (tl.fma(s, series, tl.maximum(x, 0.0)),) + sigmoid(x, MAX_ORDER - 1)
 
 
 @triton.jit
-def relu(x: tl.tensor, TOP: tl.constexpr) -> tl.tuple:
+def relu(x: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
     """A NaN fails both comparisons, and so reaches every result."""
     value = tl.where(x <= 0, 0.0, x)
     series = (value, tl.where(x > 0, 1.0, value))  # type: tl.tuple
-    for _ in tl.static_range(1, TOP):
+    for _ in tl.static_range(1, MAX_ORDER):
         series += (series[1] * 0.0,)
     return series
 
 
 @triton.jit
-def squared_relu(x: tl.tensor, TOP: tl.constexpr) -> tl.tuple:
-    """r² and 2r for r = relu(x), with max(r, 1) taken out."""
-    r = relu(x, TOP)
+def squared_relu(x: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
+    """With r = relu(x), the value is r² and the slope 2r. The growth taken out is max(r, 1)."""
+    r = relu(x, MAX_ORDER)
     rest = tl.where(r[0] > 1, 1.0, r[0])
     series = (r[0] * rest, 2.0 * rest)  # type: tl.tuple
-    for n in tl.static_range(1, TOP):
+    for n in tl.static_range(1, MAX_ORDER):
         series += (2.0 * r[n],)
     return series + (tl.maximum(r[0], 1.0),)
 
 
 @triton.jit
-def silu(x: tl.tensor, TOP: tl.constexpr) -> tl.tuple:
-    return self_gated(x, sigmoid(x, TOP))
+def silu(x: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
+    return self_gated(x, sigmoid(x, MAX_ORDER))
 
 
 @triton.jit
-def quick_gelu(x: tl.tensor, TOP: tl.constexpr) -> tl.tuple:
-    return self_gated(x, sigmoid_of(x * 1.702, (tl.full((), 1.702, x.dtype),), TOP))
+def quick_gelu(x: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
+    return self_gated(x, sigmoid_of(x * 1.702, (tl.full((), 1.702, x.dtype),), MAX_ORDER))
 
 
 @triton.jit
-def gelu_tanh(x: tl.tensor, TOP: tl.constexpr) -> tl.tuple:
+def gelu_tanh(x: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
     z = x * polynomial(x * x, (GELU_LINEAR, GELU_CUBIC), 2)
     first = polynomial(tl.minimum(x * x, TAIL * TAIL), (GELU_LINEAR, 3 * GELU_CUBIC), 2)
     third = tl.full(x.shape, 6 * GELU_CUBIC, x.dtype)
-    return self_gated(x, sigmoid_of(z, (first, bounded(x) * third, third), TOP))
+    return self_gated(x, sigmoid_of(z, (first, bounded(x) * third, third), MAX_ORDER))
 
 
 @triton.jit
 def fitted_gelu(
-    x: tl.tensor, TOP: tl.constexpr, FIT: tl.constexpr, TERMS: tl.constexpr
+    x: tl.tensor, MAX_ORDER: tl.constexpr, FIT: tl.constexpr, TERMS: tl.constexpr
 ) -> tl.tuple:
-    """x·Φ(x). Φ comes from its tail, where 1 + erf would cancel."""
+    """The series of x·Φ(x). Φ comes from a fit of its tail, because 1 + erf would cancel there."""
     decay = tl.exp2(x * x * (-0.5 * LOG2_E))
     inverse = reciprocal(tl.abs(x) + 4.0)
     s = tl.fma(inverse, -8.0, 1.0)
     tail = polynomial(s, FIT, TERMS) * inverse * decay
     cdf = tl.where(x < 0, tail, 1.0 - tail)
-    return self_gated(x, normal_series(bounded(x), cdf, decay * NORMAL_PEAK, TOP))
+    return self_gated(x, normal_series(bounded(x), cdf, decay * NORMAL_PEAK, MAX_ORDER))
 
 
 @triton.jit
-def gelu(x: tl.tensor, TOP: tl.constexpr) -> tl.tuple:
+def gelu(x: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
     if x.dtype == tl.float64:
-        series = fitted_gelu(x, TOP, NORMAL_TAIL_64, 19)
+        series = fitted_gelu(x, MAX_ORDER, NORMAL_TAIL_64, 19)
     else:
-        series = fitted_gelu(x, TOP, NORMAL_TAIL_32, 9)
+        series = fitted_gelu(x, MAX_ORDER, NORMAL_TAIL_32, 9)
     return series
 
 
 @triton.jit
-def gelu_16(x: tl.tensor, TOP: tl.constexpr) -> tl.tuple:
-    return fitted_gelu(x, TOP, NORMAL_TAIL_16, 5)
+def gelu_16(x: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
+    return fitted_gelu(x, MAX_ORDER, NORMAL_TAIL_16, 5)

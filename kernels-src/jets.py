@@ -1,10 +1,12 @@
-"""An activation of a jet: a layer's values z, their first derivatives J by each of D coordinates,
-and their Laplacian L over the first SUMMED of those. By the chain rule it gives
+"""Applies an activation f to a jet, and computes the backward pass of that.
+
+A jet holds a layer's values z, their first derivatives J by each of D coordinates, and their
+Laplacian L over the first SUMMED of those coordinates. By the chain rule, the activated jet is
 
     f(z),    f'(z)·J,    f'(z)·L + f''(z)·ΣJ²
 
-A jet is D + 2 contiguous planes of `count` elements, in that order. Each program takes the same
-tile of every plane. The layer's bias, if it has one, is the last input, and is added to z.
+In memory a jet is D + 2 contiguous planes of `count` elements, in that order. Each program takes
+the same tile of every plane. If the layer has a bias, that is the last input, and is added to z.
 """
 
 import triton
@@ -28,7 +30,8 @@ def jet_forward(
     index, mask = flat_tile(count, BLOCK)
     jet, out = inputs[0] + index, outputs[0] + index
     z = tl.load(jet, mask).to(COMPUTE)
-    if len(inputs) == 2:
+    HAS_BIAS: tl.constexpr = len(inputs) == 2
+    if HAS_BIAS:
         z += tl.load(inputs[1] + index % width, mask).to(COMPUTE)
     f = FORMULA(z, 2)
     tl.store(out, f[0], mask)
@@ -57,14 +60,15 @@ def jet_backward(
     COMPUTE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The second input is the incoming gradient, a jet too."""
+    """The second input is the incoming gradient, which is laid out as a jet too."""
     index, mask = flat_tile(count, BLOCK)
     jet, grad, out = inputs[0] + index, inputs[1] + index, outputs[0] + index
     last = tl.full((), D + 1, tl.int64) * count
     z, value_grad = tl.load(jet, mask).to(COMPUTE), tl.load(grad, mask).to(COMPUTE)
     laplacian = tl.load(jet + last, mask).to(COMPUTE)
     laplacian_grad = tl.load(grad + last, mask).to(COMPUTE)
-    if len(inputs) == 3:
+    HAS_BIAS: tl.constexpr = len(inputs) == 3
+    if HAS_BIAS:
         z += tl.load(inputs[2] + index % width, mask).to(COMPUTE)
     f = FORMULA(z, 3)
     tl.store(out + last, f[1] * laplacian_grad, mask)
@@ -74,6 +78,7 @@ def jet_backward(
     for d in range(D):
         jet, grad, out = jet + count, grad + count, out + count
         slope, slope_grad = tl.load(jet, mask).to(COMPUTE), tl.load(grad, mask).to(COMPUTE)
+        # `own` is the gradient of this slope. z's gradient gains `passed` times the slope.
         own, passed = f[1] * slope_grad, f[2] * slope_grad
         if d < SUMMED:
             own, passed = tl.fma(second, slope, own), tl.fma(third, slope, passed)

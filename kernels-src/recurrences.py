@@ -1,6 +1,7 @@
-"""Derivatives of any order, each from those before it. The loops unroll into a few FMAs.
+"""Derivatives of any order, each computed from those before it.
 
-A series is a tuple of a function's derivatives from order 0 to order TOP.
+A series is a tuple of a function's derivatives from order 0 to MAX_ORDER. The loops here are
+unrolled when a kernel is compiled, and leave only a few multiply-adds.
 """
 
 import math
@@ -8,41 +9,46 @@ import math
 import triton
 import triton.language as tl
 
-HIGHEST_ORDER = 8  # The work grows with the square of the order, and so does compile time.
+ORDER_LIMIT = 8  # The work grows with the square of the order, and so does compile time.
 BINOMIAL = tl.constexpr(
-    tuple(tuple(math.comb(n, k) for k in range(n + 1)) for n in range(HIGHEST_ORDER))
+    tuple(tuple(math.comb(n, k) for k in range(n + 1)) for n in range(ORDER_LIMIT))
 )
 
 
 @triton.jit
 def logistic_series(
-    s: tl.tensor, p: tl.tensor, t: tl.tensor, inner: tl.tuple, TOP: tl.constexpr
+    s: tl.tensor, p: tl.tensor, t: tl.tensor, inner: tl.tuple, MAX_ORDER: tl.constexpr
 ) -> tl.tuple:
-    """Of s = σ(z(x)), given p = s - s² and t = 1 - 2s. `inner` is z', z'' and so on, until zero.
+    """The series of s = σ(z(x)), given p = s - s² and t = 1 - 2s.
 
-    This is Leibniz's rule on s' = z'·p and on p. Every term holds a factor p, so a tail keeps its
-    digits, and s enters only through t.
+    `inner` lists z', z'' and so on, up to the last that is not zero. We apply Leibniz's rule in
+    turn to s' = z'·p and to p. Every term has p as a factor and s enters only through t, so the
+    result keeps its digits far out in a tail.
     """
-    ss, ps = (s,), (p,)  # type: tl.tuple, tl.tuple
-    for n in tl.static_range(TOP):
+    s_series, p_series = (s,), (p,)  # type: tl.tuple, tl.tuple
+    for n in tl.static_range(MAX_ORDER):
         if n > 0:
-            total = t * ss[n]
+            total = t * s_series[n]
             for k in tl.static_range(1, n // 2 + 1):
-                total = tl.fma(ss[k] * (-BINOMIAL[n][k] * (1 + (2 * k < n))), ss[n - k], total)
-            ps += (total,)
-        total = inner[0] * ps[n]
+                total = tl.fma(
+                    s_series[k] * (-BINOMIAL[n][k] * (1 + (2 * k < n))), s_series[n - k], total
+                )
+            p_series += (total,)
+        total = inner[0] * p_series[n]
         for k in tl.static_range(1, len(inner)):
             if k <= n:
-                total = tl.fma(inner[k] * BINOMIAL[n][k], ps[n - k], total)
-        ss += (total,)
-    return ss
+                total = tl.fma(inner[k] * BINOMIAL[n][k], p_series[n - k], total)
+        s_series += (total,)
+    return s_series
 
 
 @triton.jit
-def normal_series(x: tl.tensor, cdf: tl.tensor, density: tl.tensor, TOP: tl.constexpr) -> tl.tuple:
-    """Of Φ(x). This is Leibniz's rule on Φ'' = -x·Φ', or Hermite's recurrence."""
+def normal_series(
+    x: tl.tensor, cdf: tl.tensor, density: tl.tensor, MAX_ORDER: tl.constexpr
+) -> tl.tuple:
+    """The series of Φ(x). Leibniz's rule on Φ'' = -x·Φ' gives Hermite's recurrence."""
     series = (cdf, density)  # type: tl.tuple
-    for n in tl.static_range(1, TOP):
+    for n in tl.static_range(1, MAX_ORDER):
         total = -x * series[n]
         if n > 1:
             total -= series[n - 1] * (n - 1)

@@ -1,15 +1,17 @@
-"""The kernel: a rule applied in flat tiles to tensors of any rank and strides.
+"""The pointwise kernel, which applies a rule to tensors of any rank and strides.
 
 The elements of a launch are numbered from 0 to `count`, and each program takes BLOCK consecutive
-numbers. `sizes` holds the extents, innermost first, with 1 in place of the outermost, which is
-not needed. `strides` and LANES hold an entry for each tensor, inputs first. No tuple may hold
-None: Triton 3.4 and 3.6 cannot pass such a tuple on to a function.
+numbers. `sizes` holds the size of each dimension, innermost first. The outermost is not needed and
+is given as 1, so that the number of tokens never causes a recompilation. `strides` and LANES have
+an entry for each tensor, inputs first. No tuple may hold None, because Triton 3.4 and 3.6 cannot
+pass such a tuple on to a function.
 
-A tensor with two lanes holds two operands, interleaved. It is accessed whole, as a tensor with
-twice the innermost extent, and the lanes are parted or joined in registers.
+A tensor with two lanes holds two operands, interleaved. It is loaded or stored whole, as if its
+innermost size were doubled, and the lanes are separated or joined in registers.
 
-Triton specialises on integers that are 1 or multiples of 16. So dense tensors need no index
-arithmetic, and rows whose width is a multiple of 16 need one division per vector.
+Triton compiles a separate version for integers that are 1 or multiples of 16. Thanks to that, dense
+tensors need no index arithmetic, and rows whose width is a multiple of 16 need only one division
+for each vector of elements.
 """
 
 import triton
@@ -19,15 +21,21 @@ from .rules import options_in_use
 
 
 @triton.jit
+def probe(out: tl.tensor) -> None:
+    """The least that a kernel can do. Compiling it shows whether Triton supports a GPU."""
+    tl.store(out, 0.0)
+
+
+@triton.jit
 def flat_tile(count: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """This program's element numbers, and which of them exist."""
+    """The numbers of this program's elements, and a mask of those that exist."""
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     return index, index < count
 
 
 @triton.jit
 def offsets(index: tl.tensor, sizes: tl.tuple, strides: tl.tuple, LANES: tl.constexpr) -> tl.tensor:
-    """Where the elements with these numbers lie in a tensor."""
+    """The offsets in a tensor of the elements with these numbers."""
     offset = tl.full(index.shape, 0, index.dtype)
     for dim in tl.static_range(len(sizes)):
         coordinate = index
@@ -49,14 +57,14 @@ def apply_rule(
     length: tl.tensor,
     options: tl.tuple,
     RULE: tl.constexpr,
-    DETAIL: tl.constexpr,
-    WANTED: tl.constexpr,
+    RULE_ARGUMENT: tl.constexpr,
+    STORED: tl.constexpr,
     FORMULA: tl.constexpr,
     COMPUTE: tl.constexpr,
     LANES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Load and widen `length` elements, apply the rule, then round and store what is wanted."""
+    """Load and widen `length` elements, apply the rule, and round and store its results."""
     tiles = ()  # type: tl.tuple
     for i in tl.static_range(len(inputs)):
         place = tl.arange(0, BLOCK * LANES[i])
@@ -68,12 +76,12 @@ def apply_rule(
         else:
             tiles += (tile.to(COMPUTE),)
 
-    results = RULE(tiles, options, FORMULA, DETAIL)
+    results = RULE(tiles, options, FORMULA, RULE_ARGUMENT)
 
     for i in tl.static_range(len(inputs), len(strides)):
-        output, result = outputs[i - len(inputs)], results[WANTED[i - len(inputs)]]
+        output, result = outputs[i - len(inputs)], results[STORED[i - len(inputs)]]
         if LANES[i] == 2:
-            result = tl.interleave(result, results[WANTED[i - len(inputs)] + 1])
+            result = tl.interleave(result, results[STORED[i - len(inputs)] + 1])
         if output.dtype.element_ty.primitive_bitwidth < 32:
             result = result.to(tl.float32)  # Not every target narrows float64 in one step.
         place = tl.arange(0, BLOCK * LANES[i])
@@ -95,27 +103,29 @@ def fused_activation(
     up_offset: tl.float64,
     gate_scale: tl.float64,
     scale: tl.float64,
-    USED: tl.constexpr,
+    OPTIONS_USED: tl.constexpr,
     RULE: tl.constexpr,
-    DETAIL: tl.constexpr,
-    WANTED: tl.constexpr,
+    RULE_ARGUMENT: tl.constexpr,
+    STORED: tl.constexpr,
     FORMULA: tl.constexpr,
     COMPUTE: tl.constexpr,
     LANES: tl.constexpr,
-    WIDE: tl.constexpr,
+    INT64: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Output i gets the rule's result WANTED[i]. The compiler drops what only the others need.
+    """Apply RULE, with the activation's FORMULA, to every element.
 
-    Option i counts only if USED[i] is set. Options arrive as float64 so that float64 tensors get
-    all their digits. DETAIL is the rule's last argument. COMPUTE is the type of the arithmetic.
-    WIDE selects 64-bit indices.
+    - The options arrive as float64, so that float64 tensors get all their digits. Option i counts
+      only if OPTIONS_USED[i] is set.
+    - RULE_ARGUMENT is passed on as the rule's last argument.
+    - Output i gets the rule's result STORED[i]. The compiler removes the work for the others.
+    - COMPUTE is the type of the arithmetic, and INT64 selects 64-bit indices.
     """
     given = (gate_low, gate_high, up_low, up_high, up_offset, gate_scale, scale)
-    options = options_in_use(given, USED, COMPUTE)
+    options = options_in_use(given, OPTIONS_USED, COMPUTE)
 
     program = tl.program_id(0)
-    if WIDE:
+    if INT64:
         program = program.to(tl.int64)
     start = program * BLOCK
 
@@ -123,10 +133,10 @@ def fused_activation(
     if count - start >= BLOCK:
         apply_rule(
             inputs, outputs, sizes, strides, start, BLOCK,
-            options, RULE, DETAIL, WANTED, FORMULA, COMPUTE, LANES, BLOCK,
+            options, RULE, RULE_ARGUMENT, STORED, FORMULA, COMPUTE, LANES, BLOCK,
         )  # fmt: skip
     else:
         apply_rule(
             inputs, outputs, sizes, strides, start, count - start,
-            options, RULE, DETAIL, WANTED, FORMULA, COMPUTE, LANES, BLOCK,
+            options, RULE, RULE_ARGUMENT, STORED, FORMULA, COMPUTE, LANES, BLOCK,
         )  # fmt: skip

@@ -84,22 +84,27 @@ def wide_tensors_kept(mlp, dtype=torch.bfloat16):
 @contextlib.contextmanager
 def our_calls():
     """Lists the `Spec` of each call of the package."""
-    specs, plan_for = [], private("_plans").plan_for
+    specs, decoding = [], private("_fusing.decoding")
+    operation = private("_runtime.operation").Operation
+    plan = operation.plan
 
-    def spy(spec, *arguments):
-        specs.append(spec)
-        return plan_for(spec, *arguments)
+    def spy(self, request, tensors):
+        if self.name != "gated_linear":
+            specs.append(request)
+        elif (known := plan(self, request, tensors)).needs_custom_autograd:
+            specs.append(known.settings.activation.spec)  # Otherwise it calls the activation.
+        return plan(self, request, tensors)
 
     def decode(module, function, x):
-        out = private("_fusing.decoding").decode(module, function, x)
+        before = len(specs)
+        out = decoding.decode(module, function, x)
         if out is not None:
-            specs.append(private("_cache").recall(function)[1])
+            specs[before:] = [decoding._shortcuts[function].spec]
         return out
 
     with (
-        mock.patch.object(private("_fusing.adopted"), "decode", decode),
-        mock.patch.object(private("_autograd"), "plan_for", spy),
-        mock.patch.object(private("_linear"), "plan_for", spy),
+        mock.patch.object(private("_fusing.forward"), "decode", decode),
+        mock.patch.object(operation, "plan", spy),
     ):
         yield specs
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from benchmarks.references import GPT_OSS, PLAIN, TRUE, gating_formula, halves, ulp
+from oracles import GPT_OSS, PLAIN, TRUE, gating_formula, halves, ulp
 from support import assert_identical, fa, tensor, value_and_grads
 
 EVERY_OPTION = fa.Gating(

@@ -1,5 +1,6 @@
 """A Triton driver with no GPU behind it: kernels are really compiled, and launches are recorded."""
 
+import contextlib
 from types import SimpleNamespace
 
 import torch
@@ -11,20 +12,26 @@ from support import private
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_89": GPUTarget("cuda", 89, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "sm_100": GPUTarget("cuda", 100, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
+    "sm_990": GPUTarget("cuda", 990, 32),  # No release knows this one,
+    "gfx600": GPUTarget("hip", "gfx600", 64),  # and none supports this one.
 }
 
 
-def _cpu_shortcut(device, name):
-    """The CPU's twin of torch's fast allocator, which is as strict about its arguments."""
-    if device.type == "cpu" and name.endswith("_empty_strided_cuda"):
+def _allocator(device):
+    """The CPU's twin of torch's fast allocator is as strict about its arguments as the GPU's."""
+    if device.type == "cpu":
         return torch._C._dynamo.guards._empty_strided_cpu
+    return private("_host.devices").allocator(device)
 
 
 class StandInGPU:
-    def __init__(self, target="sm_90"):
+    """It serves CPU tensors. With `serves_cpu=False`, the package examines it as a real GPU."""
+
+    def __init__(self, target="sm_90", serves_cpu=True):
         self.target = TARGETS[target]
         self.device = self.stream = 0
         self.binaries = []
@@ -35,8 +42,12 @@ class StandInGPU:
             unload_module=lambda module: None,
         )
         triton.runtime.driver.set_active(self)
-        private("_dispatch").triton_obstacle = lambda device: None
-        private("_backends.launch").cuda_shortcut = _cpu_shortcut
+        if serves_cpu:
+            private("_runtime.backends").triton_obstacle = lambda device: None
+        else:
+            torch.cuda.get_device_capability = lambda device: (9, 0)
+            torch.accelerator.device_index = contextlib.nullcontext
+        private("_runtime.launch").allocator = _allocator
 
     def _load_binary(self, name, binary, shared_memory, device):
         self.binaries.append(binary)

@@ -4,7 +4,7 @@ Importing this changes torch for good, so it needs a process of its own.
 """
 
 import sys
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import torch
 import torch.nn.functional as F
@@ -72,11 +72,15 @@ _library.fallback(_fallback, "PrivateUse1")
 _library.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
 
 torch_npu = sys.modules["torch_npu"] = ModuleType("torch_npu")
+torch_npu.npu = SimpleNamespace(get_soc_version=lambda: 223)  # A 910B3, of the A2 generation.
 calls = []
 
 
 def _operation(function):
     def checked(*args, **kwargs):
+        chip = torch_npu.npu.get_soc_version()
+        if not (220 <= chip < 240 or chip >= 250):
+            raise RuntimeError(f"{function.__name__} is not supported on this chip")
         for x in args:
             assert x.device == NPU
             assert x.dtype == args[0].dtype

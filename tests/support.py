@@ -5,8 +5,10 @@ import functools
 import importlib
 import importlib.util
 import os
+import re
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -14,8 +16,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fresh
-from benchmarks.references import fa
-from benchmarks.references import value_and_grads as value_and_grads
+from oracles import fa
+from oracles import value_and_grads as value_and_grads
 
 ROOT = Path(__file__).parent.parent
 ON_GPU = torch.cuda.is_available()
@@ -36,12 +38,16 @@ def private(name):
 
 
 def public_names(module):
-    """Dynamo leaves globals named `sub_…` in a module whose code it has compiled."""
-    return {name for name in vars(module) if not name.startswith(("_", "sub_"))}
+    return {name for name in vars(module) if not name.startswith("_")}
 
 
-ACTIVATIONS = list(private("_activations").ACTIVATIONS)
-SMOOTH = [name for name, row in private("_activations").ACTIVATIONS.items() if row.smooth]
+def forget_plans():
+    for operation in private("_runtime.operation").OPERATIONS.values():
+        operation.plans.clear()
+
+
+ACTIVATIONS = list(private("_core.activations").ACTIVATIONS)
+SMOOTH = [name for name, it in private("_core.activations").ACTIVATIONS.items() if it.smooth]
 
 
 def by_name(activation):
@@ -82,6 +88,23 @@ def compiled(function, **options):
 
 def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@contextlib.contextmanager
+def one_warning(pattern):
+    """Exactly one warning of ours comes within the block, and it matches."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    (message,) = [str(w.message) for w in caught if "fused-activations" in str(w.message)]
+    assert re.search(pattern, message, re.DOTALL), message
+
+
+def assert_gpu_user_is_warned_once(reason):
+    """It needs no GPU, because it only asks which backend one would get."""
+    choose = private("_runtime.backends").backend_for
+    with one_warning(reason):
+        assert {choose(torch.device("cuda", 0), None).value for _ in range(3)} == {"torch"}
 
 
 class TensorsMade(TorchDispatchMode):

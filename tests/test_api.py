@@ -11,6 +11,7 @@ from support import DEVICE, assert_identical, fa, public_names, randn, tensor
 FUNCTIONS = {
     "Activation": "name",
     "Gating": "activation gate_clamp up_clamp up_offset gate_scale scale",
+    "Report": "fused skipped",
     "activate": "x activation",
     "backend": "x",
     "derivative": "x activation order",

@@ -36,6 +36,7 @@ jobs:
           - { torch: 2.11.0, triton: 3.6.0, kernels: 0.16.2, transformers: 5.17.0 }
           - { torch: 2.13.0, triton: 3.9.0, kernels: 0.19.3, transformers: 5.27.1 }
           - { torch: 2.14.1, triton: 3.8.0, kernels: 0.19.3, transformers: 5.27.1 }
+          - { torch: 2.16.0, triton: 3.9.0, kernels: 0.19.3, transformers: 5.27.1 }
     steps:
       - *checkout
       - *python
@@ -43,7 +44,7 @@ jobs:
       - run: >-
           pip install -r requirements-test.txt triton==${{ matrix.triton }}
           kernels==${{ matrix.kernels }} transformers==${{ matrix.transformers }}
-      - run: make test PYTHON=python WORKERS=4
+      - run: make test PYTHON=python WORKERS=4 ARGS=--random-order
 
   # The torch and CUDA pairs of the kernel-builder in flake.nix. Each must pick torch-cuda.
   load:

@@ -1,13 +1,19 @@
 """Fused activation functions for PyTorch: Triton kernels, with a plain PyTorch fallback."""
 
-from . import _support, layers, te  # noqa: F401  (_support first, to report too old a torch as such)
-from ._dispatch import backend, use_backend
-from ._functional import (
+from . import _host  # noqa: F401  (It comes first, so that too old a torch is reported as such.)
+
+# isort: split
+from . import _pickles, layers, te
+from ._core.gating import Gating
+from ._fusing.fuse import fuse
+from ._fusing.hub import kernel_mapping
+from ._fusing.report import Report
+from ._jets.laplacian import laplacian
+from ._mlp.gated_linear import gated_linear
+from ._pointwise.functional import (
     activate,
     derivative,
     gated,
-    gated_fp8,
-    gated_linear,
     gated_packed,
     gelu,
     gelu_mul,
@@ -16,7 +22,7 @@ from ._functional import (
     silu,
     silu_mul,
 )
-from ._functions import (
+from ._pointwise.functions import (
     FusedSiLU,
     FusedSiLU_deriv_1,
     FusedSiLU_deriv_2,
@@ -27,11 +33,9 @@ from ._functions import (
     Sigmoid,
     SiLUMul,
 )
-from ._fusing.fuse import fuse
-from ._fusing.hub import kernel_mapping
-from ._gating import Gating
-from ._laplacian import laplacian
-from ._modules import Activation
+from ._pointwise.modules import Activation
+from ._quantized.gated_fp8 import gated_fp8
+from ._runtime.backends import backend, use_backend
 
 __all__ = [
     "Activation",
@@ -43,6 +47,7 @@ __all__ = [
     "Gating",
     "LigerGELUMulFunction",
     "LigerSiLUMulFunction",
+    "Report",
     "SiLUMul",
     "Sigmoid",
     "activate",
@@ -65,3 +70,5 @@ __all__ = [
     "te",
     "use_backend",
 ]
+
+_pickles.register(__name__)

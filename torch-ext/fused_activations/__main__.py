@@ -9,15 +9,19 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from importlib import metadata
-from typing import Callable
+from typing import Callable, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._dispatch import VARIABLE, backend, reason_for
-from ._functional import gated_linear, gelu, silu_mul
+from ._host.devices import npu_obstacle, triton_obstacle
+from ._host.private import MISSING
+from ._mlp.gated_linear import gated_linear
 from ._ops import add_op_namespace_prefix
+from ._pointwise.functional import gelu, silu_mul
+from ._runtime.backends import VARIABLE, backend, forced
+from ._runtime.modes import EAGER, describe
 
 _PACKAGES = ("torch_npu", "kernels", "transformers")
 
@@ -30,7 +34,7 @@ def _versions() -> Iterator[str]:
     toolkits = [(name, getattr(torch.version, name, None)) for name in ("cuda", "hip", "xpu")]
     yield f"torch: {torch.__version__}" + "".join(f", {k} {v}" for k, v in toolkits if v)
     try:
-        import triton  # Its distribution's name differs between vendors.
+        import triton  # It is imported because vendors publish it under different names.
 
         yield f"triton: {triton.__version__}"
     except Exception as error:
@@ -58,6 +62,18 @@ def _label(device: torch.device) -> str:
     return f"{device} ({name(device)})" if name else str(device)
 
 
+def _reason_for_backend(device: torch.device) -> str:
+    if forced():
+        return "it is forced"
+    if device.type == "cpu":
+        return "the kernels are for accelerators"
+    mode = describe(())[0]
+    if mode is not EAGER:
+        return mode.value
+    obstacle = npu_obstacle(device) if device.type == "npu" else triton_obstacle(device)
+    return obstacle or "its kernels can run there"
+
+
 def _derivatives(function: Callable[..., Tensor], inputs: list[Tensor], order: int) -> list[Tensor]:
     inputs = [x.detach().requires_grad_() for x in inputs]
     results = [function(*inputs)]
@@ -70,17 +86,24 @@ def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
-# Ours, torch's, the dtype, how many inputs, and the highest derivative. A matrix product of
-# float32 would depend on whether TF32 is allowed.
-_CHECKS: list[tuple[Callable[..., Tensor], Callable[..., Tensor], torch.dtype, int, int]] = [
-    (silu_mul, _swiglu, torch.float32, 2, 1),
-    (gated_linear, lambda a, b, weight: F.linear(_swiglu(a, b), weight), torch.float16, 3, 1),
-    (gelu, F.gelu, torch.float32, 1, 2),
+class _Check(NamedTuple):
+    ours: Callable[..., Tensor]
+    torchs: Callable[..., Tensor]
+    dtype: torch.dtype
+    inputs: int
+    max_order: int
+
+
+_CHECKS = [
+    _Check(silu_mul, _swiglu, torch.float32, inputs=2, max_order=1),
+    # In float32, a matrix product's error would depend on whether TF32 is allowed.
+    _Check(gated_linear, lambda a, b, w: F.linear(_swiglu(a, b), w), torch.float16, 3, 1),
+    _Check(gelu, F.gelu, torch.float32, inputs=1, max_order=2),
 ]
 
 
 def _check(device: torch.device) -> None:
-    """Against float64 on the CPU, to a few roundings of each result's largest element."""
+    """Compare with float64 on the CPU, allowing a few roundings of a result's largest element."""
     generator = torch.Generator().manual_seed(0)
     for ours, torchs, dtype, count, order in _CHECKS:
         inputs = torch.randn(count, 8, 40, generator=generator, device="cpu").to(dtype)
@@ -101,12 +124,14 @@ def main() -> int:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "fused-activations is using plain PyTorch")
                 name = backend(torch.empty(0, device=device))
-                print(f"  backend: {name}, because {reason_for(device)}", flush=True)
+                print(f"  backend: {name}, because {_reason_for_backend(device)}", flush=True)
                 _check(device)
             print("  self-check: passed")
         except Exception:
             print(f"  self-check: FAILED\n{traceback.format_exc()}")
             status = 1
+    if MISSING:
+        print(f"\nprivate names that were not found: {', '.join(MISSING)}")
     return status
 
 

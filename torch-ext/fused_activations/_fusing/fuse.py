@@ -1,87 +1,74 @@
-"""`fuse`, and its report."""
+"""`fuse`."""
 
 from __future__ import annotations
 
 import dis
 import inspect
+import os
 import re
-from dataclasses import dataclass, field
 from types import MethodType
 
 from torch import nn
 
-from .. import _checks
-from .._hooks import is_ours, slot
-from .._spec import Recipe
-from ..layers import _Layer
-from .adopted import imitation
-from .hub import kernelized_forward
-from .recipes import as_activation, fact, of_replacement, recipe_for
+from .._core import checks
+from .._core.ownership import is_ours
+from .._host import modules
+from .forward import fused_method
+from .recipe import Outcome, Refusal
+from .recognition import fact_about, recognise, recognise_child, recognise_replacement
+from .report import Report
+from .tracing import FactKind
 
-_EXPERT_GATE = "_apply_gate"  # transformers' experts call it between their two matrix products.
+_EXPERT_GATE = "_apply_gate"  # transformers' experts call this between their two matrix products.
 
-
-class Fused(_Layer):
-    forward = imitation("forward", quantized=False)
-
-
-class FusedWithCache(_Layer):
-    forward = imitation("forward", quantized=True)
-
-
-@dataclass
-class Report:
-    """`fused` lists module paths. `skipped` maps a path to the reason."""
-
-    fused: list[str] = field(default_factory=list)
-    skipped: dict[str, str] = field(default_factory=dict)
-
-    def __str__(self) -> str:
-        """Paths that differ only in their numbers share a line."""
-        entries = [("fused  ", path, "") for path in self.fused]
-        entries += [("skipped", path, f": {reason}") for path, reason in self.skipped.items()]
-        groups: dict[tuple[str, ...], list[str]] = {}
-        for verdict, path, reason in entries:
-            groups.setdefault((verdict, re.sub(r"\b\d+\b", "*", path), reason), []).append(path)
-        lines = [f"{len(self.fused)} fused, {len(self.skipped)} skipped"]
-        for (verdict, pattern, reason), paths in groups.items():
-            name = f"{pattern} ({len(paths)})" if len(paths) > 1 else paths[0] or "the model itself"
-            lines.append(f"  {verdict} {name}{reason}")
-        return "\n".join(lines)
+_METHODS = {
+    (name, saves_fp8): fused_method(name, saves_fp8)
+    for name in ("forward", _EXPERT_GATE)
+    for saves_fp8 in (False, True)
+}
 
 
 def fuse(model: nn.Module, *, cache_quantized_input: bool = False) -> Report:
     """Fuse a model's gated MLPs, experts' gates and activations in place, and report on them.
 
-    A module is fused only if its code provably computes one of our functions. With
-    `cache_quantized_input`, the gated ones keep their inputs for backward as FP8.
+    A module is fused only if its code provably computes one of our functions. For backward, a fused
+    MLP then saves its input and its two projections, but not the activation or the product. Nothing
+    is fused if DISABLE_KERNEL_MAPPING=1 is set, which is the `kernels` package's switch.
+
+    Args:
+        model: Any module. Its state_dict does not change.
+        cache_quantized_input: Whether the gated modules save their projections as FP8.
+
+    Example:
+        >>> fa.fuse(nn.Sequential(nn.Linear(4, 4), nn.GELU())).fused
+        ['1']
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
-    quantized = _checks.flag("cache_quantized_input", cache_quantized_input)
-    functions = {
-        "forward": kernelized_forward(FusedWithCache if quantized else Fused),
-        _EXPERT_GATE: imitation(_EXPERT_GATE, quantized),
-    }
+    saves_fp8 = checks.flag("cache_quantized_input", cache_quantized_input)
+    if not modules.CAN_INSPECT:
+        return Report(skipped={"": "this torch does not show us whether a module has hooks"})
+    switched_off = os.environ.get("DISABLE_KERNEL_MAPPING", "0") not in ("", "0")
     report = Report()
-    absorbed: set[str] = set()  # Fused MLPs' activations, which are no longer called.
+    absorbed: set[str] = set()  # These are the activations of fused MLPs, no longer called.
     for path, module in model.named_modules():
         method = _EXPERT_GATE if _has_expert_gate(module) else "forward"
         if path in absorbed or is_ours(getattr(type(module), "forward", None)):
             continue
         outcome = _examine(module, method)
-        if isinstance(outcome, Recipe) and functions["forward"] is None:
-            outcome = "kernelize is switched off by DISABLE_KERNEL_MAPPING"
-        if isinstance(outcome, str):
-            if method == _EXPERT_GATE or _is_candidate(path, module):
-                report.skipped[path] = outcome
+        if switched_off and not isinstance(outcome, Refusal):
+            outcome = Refusal("fusing is switched off by DISABLE_KERNEL_MAPPING")
+        if isinstance(outcome, Refusal):
+            if method == _EXPERT_GATE or _looks_fusable(path, module):
+                report.skipped[path] = outcome.reason
             continue
         report.fused.append(path)
-        if of_replacement(module, method) is None:
-            setattr(module, slot(module, method), MethodType(functions[method], module))
-        if method == "forward":
-            names = [name for name, _ in module.named_children() if fact(module, name)[1]]
-            absorbed |= {f"{path}.{name}".lstrip(".") for name in names}
+        if recognise_replacement(module, method) is None:  # Otherwise a layer of ours is in place.
+            fused = MethodType(_METHODS[method, saves_fp8], module)
+            setattr(module, modules.method_slot(module, method), fused)
+        for name, _ in module.named_children():
+            if method == "forward" and fact_about(module, name).kind is FactKind.ACTIVATION:
+                absorbed.add(f"{path}.{name}".lstrip("."))
     return report
 
 
@@ -89,28 +76,30 @@ def _has_expert_gate(module: nn.Module) -> bool:
     return hasattr(type(module), _EXPERT_GATE) and getattr(module, "has_gate", True)
 
 
-def _examine(module: nn.Module, method: str) -> Recipe | str:
-    if own := of_replacement(module, method):
-        return own
-    outcome = recipe_for(module, inspect.getattr_static(type(module), method))
-    if isinstance(outcome, str):
+def _examine(module: nn.Module, method: str) -> Outcome:
+    """If it is the module's activation that stands in the way, the refusal says so."""
+    if replaced := recognise_replacement(module, method):
+        return replaced
+    outcome = recognise(module, inspect.getattr_static(type(module), method))[0]
+    if isinstance(outcome, Refusal):
         for name, child in module.named_children():
-            if _is_named_activation(name, child) and isinstance(why := as_activation(child), str):
-                return f"{name} is {type(child).__name__}, and {why}"
+            why = recognise_child(child) if _is_named_activation(name, child) else None
+            if isinstance(why, Refusal):
+                return Refusal(f"{name} is {type(child).__name__}, and {why.reason}")
     return outcome
 
 
-# Names decide only what is worth a line of the report, never what is fused.
+# Names decide only what deserves a line in the report, and never what is fused.
 
 
 def _is_named_activation(path: str, module: nn.Module) -> bool:
     words = re.split(r"[\W_]", f"{path.rpartition('.')[2]} {type(module).__module__}")
-    return not module._modules and bool({"act", "activation", "activations"} & set(words))
+    return not modules.children(module) and bool({"act", "activation", "activations"} & set(words))
 
 
-def _is_candidate(path: str, module: nn.Module) -> bool:
+def _looks_fusable(path: str, module: nn.Module) -> bool:
     """Whether it looks like an activation or a gated MLP."""
-    projects = "gate_proj" in module._modules or "gate_up_proj" in module._modules
+    projects = any(name in modules.children(module) for name in ("gate_proj", "gate_up_proj"))
     if projects or _is_named_activation(path, module):
         return True
     forward = inspect.getattr_static(type(module), "forward")

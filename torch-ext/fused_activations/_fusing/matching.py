@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from functools import cache, reduce
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-from .._activations import ACTIVATIONS
-from .._gating import Gating, gating_spec
-from .._spec import PLAIN, Recipe, Spec
+from .._core.activations import ACTIVATIONS
+from .._core.gating import Gating, gating_spec
+from .._core.spec import SPECS, Spec
+from .recipe import Recipe
 from .symbols import POINTWISE, Node, Unproven
 
 _X = Node("input")
@@ -22,12 +23,12 @@ _NOT_GATED = "is not activation(gate) · up between modules"
 
 
 def match(result: Node, calls: list[str]) -> Recipe:
-    """`calls` are all the children that the trace called, in order."""
+    """The recipe for a traced expression. `calls` are the children that were called, in order."""
     if not calls and _sources(result) == {_X}:
         name, *scales = _identify(result)
         if scales != [1, 1]:
             raise Unproven("is a scaled activation")
-        return Recipe(PLAIN[name])
+        return Recipe(SPECS[name])
 
     product, after = _without_modules(result)
     spec, gate, up = _gating(product)
@@ -50,7 +51,7 @@ def match(result: Node, calls: list[str]) -> Recipe:
 
 
 def _without_modules(node: Node) -> tuple[Node, tuple[str, ...]]:
-    """What goes into a chain of modules that ends in `node`, and their names."""
+    """For a chain of modules that ends in `node`, return its input and the modules' names."""
     names: tuple[str, ...] = ()
     while node.op == "module":
         node, names = node.operands[0], (node.detail, *names)
@@ -75,7 +76,7 @@ def _factors(node: Node | float) -> list[Any]:
 
 
 def _gating(product: Node) -> tuple[Spec, Node, Node]:
-    """The product as a `Gating`, and its gate and up before any clamps."""
+    """The spec of a product, and its gate and up before any clamps. Each factor is tried as up."""
     factors = _factors(product)
     reason = _NOT_GATED
     for i, factor in enumerate(factors):
@@ -90,7 +91,7 @@ def _gating(product: Node) -> tuple[Spec, Node, Node]:
         (gate,) = sources
         (unclamped_gate, gate_clamp), (unclamped_up, up_clamp) = map(_unclamped, (gate, up))
         try:
-            name, gate_scale, scale = _identify(_of_x(rest, gate))
+            name, gate_scale, scale = _identify(_as_function_of(rest, gate))
             gating = Gating(
                 name,
                 gate_clamp=gate_clamp,
@@ -112,32 +113,38 @@ def _unclamped(node: Node) -> tuple[Node, Any]:
     return (node.operands[0], node.detail) if node.op == "clamp" else (node, (None, None))
 
 
-def _of_x(node: Any, source: Node) -> Any:
+def _as_function_of(node: Any, source: Node) -> Any:
+    """The same expression, with the input in place of `source`."""
     if not isinstance(node, Node):
         return node
     if node == source:
         return _X
-    return node._replace(operands=tuple(_of_x(operand, source) for operand in node.operands))
+    return node._replace(
+        operands=tuple(_as_function_of(operand, source) for operand in node.operands)
+    )
 
 
-@cache
+@lru_cache(maxsize=4096)
 def _identify(function: Node) -> tuple[str, float, float]:
-    """(name, c, scale) such that the function is scale · activation(c·x).
+    """Find (name, c, scale) such that the function is scale · activation(c·x)."""
+    # A module's first call may come under fake tensors or a tracer. A new thread has neither.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(_compare_with_activations, function).result()
 
-    It is a short formula of smooth operations and relu, so agreeing on these points settles it.
-    """
-    with _disable_current_modes():  # A module's first call may come under fake tensors.
-        sizes = [k / 8 for k in range(96)] + [10.0**k for k in range(-6, 31)]
-        x = torch.tensor([2.0, *sizes, *(-s for s in sizes)], dtype=torch.float64, device="cpu")
-        actual = _evaluate(function, x)
-        for c in 1.0, *_numbers(function):
-            for name, row in ACTIVATIONS.items():
-                candidate = row.value(c * x)
-                scale = (actual[0] / candidate[0]).item()
-                scale = 1.0 if abs(scale - 1) < _TOLERANCE else scale
-                usable = c and scale and math.isfinite(scale)
-                if usable and torch.allclose(actual / scale, candidate, _TOLERANCE, _TOLERANCE):
-                    return name, c, scale
+
+def _compare_with_activations(function: Node) -> tuple[str, float, float]:
+    """The function is a short formula of smooth operations and relu, so samples tell it apart."""
+    sizes = [k / 8 for k in range(96)] + [10.0**k for k in range(-6, 31)]
+    x = torch.tensor([2.0, *sizes, *(-s for s in sizes)], dtype=torch.float64, device="cpu")
+    actual = _evaluate(function, x)
+    for c in 1.0, *_numbers(function):
+        for name, activation in ACTIVATIONS.items():
+            candidate = activation.value(c * x)
+            scale = (actual[0] / candidate[0]).item()
+            scale = 1.0 if abs(scale - 1) < _TOLERANCE else scale
+            usable = c and scale and math.isfinite(scale)
+            if usable and torch.allclose(actual / scale, candidate, _TOLERANCE, _TOLERANCE):
+                return name, c, scale
     raise Unproven("is not one of our activations")
 
 

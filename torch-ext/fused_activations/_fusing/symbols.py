@@ -9,18 +9,21 @@ from typing import Any, Callable, NamedTuple, NoReturn
 import torch
 import torch.nn.functional as F
 
-from .._spec import GELUS
+from .._core.spec import GELU_NAMES
 
 
 class Unproven(Exception):
-    """Says why, as a phrase about the method: "has a branch"."""
+    """We cannot show what a method computes. The message is a phrase, such as "has a branch"."""
 
 
 class Node(NamedTuple):
-    """An operation, its operands (nodes or numbers), and what else it depends on.
+    """One step of a traced expression. Its operands are other nodes or numbers.
 
-    Besides POINTWISE there are "input", "module" and "activation" (with a name), "clamp" (with two
-    bounds), "half" (with 0 or 1) and "lane" (likewise, for even or odd positions).
+    `op` is a key of POINTWISE, or "input", or one of these, which have a `detail`:
+    - "module" or "activation": the name of the child or of the activation.
+    - "clamp": the two bounds.
+    - "half": 0 or 1, for the first or second half of the last dimension.
+    - "lane": 0 or 1, for its even or odd positions.
     """
 
     op: str
@@ -103,7 +106,7 @@ def _call(name: str, *args: Any, **kwargs: Any) -> Any:
     if kwargs.pop("inplace", False):
         _in_place()
     if name == "gelu":
-        name = GELUS[kwargs.pop("approximate", "none")]
+        name = GELU_NAMES[kwargs.pop("approximate", "none")]
     if name not in POINTWISE or kwargs:
         raise Unproven(f"calls {name}")
     return Symbol(Node(name, tuple(map(_operand, args))))

@@ -1,0 +1,280 @@
+"""`laplacian`, against nested autograd. `make sanitize` runs this file."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.func import functional_call, hessian, jacrev, vmap
+
+from oracles import TRUE
+from reference import relative_error
+from support import (
+    DEVICE,
+    ON_GPU,
+    SMOOTH,
+    TensorsMade,
+    allocations,
+    assert_identical,
+    fa,
+    randn,
+    tensors_kept,
+    triton_only,
+)
+
+MODULES = {
+    "sigmoid": nn.Sigmoid(),
+    "tanh": nn.Tanh(),
+    "silu": nn.SiLU(),
+    "gelu": nn.GELU(),
+    "gelu_tanh": nn.GELU("tanh"),
+    "softplus": nn.Softplus(),
+}
+
+
+def mlp(activation, widths=(3, 7, 5, 2), dtype=torch.float64):
+    """One activation module serves every layer."""
+    linears = [nn.Linear(*pair) for pair in zip(widths, widths[1:])]
+    return stack(*[m for linear in linears for m in (linear, activation)][:-1]).to(dtype)
+
+
+def stack(*modules):
+    return nn.Sequential(*modules).to(DEVICE, torch.float64)
+
+
+def points(count=6, coordinates=3):
+    return randn(count, coordinates, dtype=torch.float64)
+
+
+def reference(model, x, dims=None):
+    """Through torch's own operations."""
+
+    def plain(x, module=model):
+        if isinstance(module, nn.Sequential):
+            for child in module:
+                x = plain(x, child)
+            return x
+        return TRUE[module.name](x) if isinstance(module, fa.Activation) else module(x)
+
+    seconds = vmap(hessian(plain))(x).diagonal(dim1=-2, dim2=-1)
+    return (
+        plain(x),
+        vmap(jacrev(plain))(x),
+        seconds[..., slice(None) if dims is None else dims].sum(-1),
+    )
+
+
+def with_gradients(results, sources):
+    loss = sum((result + 0.5).sin().sum() for result in results)
+    return [*results, *torch.autograd.grad(loss, sources)]
+
+
+def assert_right(model, x, dims=None):
+    sources = [x.requires_grad_(), *(p for p in model.parameters() if p.requires_grad)]
+    actual, expected = (
+        with_gradients(f(model, x, dims), sources) for f in (fa.laplacian, reference)
+    )
+    torch.testing.assert_close(actual, expected, rtol=1e-11, atol=1e-11)
+
+
+@pytest.mark.parametrize("name", SMOOTH)
+def test_every_smooth_activation(backend, name):
+    model, x = mlp(fa.Activation(name)), 3 * points()
+    assert_right(model, x)
+    if name in MODULES:
+        twin = stack(*(MODULES[name] if isinstance(m, fa.Activation) else m for m in model))
+        assert_identical(fa.laplacian(twin, x), fa.laplacian(model, x))
+
+
+def test_a_fused_model_is_accepted():
+    model, x = mlp(nn.SiLU()), points()
+    expected = fa.laplacian(model, x)
+    assert fa.fuse(model).fused
+    assert_identical(fa.laplacian(model, x), expected)
+
+
+def test_a_known_function(backend):
+    """u = tanh(x + 2y + 0.5)."""
+    model, x = stack(nn.Linear(2, 1), nn.Tanh()), points(5, 2)
+    model.load_state_dict({"0.weight": torch.tensor([[1, 2]]), "0.bias": torch.tensor([0.5])})
+    u = (x[:, :1] + 2 * x[:, 1:] + 0.5).tanh()
+    slope = 1 - u * u
+    expected = u, torch.stack([slope, 2 * slope], -1), -10 * u * slope
+    torch.testing.assert_close(fa.laplacian(model, x), expected)
+
+
+@pytest.mark.parametrize("dims", [[0], [1, 2], [2, 0], [-1], [], [2, 1, 0]], ids=str)
+def test_dims(backend, dims):
+    assert_right(mlp(nn.SiLU()), points(), dims)
+
+
+def test_dims_may_be_an_integer_or_any_iterable():
+    model, x = mlp(nn.Tanh()), points()
+    for dims in 1, (1,), range(1, 2), iter([-2]):
+        assert_identical(fa.laplacian(model, x, dims), fa.laplacian(model, x, dims=[1]))
+
+
+def frozen_bias():
+    model = mlp(nn.Tanh())
+    model[0].bias.requires_grad_(False)
+    return model
+
+
+MODELS = {
+    "nested": lambda: stack(stack(nn.Linear(3, 4), stack(nn.GELU())), stack(), nn.Linear(4, 2)),
+    "no biases": lambda: stack(nn.Linear(3, 4, False), nn.SiLU(), nn.Linear(4, 1, False)),
+    "linears in a row": lambda: stack(
+        nn.Linear(3, 4), nn.Linear(4, 5, False), nn.Linear(5, 2), nn.Tanh()
+    ),
+    "activations in a row": lambda: stack(nn.Tanh(), nn.Linear(3, 4), nn.SiLU(), nn.Sigmoid()),
+    "one linear": lambda: nn.Linear(3, 2).to(DEVICE, torch.float64),
+    "a linear used twice": lambda: stack(*[nn.Linear(3, 3), nn.Tanh()] * 2),
+    "weight norm": lambda: stack(nn.utils.parametrizations.weight_norm(nn.Linear(3, 4)), nn.Tanh()),
+    "a frozen bias": frozen_bias,
+}
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_any_arrangement_of_layers(backend, kind):
+    assert_right(MODELS[kind](), points())
+
+
+@pytest.mark.parametrize(
+    "count, widths", [(1, (1, 1, 1)), (70, (2, 33, 1)), (48, (3, 32, 4)), (3, (40, 5, 2))], ids=str
+)
+def test_any_sizes_and_strides(backend, count, widths):
+    assert_right(mlp(nn.SiLU(), widths), points(widths[0], 2 * count).T[::2])
+
+
+def test_no_points(backend):
+    model = mlp(nn.SiLU())
+    results = with_gradients(fa.laplacian(model, points(0)), [model[0].bias])
+    assert [x.shape for x in results] == [(0, 2), (0, 2, 3), (0, 2), (7,)]
+    assert not results[-1].any()
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_narrower_dtypes(backend, dtype, autocast):
+    model = mlp(nn.GELU(), (3, 32, 32, 2), torch.float32 if autocast else dtype)
+    x, exact = points(64).to(model[0].weight.dtype), copy.deepcopy(model).double()
+    with torch.autocast(DEVICE, dtype, enabled=autocast and dtype != torch.float32):
+        results = fa.laplacian(model, x)
+    assert {result.dtype for result in results} == {dtype}
+    actual = with_gradients(results, list(model.parameters()))
+    true = with_gradients(reference(exact, x.double()), list(exact.parameters()))
+    assert max(map(relative_error, actual, true)) < 8 * torch.finfo(dtype).eps
+
+
+@triton_only
+def test_a_layer_is_one_product_and_one_kernel_and_keeps_two_jets(backend):
+    def work(depth):
+        model, x = mlp(nn.SiLU(), (3, *[8] * depth, 1)), points()
+        with tensors_kept() as kept, TensorsMade() as forward:
+            total = fa.laplacian(model, x)[2].sum()
+        with TensorsMade() as backward:
+            torch.autograd.grad(total, list(model[:-1].parameters()))
+        return forward.operations, backward.operations, [t.numel() for t in kept]
+
+    def added(fewer, more):
+        for item in fewer:
+            more.remove(item)
+        return sorted(more, key=str)
+
+    forward, backward, kept = map(added, work(2), work(3))
+    aten = torch.ops.aten
+    assert forward == [*allocations(1), aten.mm.default]
+    for_the_bias = [aten.mv.default, aten.new_ones.default]
+    assert backward == [*allocations(1), aten.mm.default, aten.mm.default, *for_the_bias]
+    assert sorted(kept) == [8, 8 * 8, 5 * 6 * 8, 5 * 6 * 8]
+
+
+class Wrapper(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x):
+        return fa.laplacian(self.model, x, [0])
+
+
+def test_gradcheck_in_every_mode(backend):
+    wrapper, x = Wrapper(mlp(nn.SiLU(), (2, 3, 2))), points(2, 2).requires_grad_()
+    names, parameters = zip(*wrapper.named_parameters())
+
+    def function(x, *parameters):
+        return functional_call(wrapper, dict(zip(names, parameters)), x)
+
+    checks = {"check_batched_grad": True, "fast_mode": not ON_GPU}
+    assert torch.autograd.gradcheck(function, (x, *parameters), check_forward_ad=True, **checks)
+    assert torch.autograd.gradgradcheck(function, (x, *parameters), **checks)
+
+
+def test_a_biharmonic_loss_by_differentiating_the_laplacian(backend):
+    model, x = mlp(nn.Tanh(), (2, 6, 6, 1)), points(4, 2).requires_grad_()
+
+    def results(function):
+        (slope,) = torch.autograd.grad(function(model, x)[2].sum(), x, create_graph=True)
+        rows = [torch.autograd.grad(slope[:, d].sum(), x, create_graph=True)[0] for d in (0, 1)]
+        return with_gradients([rows[0][:, 0] + rows[1][:, 1]], list(model[:-1].parameters()))
+
+    torch.testing.assert_close(results(fa.laplacian), results(reference))
+
+
+def test_without_gradients(backend):
+    model, x = mlp(nn.SiLU()), points()
+    expected = fa.laplacian(model, x, [1])
+    with torch.inference_mode():
+        assert_identical(fa.laplacian(model, x, [1]), expected)
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+def altered(change):
+    module = nn.Linear(3, 3)
+    change(module)
+    return module
+
+
+@pytest.mark.parametrize(
+    "module, error, message",
+    [
+        (nn.ReLU(), TypeError, "ReLU"),
+        (nn.LayerNorm(3), TypeError, "LayerNorm"),
+        (nn.Dropout(), TypeError, "Dropout"),
+        (fa.te.SwiGLU(), TypeError, "SwiGLU"),
+        (Residual(nn.Tanh()), TypeError, "Residual with its own forward"),
+        (altered(lambda m: setattr(m, "forward", abs)), TypeError, "Linear with its own forward"),
+        (altered(lambda m: m.register_forward_hook(print)), ValueError, "Linear with hooks"),
+        (altered(nn.utils.spectral_norm), ValueError, "Linear with hooks"),
+        (fa.Activation("relu2"), ValueError, r"Activation\('squared_relu'\)"),
+        (nn.Softplus(beta=100), ValueError, r"Softplus\(beta=100"),
+        (nn.Softplus(threshold=1), ValueError, r"Softplus\(.*threshold=1\)"),
+    ],
+)
+def test_any_other_module_is_named(module, error, message):
+    with pytest.raises(error, match=f"model.1.0 is {message}.*supports nn.Sequential, nn.Linear"):
+        fa.laplacian(stack(nn.Linear(3, 3), stack(module)), points())
+
+
+@pytest.mark.parametrize(
+    "arguments, error, message",
+    [
+        ({"model": torch.sin}, TypeError, "model must be an nn.Module, got builtin.*supports"),
+        ({"x": [[1.0]]}, TypeError, "x must be a torch.Tensor, got list"),
+        ({"x": points().long()}, TypeError, "x must be float16.* got torch.int64"),
+        ({"x": points()[0]}, ValueError, r"x must have shape \[points, coordinates\], got \(3,\)"),
+        ({"x": points(6, 2)}, ValueError, "model.0 takes 3 features, but gets 2"),
+        ({"x": points().float()}, TypeError, "x and model.0 .* torch.float32 and torch.float64"),
+        ({"x": points().to("meta")}, ValueError, "x and model.0 .* same device, got meta"),
+        ({"dims": [3]}, ValueError, r"dims must be different .* from -3 to 2, got \[3\]"),
+        ({"dims": [0, -3]}, ValueError, r"dims must be different .* got \[0, -3\]"),
+        ({"dims": [0.0]}, TypeError, "dims must be an integer, got float"),
+    ],
+)
+def test_bad_arguments(arguments, error, message):
+    with pytest.raises(error, match=message):
+        fa.laplacian(**{"model": mlp(nn.Tanh()), "x": points(), **arguments})

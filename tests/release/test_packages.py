@@ -1,0 +1,106 @@
+"""What users and the Hub's tools get: pip's installs, the report, and the Hub's conventions."""
+
+import importlib
+import json
+import os
+import re
+
+import pytest
+import torch
+
+from project import commit, copy_project, python
+from scripts.build import build
+from support import DEVICE, ON_GPU, ROOT, fa, forget_plans, needs_triton, private
+
+MAIN_JOB = """
+import os, runpy, sys, torch, kernels, fused_activations as fa
+assert fa.__file__.startswith(os.getcwd())
+class Act(torch.nn.SiLU):
+    kernel_layer_name = "SiLU"
+model, x = torch.nn.Sequential(torch.nn.Linear(2, 2), Act(), torch.nn.GELU()), torch.ones(2)
+with kernels.use_kernel_mapping(fa.kernel_mapping()):
+    kernels.kernelize(model, mode=kernels.Mode.TRAINING)
+sys.modules["kernels"] = None
+print(type(model[:2](x).grad_fn).__name__, fa.fuse(model).fused, type(model(x).grad_fn).__name__)
+try:
+    fa.kernel_mapping()
+except ImportError as error:
+    print(error)
+runpy.run_module("fused_activations", run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+def test_an_install_runs_outside_the_checkout(source, tmp_path):
+    """With this environment's torch. The workflow does the same in a new environment."""
+    pytest.importorskip("hatchling")
+    root, site = commit(copy_project(tmp_path / "project")), tmp_path / "site"
+    requirement = f"git+{root.as_uri()}"
+    if source != "git":
+        python("-m", "hatchling", "build", "--target", source, cwd=root)
+        (requirement,) = (root / "dist").iterdir()
+    options = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir", "--no-compile"]
+    python("-m", "pip", "install", *options, "--target", site, requirement, cwd=tmp_path)
+    root.rename(tmp_path / "gone")
+
+    printed = python("-c", MAIN_JOB, cwd=site, CUDA_VISIBLE_DEVICES="")
+    assert "FusedActivationBackward ['1', '2'] FusedActivationBackward\n" in printed
+    assert "kernel_mapping needs the kernels package: pip install kernels\n" in printed
+    assert re.search(r"fused-activations: [\d.]+ \(_fused_activations_wheel_\w+\)", printed)
+    assert printed.endswith("self-check: passed\n")
+    kernels = {path.name for path in (site / "fused_activations/_kernels").glob("*.py")}
+    assert kernels == {path.name for path in (ROOT / "kernels-src").glob("*.py")}
+
+
+def test_the_report_has_the_versions_and_each_devices_backend(capsys):
+    assert private("__main__").main() == 0
+    printed = capsys.readouterr().out
+    assert f"({fa.__name__})\n" in printed
+    for name in "torch", "kernels":
+        assert f"\n{name}: {importlib.import_module(name).__version__}" in printed
+    assert "\ncpu\n  backend: torch, because the kernels are for accelerators\n" in printed
+    assert ("backend: triton, because its kernels can run there" in printed) == ON_GPU
+
+
+@needs_triton
+def test_the_report_says_why_a_forced_backend_fails(capsys, monkeypatch):
+    for module in private("_runtime.backends"), private("__main__"):
+        monkeypatch.setattr(module, "triton_obstacle", lambda device: "it is broken")
+    forget_plans()
+    with fa.use_backend("triton"):
+        assert private("__main__").main() == 1
+    assert re.search("(?s)self-check: FAILED.*cannot run: it is broken", capsys.readouterr().out)
+    with fa.use_backend("torch"):
+        assert private("__main__").main() == 0
+    assert "backend: torch, because it is forced" in capsys.readouterr().out
+    assert private("__main__")._reason_for_backend(torch.device("cuda")) == "it is broken"
+
+
+def test_the_card_names_all_that_is_exported():
+    card = (ROOT / "CARD.md").read_text("utf-8")
+    assert [name for name in fa.__all__ if f"`{name}`" not in card] == []
+
+
+def test_the_quick_subset_runs_on_what_kernel_builder_sees(tmp_path):
+    root = copy_project(tmp_path / "source", ["tests", "torch-ext", "kernels-src", "build.toml"])
+    variants = os.environ["LOCAL_KERNELS"].partition("=")[2]
+    command = ["-m", "pytest", root / "tests", "-m", "kernels_ci", "-k", "not compiles"]
+    printed = python(*command, cwd=tmp_path, LOCAL_KERNELS=f"a/fork={variants}")
+    assert re.search(r"\b8 passed, 1 deselected", printed)
+
+
+def test_kernels_benchmark(tmp_path):
+    pytest.importorskip("tabulate")
+    if torch.version.cuda and DEVICE == "cpu":
+        pytest.skip("kernels runs it on the device that torch was built for")
+    root = copy_project(tmp_path / "project")
+    build(root / "build", root)
+    options = ["--iterations", "2", "--warmup", "1", "--output", "times.json"]
+    code = (
+        "import importlib.metadata as m; m.distribution('kernels').entry_points['kernels'].load()()"
+    )
+    python("-c", code, "benchmark", root, *options, cwd=tmp_path)
+    results = json.loads((tmp_path / "times.json").read_text())["results"]
+    assert {result["workload"]: result["verified"] for result in results} == {
+        f"Gated.{name}": True for name in ("geglu", "one_token", "swiglu")
+    }

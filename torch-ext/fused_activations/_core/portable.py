@@ -1,0 +1,53 @@
+"""Carries our NamedTuples and enums past Dynamo, and into a compiled graph.
+
+Only literals and plain tuples reliably get into a function that Dynamo treats as constant, and an
+operation in a graph takes our settings as one string. So a value travels flattened, or as JSON.
+"""
+
+from __future__ import annotations
+
+import json
+from enum import Enum
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from .._host.dynamo import constant, specialized
+
+Class = TypeVar("Class", bound=type)
+
+_CLASSES: dict[str, Any] = {"tuple": lambda *items: items}
+
+
+def portable(cls: Class) -> Class:
+    """Register a NamedTuple or an enum, so that `unflatten` can rebuild its values."""
+    _CLASSES[cls.__name__] = cls
+    return cls
+
+
+def flatten(value: Any) -> Any:
+    """Turn each tuple and enum member into a plain tuple that starts with its class's name."""
+    if isinstance(value, tuple):
+        return (type(value).__name__, *[flatten(item) for item in value])
+    if isinstance(value, Enum) and not isinstance(value, (int, float, str)):  # Those are a user's.
+        return (type(value).__name__, value.value)
+    return specialized(value)
+
+
+def unflatten(flat: Any) -> Any:
+    if not isinstance(flat, (tuple, list)):
+        return flat
+    return _CLASSES[flat[0]](*[unflatten(item) for item in flat[1:]])
+
+
+def to_text(value: Any) -> str:
+    return _as_json(flatten(value))
+
+
+@constant
+def _as_json(flat: Any) -> str:
+    return json.dumps(flat, separators=(",", ":"))
+
+
+@lru_cache(maxsize=4096)
+def from_text(text: str) -> Any:
+    return unflatten(json.loads(text))

@@ -1,0 +1,59 @@
+"""Describes which function a call computes. These are tuples, because every call hashes them.
+
+Pickles in format 1 hold `Options` and `Spec` by position, so a new field goes last, with a default.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from .activations import ACTIVATIONS
+from .portable import portable
+
+
+@portable
+class Options(NamedTuple):
+    """The numbers of a `Gating`. Each default has no effect."""
+
+    gate_low: float = -math.inf
+    gate_high: float = math.inf
+    up_low: float = -math.inf
+    up_high: float = math.inf
+    up_offset: float = 0.0
+    gate_scale: float = 1.0
+    scale: float = 1.0
+
+
+NO_OPTIONS = Options()
+PACKINGS = ("gate_first", "gate_last", "interleaved")
+
+
+@portable
+class Spec(NamedTuple):
+    """scale · activation(gate_scale · clamp(gate)) · (clamp(up) + up_offset).
+
+    With a `layout`, which is one of PACKINGS, a single input holds both gate and up along `dim`.
+    A single input without a layout is a gate that has no up. With an `order`, that derivative of
+    the activation takes the activation's place.
+    """
+
+    activation: str
+    options: Options = NO_OPTIONS
+    layout: str | None = None
+    dim: int = -1
+    order: int = 0
+
+    def halves(self, size: int) -> tuple[slice, slice]:
+        """Where gate and up lie along `dim` of a packed tensor of that size."""
+        if self.layout == "interleaved":
+            return slice(0, size, 2), slice(1, size, 2)
+        first, second = slice(0, size // 2, 1), slice(size // 2, size, 1)
+        return (first, second) if self.layout == "gate_first" else (second, first)
+
+
+# The spec without options for each activation's name and for each of its aliases.
+SPECS = {alias: Spec(name) for name, it in ACTIVATIONS.items() for alias in (name, *it.aliases)}
+
+# Our name for each value of the `approximate` argument of torch's GELU.
+GELU_NAMES = {"tanh": "gelu_tanh", "none": "gelu"}

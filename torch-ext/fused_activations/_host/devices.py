@@ -1,0 +1,139 @@
+"""Which devices the kernels can run on, and what each device can do.
+
+An obstacle is a phrase that says why a backend cannot run. None means that it can.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+from functools import cache, partial
+from typing import Any, Callable
+
+import torch
+
+from .private import find
+from .versions import OLDEST_TRITON, dotted, release
+
+_OLDEST_NVIDIA = (8, 0)  # Triton supports no older compute capability.
+
+# torch_npu numbers the chips. Before 220 come the first 910s and the 310P, and the 240s are the
+# 310B. The A2 generation starts at 220, and later ones at 250.
+_ASCEND_BEFORE_A2 = (range(100, 220), range(240, 250))
+
+
+@cache
+def triton_obstacle(device: torch.device) -> str | None:
+    if device.type not in ("cuda", "xpu", "cpu"):
+        return f"there are no Triton kernels for {device.type} tensors"
+    try:
+        import triton
+
+        if release(triton.__version__) < OLDEST_TRITON:
+            return f"Triton {triton.__version__} is older than {dotted(OLDEST_TRITON)}"
+        from .._kernels.tiling import probe
+    except Exception as error:  # A broken installation can raise anything.
+        return f"Triton cannot be imported ({error})"
+
+    if _is_interpreted():
+        return None
+    if device.type == "cpu":
+        return "CPU tensors need TRITON_INTERPRET=1 to be set when the process starts"
+    if device.type == "xpu" and not torch.xpu.get_device_properties(device).has_fp64:
+        return f"{device} has no float64, which the kernels' arguments need"
+    if device.type == "cuda" and torch.version.hip is None:
+        capability = torch.cuda.get_device_capability(device)
+        if capability < _OLDEST_NVIDIA:
+            return (
+                f"{device} has compute capability {dotted(capability)}, "
+                f"and Triton needs {dotted(_OLDEST_NVIDIA)}"
+            )
+    try:
+        target = _target(device)
+    except Exception as error:  # Most often there is no C compiler.
+        return f"Triton cannot start its driver ({error})"
+    # No table could say which GPUs a release supports, so compile a trivial kernel and see. A real
+    # one is no good for this: on an unknown GPU, LLVM ends the process over some instructions.
+    # Triton prints the whole assembly when it fails, which would only bury our warning.
+    try:
+        with (
+            torch.accelerator.device_index(device.index),
+            contextlib.redirect_stdout(io.StringIO()),
+        ):
+            probe.warmup(torch.float32, grid=(1,))
+    except Exception as error:
+        return f"Triton {triton.__version__} cannot compile for {target} ({error})"
+    return None
+
+
+@cache
+def npu_obstacle(device: torch.device) -> str | None:
+    """Ask this only about an NPU, because it imports torch_npu."""
+    try:
+        import torch_npu
+    except Exception as error:
+        return f"torch_npu cannot be imported ({error})"
+    # torch_npu exports its fused operations on every chip, including those that lack them.
+    with contextlib.suppress(AttributeError):  # If the chip is unknown, the first call will tell.
+        if any(torch_npu.npu.get_soc_version() in chips for chips in _ASCEND_BEFORE_A2):
+            return f"torch_npu's fused operations need an Ascend A2 or later, and {device} is older"
+    return None
+
+
+def has_only_torch_backend(device: torch.device) -> bool:
+    """Whether no other backend could serve `device`, not even if it were forced."""
+    if device.type == "cpu":  # This avoids importing Triton for the CPU's sake.
+        return not os.environ.get("TRITON_INTERPRET")
+    return device.type != "npu" and triton_obstacle(device) is not None
+
+
+def has_float8(device: torch.device) -> bool:
+    """Whether torch can convert to and from float8_e4m3fn on `device`."""
+    return device.type in ("cpu", "cuda", "xpu", "meta")
+
+
+def rounds_to_float8(device: torch.device) -> bool:
+    """Whether Triton converts float32 to float8_e4m3fn there with one saturating rounding."""
+    import triton
+
+    target = _target(device)
+    # On sm_89, releases before 3.9 convert through float16, and so round some values twice.
+    oldest = 89 if release(triton.__version__) >= (3, 9) else 90
+    return target is not None and target.backend == "cuda" and target.arch >= oldest
+
+
+def max_warps(device: torch.device) -> int:
+    """A program has at most 1024 threads."""
+    return 1024 // getattr(_target(device), "warp_size", 32)
+
+
+def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
+    """A function from (shape, strides, dtype) to an empty tensor. `device` must be current.
+
+    The private one for CUDA skips torch's dispatcher, and takes tuples but no `torch.Size`.
+    """
+    fast = device.type == "cuda" and find("torch._C:_dynamo.guards._empty_strided_cuda")
+    return fast or partial(_allocate, device)
+
+
+def _allocate(device: torch.device, shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def _is_interpreted() -> bool:
+    import triton
+
+    from .._kernels.tiling import probe
+
+    return not isinstance(probe, triton.JITFunction)
+
+
+def _target(device: torch.device) -> Any:
+    """What Triton compiles for on `device`, or None under its interpreter."""
+    import triton
+
+    if _is_interpreted():
+        return None
+    with torch.accelerator.device_index(device.index):
+        return triton.runtime.driver.active.get_current_target()

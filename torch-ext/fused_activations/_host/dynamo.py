@@ -1,0 +1,40 @@
+"""Steers Dynamo, the part of torch.compile that follows Python code."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from .private import find
+from .versions import IS_KNOWN_TORCH
+
+T = TypeVar("T")
+
+
+def constant(function: T) -> T:
+    """Make Dynamo call `function` once while it traces, and treat the result as a constant.
+
+    Only literals, plain tuples and functions reliably get in and out. Dynamo stores the result
+    among the globals of the function that it compiles, so no public module may define a forward.
+    """
+    if not IS_KNOWN_TORCH:
+        return torch.compiler.assume_constant_result(function)
+    # This is all that the public call does, but that one first takes seconds to import Dynamo.
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant
+def can_specialize() -> bool:
+    return find("torch.fx.experimental.symbolic_shapes:guard_scalar") is not None
+
+
+def specialized(value: T) -> T:
+    """Turn a number that Dynamo has made symbolic back into a constant, which it then guards."""
+    if is_dynamo_compiling() and isinstance(value, (int, float)) and can_specialize():
+        from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+        return guard_scalar(value)  # type: ignore[return-value]
+    return value

@@ -1,0 +1,71 @@
+"""Asks torch what is watching the current call: a tracer, a transform, or forward mode."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+from torch.autograd import forward_ad
+
+from .private import find
+
+_is_jit_tracing = find("torch._C:_is_tracing")
+_count_dispatch_modes = find("torch._C:_len_torch_dispatch_stack")
+_is_forward_grad_enabled = find("torch._C:_is_fwd_grad_enabled")
+transforms_are_active = find("torch._C:_are_functorch_transforms_active")
+
+# Without one of these, no call can be shown to be an ordinary one that a kernel may serve.
+_KNOWS_ORDINARY_CALLS = None not in (
+    _is_jit_tracing,
+    _count_dispatch_modes,
+    _is_forward_grad_enabled,
+    transforms_are_active,
+    find("torch.autograd.forward_ad:_current_level"),  # A variable, so each use reads it afresh.
+    find("torch.autograd.function:_SingleLevelFunction"),  # torch needs it to apply a Function.
+)
+
+_active_transforms = find("torch._C._functorch:get_interpreter_stack")
+_FUNCTIONALIZE = find("torch._C._functorch:TransformType.Functionalize")
+# It takes off the wrapper that a finished torch.func transform has left on a tensor.
+unwrap_if_dead = find("torch._C._functorch:unwrap_if_dead")
+_KNOWS_TRANSFORMS = all(x is not None for x in (_active_transforms, _FUNCTIONALIZE, unwrap_if_dead))
+
+
+def may_be_watched() -> bool:
+    """False for an ordinary eager call. Every call asks this, so it only has to be quick."""
+    return bool(
+        not _KNOWS_ORDINARY_CALLS
+        or _is_jit_tracing()
+        or _count_dispatch_modes()
+        or transforms_are_active()
+        or forward_ad._current_level >= 0
+    )
+
+
+def can_identify_watchers() -> bool:
+    """Whether this torch can answer the questions below. They must not be asked otherwise."""
+    if not (_KNOWS_ORDINARY_CALLS and _KNOWS_TRANSFORMS):
+        return False
+    return not _count_dispatch_modes() or None not in _tracing_mode_getters()
+
+
+def tracer_is_recording() -> bool:
+    """Whether jit.trace, make_fx or fake tensors are on. Other dispatch modes only observe."""
+    if _count_dispatch_modes() and any(get() is not None for get in _tracing_mode_getters()):
+        return True
+    return _is_jit_tracing()
+
+
+def is_functionalizing() -> bool:
+    return any(transform.key() == _FUNCTIONALIZE for transform in _active_transforms())
+
+
+def in_forward_mode() -> bool:
+    return _KNOWS_ORDINARY_CALLS and forward_ad._current_level >= 0 and _is_forward_grad_enabled()
+
+
+@cache
+def _tracing_mode_getters() -> tuple[Any, ...]:
+    """These are found late, because their modules are slow to import."""
+    proxy_mode = find("torch.fx.experimental.proxy_tensor:get_proxy_mode")
+    return proxy_mode, find("torch._guards:active_fake_mode")

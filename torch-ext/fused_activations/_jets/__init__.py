@@ -1,0 +1,1 @@
+"""`laplacian`, which carries a network's values forward together with their derivatives."""

@@ -1,0 +1,1 @@
+"""Activations joined with the matrix products around them."""

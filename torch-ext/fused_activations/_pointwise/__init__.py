@@ -1,0 +1,1 @@
+"""The activations, unary and gated, with their derivatives of every order."""

@@ -1,0 +1,175 @@
+"""The differentiation rules, which all activations, orders and backends share.
+
+Each Function here takes some tensors followed by their plan, and saves nothing but those tensors.
+The derivative of a form is another form, so the same few rules serve at every depth.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Optional
+
+from torch import Tensor
+from torch.autograd import Function
+
+from .._core import checks
+from .._core.spec import Spec
+from .._core.tensors import Tensors
+from .._host.autograd import apply_function, apply_under_transforms
+from .._host.torch_state import unwrap_if_dead
+from .._runtime.modes import Mode
+from .._runtime.operation import Plan
+from . import batching, forms
+from .forms import Flags, Form
+from .operation import Pointwise
+
+Gradients = tuple[Optional[Tensor], ...]
+
+
+class Derivative(Pointwise):
+    """Evaluates any form that has been derived from a user's call."""
+
+    def record(self, plan: Plan[Form], tensors: Tensors) -> Tensors:
+        return apply_function(FusedDerivative, *tensors, plan)
+
+    def transform(self, plan: Plan[Form], tensors: Tensors) -> Tensors:
+        return _apply_transformed(*tensors, plan)
+
+
+class Activate(Derivative):
+    """A user's call, whose request is a `Spec`.
+
+    Args:
+        function: The Function that records it, and so decides what is saved for backward.
+        gated_names: What error messages call the gate and up.
+    """
+
+    def __init__(
+        self, name: str, function: type[Function], gated_names: tuple[str, ...] = ("gate", "up")
+    ) -> None:
+        super().__init__(name)
+        self._function, self._gated_names = function, gated_names
+
+    def check(self, spec: Spec, tensors: Tensors) -> Form:
+        checks.operands(("x",) if len(tensors) == 1 else self._gated_names, tensors)
+        if spec.layout:
+            checks.packed("x", tensors[0], spec.dim)
+            # Counted from the end, the dimension stays right when vmap adds one in front.
+            if spec.dim >= 0:  # torch 2.8 cannot compile `_replace`.
+                spec = Spec(spec.activation, spec.options, spec.layout, spec.dim - tensors[0].dim())
+        return forms.initial(spec, len(tensors))
+
+    def record(self, plan: Plan[Form], tensors: Tensors) -> Tensors:
+        # DTensors are always saved as they are.
+        function = FusedActivation if plan.mode is Mode.SHARDED else self._function
+        return (apply_function(function, *tensors, plan),)
+
+
+def gradients(plan: Plan[Form], inputs: Tensors, grads: Gradients, needed: Flags) -> Gradients:
+    """What a backward returns, for a Function whose arguments begin with the plan's `inputs`.
+
+    `grads` are those of the plan's results, with None for any that was not used.
+    """
+    given, present = _present(grads)
+    tensors = inputs + present
+    derived = DERIVATIVE.derive(plan, tensors, forms.reverse, given, needed[: len(inputs)])
+    return spread(derived.call(tensors), needed)
+
+
+def spread(results: Tensors, needed: Flags) -> Gradients:
+    """Put the results in the places that are needed, and None in the others."""
+    remaining = iter(results)
+    return tuple([next(remaining) if flag else None for flag in needed])
+
+
+def _present(tensors: Gradients) -> tuple[Flags, Tensors]:
+    return tuple([x is not None for x in tensors]), tuple([x for x in tensors if x is not None])
+
+
+class FusedActivation(Function):
+    """Runs a plan that has one result. The public Functions share its backward."""
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Tensor:
+        inputs = args[:-1]
+        ctx.plan = plan = args[-1]
+        ctx.save_for_backward(*inputs)
+        return plan.run(inputs)[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        return gradients(ctx.plan, ctx.saved_tensors, (grad,), ctx.needs_input_grad)
+
+
+class FusedReLU(FusedActivation):
+    """Saves the output instead, because relu has the same derivatives there as at its input."""
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Tensor:
+        x, ctx.plan = args
+        (out,) = ctx.plan.run((x,))
+        ctx.save_for_backward(out)
+        return out
+
+
+class FusedDerivative(Function):
+    """Runs a plan that may have several results, not all of which need be used."""
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Tensors:
+        _save(ctx, args)
+        return args[-1].run(args[:-1])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Gradients:
+        return gradients(ctx.plan, ctx.saved_tensors, grads, ctx.needs_input_grad)
+
+
+def _save(ctx: Any, args: tuple[Any, ...]) -> None:
+    ctx.plan = args[-1]
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*args[:-1])
+
+
+class Transformed(Function):
+    """Runs any plan under torch.func or forward mode.
+
+    Those need a `setup_context`, which would slow down the other Functions if they had one too.
+    """
+
+    @staticmethod
+    def forward(*args: Any) -> Tensors:
+        return args[-1].run_on_others(args[:-1])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
+        _save(ctx, inputs)
+        ctx.save_for_forward(*inputs[:-1])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Gradients:
+        # The function that torch.func.vjp returns runs after its transform has ended.
+        inputs = tuple(map(unwrap_if_dead, ctx.saved_tensors))
+        return gradients(ctx.plan, inputs, grads, ctx.needs_input_grad)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Tensors:
+        """Forward mode is off in here, and only a Function's `apply` turns it on again.
+
+        Any other operation on these tensors would silently lose an outer transform's tangents.
+        """
+        given, present = _present(tangents[:-1])
+        tensors = (*ctx.saved_tensors, *present)
+        return DERIVATIVE.derive(ctx.plan, tensors, forms.forward, given).call(tensors)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[int | None, ...], *args: Any) -> tuple[Tensors, int]:
+        plan, tensors = args[-1], batching.batch_first(args[:-1], in_dims, info.batch_size)
+        results = _apply_transformed(*batching.align_ranks(tensors), plan)
+        return batching.like_samples(plan.settings, tensors, results), 0
+
+
+_apply_transformed = apply_under_transforms(Transformed)
+
+DERIVATIVE = Derivative("derivative")
+ACTIVATE = Activate("activate", FusedActivation)
+RELU_SAVING_OUTPUT = Activate("relu_saving_output", FusedReLU)

@@ -1,0 +1,153 @@
+"""Differentiates a call symbolically, so that each derivative of it is again one pass over memory.
+
+A call reads operands: the gate, then up if it is gated, then any incoming gradients and tangents.
+Whatever the order or mode of differentiation, each result is a sum of terms, and each term is a
+derivative of the activation times some of the operands. A form lists those sums.
+
+For example, act(gate) · up has one term, of order 0 with the factor up. Its `reverse` form reads a
+third operand, grad, and has two results: act'(gate) · up · grad, and act(gate) · grad.
+"""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import NamedTuple
+
+import torch
+
+from .._core.portable import portable
+from .._core.spec import Spec
+from .._core.tensors import Tensors
+
+Flags = tuple[bool, ...]
+
+GATE, UP = 0, 1  # Their indices among the operands.
+
+
+@portable
+class Kind(Enum):
+    """The backends have code of their own for the commonest forms."""
+
+    VALUE = "value"
+    GRADIENTS = "gradients"
+    GRADIENTS_AND_VALUE = "gradients and value"
+    GENERAL = "general"
+
+
+@portable
+class Term(NamedTuple):
+    order: int  # Which derivative of the activation. The activation itself is order 0.
+    factors: tuple[int, ...]  # Indices of operands, none twice. Up is taken after its options.
+
+
+Sum = tuple[Term, ...]
+
+
+@portable
+class Result(NamedTuple):
+    """A tensor with the shape and dtype of the tensor at index `like`, or else of the product."""
+
+    like: int | None
+    sums: tuple[Sum, ...]  # A packed tensor's gradient has two.
+    overwrites: bool = False  # Whether a backend may store it over the tensor `like`.
+
+
+@portable
+class Form(NamedTuple):
+    spec: Spec
+    kind: Kind
+    gated: bool
+    operand_counts: tuple[int, ...]  # How many operands each tensor holds: 2 if packed, else 1.
+    results: tuple[Result, ...]
+
+    def sums(self) -> list[Sum]:
+        return [terms for result in self.results for terms in result.sums]
+
+    def max_order(self) -> int:
+        """It is at least 1, because every formula computes a slope."""
+        return max([1] + [term.order for terms in self.sums() for term in terms])
+
+    def operands(self, tensor: int) -> range:
+        """The indices of the operands that a tensor holds."""
+        first = sum(self.operand_counts[:tensor])
+        return range(first, first + self.operand_counts[tensor])
+
+    def product_dtype(self, tensors: Tensors, batch_dims: int = 0) -> torch.dtype:
+        """The dtype of act(gate) · up. As in torch, a 0-d tensor does not promote a larger one."""
+        gate, up = tensors[0], tensors[1 if self.gated and not self.spec.layout else 0]
+        if gate.dtype is up.dtype:
+            return gate.dtype
+        if (gate.dim() > batch_dims) == (up.dim() > batch_dims):
+            return torch.promote_types(gate.dtype, up.dtype)
+        return (gate if gate.dim() > batch_dims else up).dtype
+
+
+def initial(spec: Spec, tensor_count: int) -> Form:
+    """The form of a user's call."""
+    counts = (2,) if spec.layout else (1,) * tensor_count
+    gated = sum(counts) == 2
+    result = Result(None, ((Term(spec.order, (UP,) if gated else ()),),))
+    return Form(spec, Kind.GENERAL if spec.order else Kind.VALUE, gated, counts, (result,))
+
+
+def reverse(form: Form, given: Flags, needed: Flags) -> Form:
+    """The gradients of the `needed` tensors.
+
+    The new form reads the old one's tensors, and then the gradients of its `given` results.
+    """
+    results = [result for result, flag in zip(form.results, given) if flag]
+    sums = [terms for result in results for terms in result.sums]
+    incoming = list(enumerate(sums, sum(form.operand_counts)))
+
+    def gradient(operand: int) -> Sum:
+        return tuple([t for grad, terms in incoming for t in _differentiate(terms, operand, grad)])
+
+    gradients = [
+        Result(i, tuple([gradient(operand) for operand in form.operands(i)]))
+        for i, flag in enumerate(needed)
+        if flag
+    ]
+    counts = form.operand_counts + tuple([len(result.sums) for result in results])
+    kind = Kind.GRADIENTS if form.kind is Kind.VALUE and results else Kind.GENERAL
+    return Form(form.spec, kind, form.gated, counts, tuple(gradients))
+
+
+def forward(form: Form, given: Flags) -> Form:
+    """The tangents of the results.
+
+    The new form reads the old one's tensors, and then the tangents of the `given` ones.
+    """
+    tensors = [i for i, flag in enumerate(given) if flag]
+    operands = [operand for i in tensors for operand in form.operands(i)]
+    incoming = list(enumerate(operands, sum(form.operand_counts)))
+
+    def tangent(terms: Sum) -> Sum:
+        return tuple([t for by, operand in incoming for t in _differentiate(terms, operand, by)])
+
+    tangents = [Result(result.like, tuple(map(tangent, result.sums))) for result in form.results]
+    counts = form.operand_counts + tuple([form.operand_counts[i] for i in tensors])
+    return Form(form.spec, Kind.GENERAL, form.gated, counts, tuple(tangents))
+
+
+def reverse_and_value(form: Form, needed: Flags, overwrite: bool) -> Form:
+    """A gated value's gradients and then the value, which may overwrite the incoming gradient."""
+    gradients, (value,) = reverse(form, (True,), needed), form.results
+    if overwrite:
+        value = value._replace(like=len(form.operand_counts), overwrites=True)
+    return gradients._replace(kind=Kind.GRADIENTS_AND_VALUE, results=(*gradients.results, value))
+
+
+def over_the_gate(form: Form) -> Form:
+    """A gated value that may overwrite the gate, which must have the value's shape and dtype."""
+    return form._replace(results=(form.results[0]._replace(like=GATE, overwrites=True),))
+
+
+def _differentiate(terms: Sum, operand: int, times: int) -> list[Term]:
+    """The derivative of a sum by one operand, multiplied by the operand at index `times`."""
+    if operand == GATE:
+        return [Term(order + 1, (*factors, times)) for order, factors in terms]
+    return [
+        Term(order, (*[factor for factor in factors if factor != operand], times))
+        for order, factors in terms
+        if operand in factors
+    ]

@@ -1,0 +1,175 @@
+"""The public activation functions."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from .._core import checks
+from .._core.gating import Gating, gating_spec, named_spec
+from .._core.spec import GELU_NAMES, PACKINGS, SPECS, Spec
+from .autograd import ACTIVATE
+
+
+def _evaluate(spec: Spec, *inputs: Tensor) -> Tensor:
+    return ACTIVATE.plan(spec, inputs).call(inputs)[0]
+
+
+def _gelu_spec(approximate: str) -> Spec:
+    return SPECS[GELU_NAMES[checks.choice("approximate", approximate, GELU_NAMES)]]
+
+
+def activate(x: Tensor, activation: str) -> Tensor:
+    """Apply the activation of that name to x.
+
+    Backward saves x. Where only the torch backend can run, sigmoid and tanh save their result
+    instead, as torch's own do.
+
+    Args:
+        x: A floating-point tensor of any shape and strides.
+        activation: "sigmoid", "tanh", "silu", "gelu", "gelu_tanh", "quick_gelu", "relu",
+            "squared_relu" or "softplus".
+
+    Example:
+        >>> fa.activate(torch.tensor([-1.0, 3.0]), "squared_relu")
+        tensor([0., 9.])
+    """
+    return _evaluate(named_spec("activation", activation), x)
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    """1 / (1 + exp(-x)).
+
+    Backward saves x, or the result where only the torch backend can run.
+
+    Args:
+        x: Any tensor of real numbers. Integers and bools give the default float type.
+
+    Example:
+        >>> fa.sigmoid(torch.tensor([0]))
+        tensor([0.5000])
+    """
+    return _evaluate(SPECS["sigmoid"], checks.integers_as_floats(x))
+
+
+def silu(x: Tensor) -> Tensor:
+    """x · sigmoid(x). Backward saves x.
+
+    Args:
+        x: A floating-point tensor.
+
+    Example:
+        >>> fa.silu(torch.ones(1))
+        tensor([0.7311])
+    """
+    return _evaluate(SPECS["silu"], x)
+
+
+def gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    """x · Φ(x), where Φ is the normal distribution function. Backward saves x.
+
+    Args:
+        x: A floating-point tensor.
+        approximate: "none" for the exact GELU, or "tanh" for its tanh form.
+
+    Example:
+        >>> fa.gelu(torch.ones(1))
+        tensor([0.8413])
+    """
+    return _evaluate(_gelu_spec(approximate), x)
+
+
+def derivative(x: Tensor, activation: str, order: int = 1) -> Tensor:
+    """An activation's derivative at x. It can be differentiated further, and backward saves x.
+
+    Args:
+        x: A floating-point tensor.
+        activation: A name, as for `activate`.
+        order: Which derivative. Order 0 is the activation itself.
+
+    Example:
+        >>> fa.derivative(torch.zeros(1), "silu", order=2)
+        tensor([0.5000])
+    """
+    name, order = named_spec("activation", activation).activation, checks.integer("order", order)
+    if order < 0:
+        raise ValueError(f"order must be 0 or more, got {order}")
+    return _evaluate(Spec(name, order=order), x)
+
+
+def gated(gate: Tensor, up: Tensor, activation: str | Gating = "silu") -> Tensor:
+    """activation(gate) · up. Backward saves gate and up, and recomputes the activation.
+
+    Args:
+        gate: The floating-point tensor to activate.
+        up: The other factor, on the same device. The two broadcast and promote as in torch.
+        activation: A name, as for `activate`, or a `Gating` with clamps and scales.
+
+    Example:
+        >>> fa.gated(torch.tensor([-1.0, 2.0]), torch.tensor(3.0), "relu")
+        tensor([0., 6.])
+    """
+    return _evaluate(gating_spec(activation), gate, up)
+
+
+def silu_mul(gate: Tensor, up: Tensor) -> Tensor:
+    """silu(gate) · up, which is SwiGLU's gate. Backward saves gate and up.
+
+    Args:
+        gate: The floating-point tensor to activate.
+        up: The other factor, as for `gated`.
+
+    Example:
+        >>> fa.silu_mul(torch.ones(1), torch.tensor([2.0]))
+        tensor([1.4621])
+    """
+    inputs = gate, up  # This is the commonest call, so it does without the helper.
+    return ACTIVATE.plan(SPECS["silu"], inputs).call(inputs)[0]
+
+
+def gelu_mul(gate: Tensor, up: Tensor, approximate: str = "tanh") -> Tensor:
+    """gelu(gate) · up, which is GeGLU's gate. Backward saves gate and up.
+
+    Args:
+        gate: The floating-point tensor to activate.
+        up: The other factor, as for `gated`.
+        approximate: "tanh", which is the default as in Liger, or "none" for the exact GELU.
+
+    Example:
+        >>> fa.gelu_mul(torch.ones(1), torch.tensor([2.0]))
+        tensor([1.6824])
+    """
+    return _evaluate(_gelu_spec(approximate), gate, up)
+
+
+def gated_packed(
+    x: Tensor, activation: str | Gating = "silu", *, layout: str = "gate_first", dim: int = -1
+) -> Tensor:
+    """`gated` of the two halves of x. Backward saves x, and writes its gradient in one piece.
+
+    Args:
+        x: A floating-point tensor whose size along `dim` is even.
+        activation: A name or a `Gating`, as for `gated`.
+        layout: "gate_first", "gate_last", or "interleaved" with the gate at even positions.
+        dim: The dimension that holds both halves.
+
+    Example:
+        >>> fa.gated_packed(torch.tensor([1.0, 2.0, 3.0, 4.0]), "relu", layout="interleaved")
+        tensor([ 2., 12.])
+    """
+    spec = gating_spec(activation)
+    layout, dim = checks.choice("layout", layout, PACKINGS), checks.integer("dim", dim)
+    return _evaluate(Spec(spec.activation, spec.options, layout, dim), x)
+
+
+def glu(x: Tensor, dim: int = -1) -> Tensor:
+    """The first half of x times the sigmoid of the second, as in torch. Backward saves x.
+
+    Args:
+        x: A floating-point tensor whose size along `dim` is even.
+        dim: The dimension that holds both halves.
+
+    Example:
+        >>> fa.glu(torch.tensor([4.0, 0.0]))
+        tensor([2.])
+    """
+    return gated_packed(x, "sigmoid", layout="gate_last", dim=dim)

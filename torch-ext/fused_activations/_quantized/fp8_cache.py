@@ -1,0 +1,93 @@
+"""The FP8 cache, with which a Function saves scaled FP8 copies of its inputs for backward."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, is_grad_enabled
+from torch.autograd import Function
+
+from .._core.tensors import Run, Tensors
+from .._pointwise.autograd import ACTIVATE, Activate, Gradients, gradients
+from .._runtime.operation import Operation, Plan
+from . import on_torch
+from .scaling import cache_layouts
+
+
+class Quantize(Operation[None]):
+    def expression(self, settings: None, tensors: Tensors) -> Tensors:
+        return on_torch.quantize(tensors)
+
+    def on_triton(self, settings: None, tensors: Tensors) -> Run:
+        from .on_triton import prepare_quantize  # This imports Triton, which may not be installed.
+
+        return prepare_quantize(tensors)
+
+    def for_compiler(self, settings: None) -> None:
+        """If the compiler saw where a copy comes from, it might save the original instead."""
+
+    def empty_results(self, settings: None, tensors: Tensors) -> list[Tensor]:
+        return [layout.allocate_like(tensors[0]) for layout in cache_layouts(tensors[0])]
+
+
+class Dequantize(Quantize):
+    def expression(self, settings: None, tensors: Tensors) -> Tensors:
+        return on_torch.dequantize(tensors)
+
+    def on_triton(self, settings: None, tensors: Tensors) -> Run:
+        from .on_triton import prepare_dequantize
+
+        return prepare_dequantize(tensors)
+
+    def empty_results(self, settings: None, tensors: Tensors) -> list[Tensor]:
+        values, scales = tensors
+        return [scales.new_empty(values.shape)]
+
+
+QUANTIZE, DEQUANTIZE = Quantize("quantize"), Dequantize("dequantize")
+
+
+def _convert(operation: Operation[None], parent: Plan[Any], tensors: Tensors) -> Tensors:
+    return operation.derive(parent, tensors, _no_settings).run(tensors)
+
+
+def _no_settings(settings: object) -> None:
+    return None
+
+
+def compress(plan: Plan[Any], inputs: Tensors) -> list[Tensor]:
+    """What the plan's Function should save: the values and the scales of each input."""
+    return [part for x in inputs for part in _convert(QUANTIZE, plan, (x,))]
+
+
+def restore(plan: Plan[Any], saved: Sequence[Tensor]) -> Tensors:
+    """Undo `compress`, in a backward."""
+    if is_grad_enabled():
+        raise RuntimeError(
+            "create_graph=True needs the exact input, but cache_quantized_input=True kept "
+            "only an FP8 copy: turn the cache off to take higher derivatives"
+        )
+    return tuple([_convert(DEQUANTIZE, plan, pair)[0] for pair in zip(saved[::2], saved[1::2])])
+
+
+class QuantizedCache(Function):
+    """Like `FusedActivation`, but saves its inputs as FP8."""
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Tensor:
+        inputs, ctx.plan = args[:-1], args[-1]
+        ctx.save_for_backward(*compress(ctx.plan, inputs))
+        return ctx.plan.run(inputs)[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        inputs = restore(ctx.plan, ctx.saved_tensors)
+        return gradients(ctx.plan, inputs, (grad,), ctx.needs_input_grad)
+
+
+_ACTIVATE_SAVING_FP8 = Activate("activate_saving_fp8", QuantizedCache)
+
+
+def activate_operation(cache_quantized_input: bool) -> Activate:
+    return _ACTIVATE_SAVING_FP8 if cache_quantized_input else ACTIVATE

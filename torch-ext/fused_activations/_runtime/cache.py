@@ -1,0 +1,24 @@
+"""A dictionary of bounded size, for what is worked out once and looked up on every call."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Cache(dict[Any, T]):
+    """Look up with `cache.get(key) or cache.put(key, value)`.
+
+    Each purpose has a cache of its own, so that one which fills up evicts nothing from the others.
+    A full cache starts again from empty, because tracking recent use would slow down every lookup.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+
+    def put(self, key: object, value: T) -> T:
+        if len(self) >= self.limit:
+            self.clear()
+        self[key] = value
+        return value
