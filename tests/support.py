@@ -28,6 +28,8 @@ LAYOUTS = ["gate_first", "gate_last", "interleaved"]
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
+HAS_JIT = hasattr(torch.jit, "trace")  # torch 2.16 has neither it nor `script`.
+needs_jit = pytest.mark.skipif(not HAS_JIT, reason="needs TorchScript")
 falls_back = pytest.mark.filterwarnings("ignore:fused-activations is using plain PyTorch")
 triton_only = pytest.mark.parametrize("backend", ["triton"], indirect=True)
 torch_only = pytest.mark.parametrize("backend", ["torch"], indirect=True)
@@ -43,7 +45,7 @@ def public_names(module):
 
 def forget_plans():
     for operation in private("_runtime.operation").OPERATIONS.values():
-        operation.plans.clear()
+        operation.plans.entries.clear()
 
 
 ACTIVATIONS = list(private("_core.activations").ACTIVATIONS)

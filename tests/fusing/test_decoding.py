@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from models import assert_same, build, our_calls
-from support import DEVICE, assert_identical, fa, falls_back, private, randn
+from support import DEVICE, HAS_JIT, assert_identical, fa, falls_back, private, randn
 
 both_kinds = pytest.mark.parametrize("kind", ["llama", "phi3"])
 
@@ -191,7 +191,8 @@ def test_transforms_tracers_and_unusual_inputs(kind):
         return [tangent, torch.vmap(function)(x), function(x.to_sparse())]
 
     assert_same(results(mlp), results(lambda x: original(mlp, x)))
-    assert_same([torch.jit.trace(mlp, x)(other)], [original(mlp, other)])
+    if HAS_JIT:
+        assert_same([torch.jit.trace(mlp, x)(other)], [original(mlp, other)])
     if kind == "llama":  # torch cannot activate half of a nested tensor.
         nested = torch.nested.as_nested_tensor([x, other[:1]])
         assert_same(mlp(nested).unbind(), original(mlp, nested).unbind())

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from models import assert_same, our_calls, transformers
-from support import DEVICE, ROOT, fa, private, randn, value_and_grads
+from support import DEVICE, HAS_JIT, ROOT, fa, private, randn, value_and_grads
 
 LOG = []
 
@@ -221,12 +221,12 @@ def test_shape_churn_evicts_no_guard():
     caches = [operation.plans for operation in operations] + [private("_fusing.decoding")._plans]
     with contextlib.ExitStack() as stack:
         for cache in caches:
-            cache.clear()
+            cache.entries.clear()
             stack.enter_context(mock.patch.object(cache, "limit", 4))
         for tokens in range(1, 20):
             step(module, x := randn(tokens, 4, dtype=torch.float64))
             torch.no_grad()(module)(x)
-            assert max(map(len, caches)) in range(1, 5)
+            assert max(len(cache.entries) for cache in caches) in range(1, 5)
     assert guard_for(module, usual) is guard
 
 
@@ -250,7 +250,9 @@ def test_inputs_that_only_torch_takes_still_work():
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_scripted_compiled_lazy_and_meta_modules_do_not_disturb_it():
-    scripted = torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.SiLU()))
+    scripted = nn.Linear(4, 4)
+    if HAS_JIT:
+        scripted = torch.jit.script(nn.Sequential(scripted, nn.SiLU()))
     model = nn.Sequential(scripted, torch.compile(nn.Tanh(), backend="eager"), nn.LazyLinear(4))
     model.append(nn.GELU())
     assert fa.fuse(model).fused == ["1._orig_mod", "3"]

@@ -32,6 +32,7 @@ ESSENTIAL = [
     "torch._C:_is_fwd_grad_enabled",
     "torch._C:_are_functorch_transforms_active",
     "torch.autograd.forward_ad:_current_level",
+    "torch.autograd.function:_SingleLevelFunction",
 ]
 HOOKS = ["_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"]
 OTHERS = [
@@ -47,7 +48,6 @@ OTHERS = [
     "torch._functorch.pyfunctorch:retrieve_current_functorch_interpreter",
     "torch._functorch.pyfunctorch:VmapInterpreter",
     "torch._functorch.utils:enable_single_level_autograd_function",
-    "torch.autograd.function:_SingleLevelFunction",
     "torch.autograd.forward_ad:_set_fwd_grad_enabled",
     "torch._guards:active_fake_mode",
     "torch.fx.experimental.proxy_tensor:get_proxy_mode",
@@ -126,9 +126,8 @@ def check_the_package(name):
     second = fa.laplacian(nn.Sequential(nn.Tanh()), x)[2]
     torch.testing.assert_close(second, -2 * x.tanh() / x.cosh() ** 2)
 
-    if (
-        importlib.util.find_spec("triton") and name not in ESSENTIAL
-    ):  # A name costs only the calls that need it.
+    # A missing name costs only the calls that need it.
+    if importlib.util.find_spec("triton") and name not in ESSENTIAL:
         with fa.use_backend("triton"):
             assert fa.gelu(torch.tensor(-8.0)) < 0  # torch's own GELU is 0 there.
     if "guard_scalar" in name:

@@ -262,7 +262,7 @@ def test_plans_are_capped_without_recompiling():
     plans.limit = 10
     for size in range(1, 50):
         fa.silu(torch.empty(size))
-        assert 0 < len(plans) <= 10
+        assert 0 < len(plans.entries) <= 10
     assert len(gpu.binaries) == 1
 
 

@@ -18,6 +18,7 @@ from support import (
     falls_back,
     in_fresh_process,
     leaves,
+    needs_jit,
     needs_triton,
     randn,
     tensor,
@@ -121,10 +122,9 @@ def test_checkpointing_may_recompute_on_another_backend(name, first, then):
 
 @falls_back
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
-@pytest.mark.parametrize(
-    "trace", [torch.jit.trace, lambda f, example: make_fx(f)(*example)], ids=["jit", "make_fx"]
-)
-def test_a_trace_holds_the_computation(trace):
-    traced = trace(lambda a, b: fa.silu_mul(a, b), (randn(4), randn(4)))
+@pytest.mark.parametrize("tracer", [pytest.param("jit", marks=needs_jit), "make_fx"])
+def test_a_trace_holds_the_computation(tracer):
+    function, example = lambda a, b: fa.silu_mul(a, b), (randn(4), randn(4))
+    traced = torch.jit.trace(function, example) if tracer == "jit" else make_fx(function)(*example)
     a, b = randn(2, 4)
     torch.testing.assert_close(traced(a, b), F.silu(a) * b)

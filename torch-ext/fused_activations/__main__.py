@@ -1,7 +1,5 @@
 """Prints what a bug report needs: versions, each device's backend and why, and a self-check."""
 
-from __future__ import annotations
-
 import os
 import platform
 import sys
@@ -9,7 +7,7 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from importlib import metadata
-from typing import Callable, NamedTuple
+from typing import Callable
 
 import torch
 import torch.nn.functional as F
@@ -86,19 +84,12 @@ def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
-class _Check(NamedTuple):
-    ours: Callable[..., Tensor]
-    torchs: Callable[..., Tensor]
-    dtype: torch.dtype
-    inputs: int
-    max_order: int
-
-
-_CHECKS = [
-    _Check(silu_mul, _swiglu, torch.float32, inputs=2, max_order=1),
-    # In float32, a matrix product's error would depend on whether TF32 is allowed.
-    _Check(gated_linear, lambda a, b, w: F.linear(_swiglu(a, b), w), torch.float16, 3, 1),
-    _Check(gelu, F.gelu, torch.float32, inputs=1, max_order=2),
+# Each check has our function, torch's, the dtype, the number of inputs, and the highest derivative.
+# The matrix product is in float16, because in float32 its error would depend on TF32 being allowed.
+_CHECKS: list[tuple[Callable[..., Tensor], Callable[..., Tensor], torch.dtype, int, int]] = [
+    (silu_mul, _swiglu, torch.float32, 2, 1),
+    (gated_linear, lambda a, b, weight: F.linear(_swiglu(a, b), weight), torch.float16, 3, 1),
+    (gelu, F.gelu, torch.float32, 1, 2),
 ]
 
 

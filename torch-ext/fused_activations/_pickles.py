@@ -4,8 +4,6 @@ A pickle names each class and function by its module. New ones name only public 
 format 1 name private modules that have since moved, so each old name is given a stand-in.
 """
 
-from __future__ import annotations
-
 import sys
 
 from . import layers

@@ -1,7 +1,5 @@
 """Tells our own methods from those of the user or of another library."""
 
-from __future__ import annotations
-
 _PRIVATE_MODULES = f"{__name__.rpartition('._core.')[0]}."
 
 

@@ -4,8 +4,6 @@ Only literals and plain tuples reliably get into a function that Dynamo treats a
 operation in a graph takes our settings as one string. So a value travels flattened, or as JSON.
 """
 
-from __future__ import annotations
-
 import json
 from enum import Enum
 from functools import lru_cache

@@ -56,7 +56,7 @@ def decode(module: nn.Module, function: Any, x: Any) -> Tensor | None:
         return None
     guard, spec, gate_name, up_name, down_name = shortcut
     intercepted = type(linear) is not BuiltinFunctionType or has_torch_function((x,))
-    if intercepted or may_be_watched() or not guard.holds(module, recording=False):
+    if intercepted or may_be_watched() or not guard.holds(module, False):
         return None
     of_gate, of_up = child_parameters(module, gate_name), child_parameters(module, up_name)
     if type(of_gate["weight"]) is not Parameter or type(of_up["weight"]) is not Parameter:

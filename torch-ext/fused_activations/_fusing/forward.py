@@ -1,7 +1,5 @@
 """What runs in place of another module's method. Where it cannot do the same, that method runs."""
 
-from __future__ import annotations
-
 from typing import Any, Callable
 
 import torch

@@ -1,7 +1,5 @@
 """`fuse`."""
 
-from __future__ import annotations
-
 import dis
 import inspect
 import os

@@ -3,8 +3,6 @@
 They are not defined there because torch.compile adds names to the module of a compiled forward.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import Tensor, nn

@@ -1,7 +1,6 @@
 """Applies autograd Functions in less host time than `Function.apply` takes."""
 
-from __future__ import annotations
-
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, Callable
 
@@ -15,11 +14,10 @@ from .versions import IS_KNOWN_TORCH
 
 Apply = Callable[..., tuple[Tensor, ...]]
 
-# `apply_function(cls, *args)` is `cls.apply(*args)` without its Python part, which only torch.func
-# needs. Callers make sure that no transform is active.
-apply_function: Callable[..., Any] = vars(Function)["apply"].__func__
-if find("torch._C:_FunctionBase.apply"):
-    apply_function = vars(torch._C._FunctionBase)["apply"]
+# `direct_apply(cls)` is `cls.apply` without any override, and without the Python part of
+# `Function.apply`, which only torch.func needs. Callers make sure that no transform is active.
+_base = torch._C._FunctionBase if find("torch._C:_FunctionBase.apply") else Function
+direct_apply: Callable[[type], Any] = partial(vars(_base)["apply"].__get__, None)
 
 _FUNCTORCH_NAMES = {
     "innermost_transform": "torch._C._functorch:peek_interpreter_stack",
@@ -51,7 +49,7 @@ def apply_under_transforms(function: Any) -> Apply:
     def apply(*args: Any) -> tuple[Tensor, ...]:
         tensors, last = list(map(unwrap_if_dead, args[:-1])), args[-1]
         if _functorch.innermost_transform() is None:
-            return apply_function(function, *tensors, last)
+            return direct_apply(function)(*tensors, last)
         transform = _functorch.current_transform()
         if not isinstance(transform, _functorch.Vmap):
             with _functorch.allow_single_level():

@@ -13,8 +13,14 @@ from .versions import NEWEST_KNOWN_TRITON, release
 
 
 class DirectLaunch(NamedTuple):
-    is_usable: Callable[[], bool]  # False while a profiler is hooked in or another GPU is current.
-    launch: Callable[[tuple[object, ...]], None]  # It takes the arguments, with raw addresses.
+    """Launch with `function(*leading_arguments(), *the kernel's arguments)`, or with those last
+    ones as one tuple if `takes_one_tuple`. Pointers are given as raw addresses.
+    """
+
+    function: Callable[..., None]
+    # This returns None while a profiler is hooked in, or while another GPU is current.
+    leading_arguments: Callable[[], tuple[object, ...] | None]
+    takes_one_tuple: bool
     binary: object  # Triton unloads a binary once nothing refers to it.
 
 
@@ -62,13 +68,11 @@ def _watch_launcher(compiled: Any, programs: int, device: torch.device) -> Direc
     current_device = fast or driver.get_current_device
     index, current_stream = current_device(), driver.get_current_stream
 
-    def is_usable() -> bool:
+    def leading_arguments() -> tuple[object, ...] | None:
         hook = knobs.launch_enter_hook  # None, a function, or a chain with a list of `calls`.
-        return not getattr(hook, "calls", hook) and current_device() == index
+        if getattr(hook, "calls", hook) or current_device() != index:
+            return None
+        return (programs, 1, 1, current_stream(index)) + unchanging
 
-    def launch(arguments: tuple[object, ...]) -> None:
-        last = (arguments,) if as_one_tuple else arguments
-        c_function(*(programs, 1, 1, current_stream(index)) + unchanging + last)
-
-    is_usable()  # If the hook has been renamed, fail now and not in a later call.
-    return DirectLaunch(is_usable, launch, compiled)
+    leading_arguments()  # If the hook has been renamed, fail now and not in a later call.
+    return DirectLaunch(c_function, leading_arguments, as_one_tuple, compiled)

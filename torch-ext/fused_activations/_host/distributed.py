@@ -1,7 +1,5 @@
 """Recognises distributed tensors by their class's name, since importing a class takes a second."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

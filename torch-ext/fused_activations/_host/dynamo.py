@@ -1,7 +1,5 @@
 """Steers Dynamo, the part of torch.compile that follows Python code."""
 
-from __future__ import annotations
-
 from typing import TypeVar
 
 import torch

@@ -3,8 +3,6 @@
 Unless CAN_INSPECT is true, callers must call modules and use none of the functions here.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from types import MethodType
 from typing import Any

@@ -1,7 +1,5 @@
 """Looks up private names, and warns once if the installed torch or Triton lacks any."""
 
-from __future__ import annotations
-
 import pkgutil
 import warnings
 from typing import Any

@@ -1,15 +1,16 @@
 """Asks torch what is watching the current call: a tracer, a transform, or forward mode."""
 
-from __future__ import annotations
-
 from functools import cache
 from typing import Any
 
+import torch
 from torch.autograd import forward_ad
 
 from .private import find
 
 _is_jit_tracing = find("torch._C:_is_tracing")
+if _is_jit_tracing is None and not hasattr(torch.jit, "trace"):
+    _is_jit_tracing = bool  # torch has dropped that tracer altogether, so the answer is False.
 _count_dispatch_modes = find("torch._C:_len_torch_dispatch_stack")
 _is_forward_grad_enabled = find("torch._C:_is_fwd_grad_enabled")
 transforms_are_active = find("torch._C:_are_functorch_transforms_active")
@@ -33,10 +34,10 @@ _KNOWS_TRANSFORMS = all(x is not None for x in (_active_transforms, _FUNCTIONALI
 
 def may_be_watched() -> bool:
     """False for an ordinary eager call. Every call asks this, so it only has to be quick."""
-    return bool(
+    return (
         not _KNOWS_ORDINARY_CALLS
         or _is_jit_tracing()
-        or _count_dispatch_modes()
+        or _count_dispatch_modes() > 0
         or transforms_are_active()
         or forward_ad._current_level >= 0
     )

@@ -1,7 +1,5 @@
 """The releases of torch and Triton that the package supports, and those whose insides it knows."""
 
-from __future__ import annotations
-
 import re
 
 import torch

@@ -1,7 +1,5 @@
 """kernels-src/jets.py in plain PyTorch, which torch can trace and differentiate."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

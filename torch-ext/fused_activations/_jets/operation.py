@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from .._core.tensors import Run, Tensors
-from .._host.autograd import apply_function
+from .._host.autograd import direct_apply
 from .._runtime.operation import Operation, Plan
 from . import on_torch
 from .spec import JetSpec
@@ -20,7 +20,8 @@ def activate_jet(spec: JetSpec, jet: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _contiguous(tensors: Tensors) -> Tensors:
-    return tuple([x.contiguous() for x in tensors])
+    # After an idle `contiguous`, torch 2.8's Dynamo would take a parameter for a subclass.
+    return tuple([x if x.is_contiguous() else x.contiguous() for x in tensors])
 
 
 class JetOperation(Operation[JetSpec]):
@@ -44,7 +45,7 @@ class JetOperation(Operation[JetSpec]):
     def record(self, plan: Plan[JetSpec], tensors: Tensors) -> Tensors:
         if self.is_backward:  # Derivatives beyond the first are left to torch.
             return self.expression(plan.settings, tensors)
-        return (apply_function(FusedJet, plan, *tensors),)
+        return (direct_apply(FusedJet)(plan, *tensors),)
 
 
 ACTIVATE_JET = JetOperation("activate_jet", is_backward=False)

@@ -16,7 +16,7 @@ from .._core.geometry import Dims, broadcast_shape
 from .._core.portable import portable
 from .._core.spec import Spec
 from .._core.tensors import Run, Tensors, as_dtype, autocast_dtype
-from .._host.autograd import apply_function
+from .._host.autograd import direct_apply
 from .._pointwise import forms
 from .._pointwise.autograd import ACTIVATE, DERIVATIVE, Gradients, gradients, spread
 from .._pointwise.forms import Flags, Form
@@ -116,8 +116,8 @@ class GatedLinear(Operation[LinearSettings]):
             # With gate and up frozen, saving their product takes one tensor instead of two.
             return plan.run(tensors)
         activation = ACTIVATE.derive(plan, inputs, _activation_of)
-        placeholder = apply_function(GatedLinearSave, *tensors, activation, plan.settings.saves_fp8)
-        return (apply_function(GatedLinearForward, placeholder, activation, inputs, linear),)
+        placeholder = direct_apply(GatedLinearSave)(*tensors, activation, plan.settings.saves_fp8)
+        return (direct_apply(GatedLinearForward)(placeholder, activation, inputs, linear),)
 
 
 GATED_LINEAR = GatedLinear("gated_linear")
@@ -177,7 +177,7 @@ class GatedLinearSave(Function):
             input_grads, product = _gradients_and_product(activation, inputs, product_grad, needed)
             weight_grad = rows.t().mm(as_dtype(product, grad.dtype).reshape(rows.shape[0], width))
         else:
-            input_grads = gradients(activation, inputs, (product_grad,), needed)
+            input_grads = gradients(activation, inputs, needed, (True,), (product_grad,))
         # Of the remaining arguments, only the bias can need a gradient.
         return *input_grads, weight_grad, *[rows.sum(0) if flag else None for flag in rest]
 
@@ -193,7 +193,7 @@ def _gradients_and_product(
             results = both.run(tensors)
             return spread(results, needed), results[-1]
     (product,) = DERIVATIVE.derive(activation, inputs).call(inputs)
-    return gradients(activation, inputs, (grad,), needed), product
+    return gradients(activation, inputs, needed, (True,), (grad,)), product
 
 
 class GatedLinearForward(Function):

@@ -14,9 +14,9 @@ from torch.autograd import Function
 from .._core import checks
 from .._core.spec import Spec
 from .._core.tensors import Tensors
-from .._host.autograd import apply_function, apply_under_transforms
+from .._host.autograd import apply_under_transforms, direct_apply
 from .._host.torch_state import unwrap_if_dead
-from .._runtime.modes import Mode
+from .._runtime.modes import EAGER
 from .._runtime.operation import Plan
 from . import batching, forms
 from .forms import Flags, Form
@@ -29,7 +29,7 @@ class Derivative(Pointwise):
     """Evaluates any form that has been derived from a user's call."""
 
     def record(self, plan: Plan[Form], tensors: Tensors) -> Tensors:
-        return apply_function(FusedDerivative, *tensors, plan)
+        return direct_apply(FusedDerivative)(*tensors, plan)
 
     def transform(self, plan: Plan[Form], tensors: Tensors) -> Tensors:
         return _apply_transformed(*tensors, plan)
@@ -47,7 +47,7 @@ class Activate(Derivative):
         self, name: str, function: type[Function], gated_names: tuple[str, ...] = ("gate", "up")
     ) -> None:
         super().__init__(name)
-        self._function, self._gated_names = function, gated_names
+        self._apply, self._gated_names = direct_apply(function), gated_names
 
     def check(self, spec: Spec, tensors: Tensors) -> Form:
         checks.operands(("x",) if len(tensors) == 1 else self._gated_names, tensors)
@@ -60,19 +60,23 @@ class Activate(Derivative):
 
     def record(self, plan: Plan[Form], tensors: Tensors) -> Tensors:
         # DTensors are always saved as they are.
-        function = FusedActivation if plan.mode is Mode.SHARDED else self._function
-        return (apply_function(function, *tensors, plan),)
+        apply = self._apply if plan.mode is EAGER else direct_apply(FusedActivation)
+        return (apply(*tensors, plan),)
 
 
-def gradients(plan: Plan[Form], inputs: Tensors, grads: Gradients, needed: Flags) -> Gradients:
+def gradients(
+    plan: Plan[Form], inputs: Tensors, needed: Flags, given: Flags, grads: Tensors
+) -> Gradients:
     """What a backward returns, for a Function whose arguments begin with the plan's `inputs`.
 
-    `grads` are those of the plan's results, with None for any that was not used.
+    `needed` has a flag for each argument, and `grads` are the gradients of the `given` results.
     """
-    given, present = _present(grads)
-    tensors = inputs + present
+    tensors = inputs + grads
     derived = DERIVATIVE.derive(plan, tensors, forms.reverse, given, needed[: len(inputs)])
-    return spread(derived.call(tensors), needed)
+    results = derived.call(tensors)
+    if len(results) == len(inputs):  # This is the usual case, and quicker than `spread`.
+        return results + (None,) * (len(needed) - len(inputs))
+    return spread(results, needed)
 
 
 def spread(results: Tensors, needed: Flags) -> Gradients:
@@ -97,7 +101,7 @@ class FusedActivation(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        return gradients(ctx.plan, ctx.saved_tensors, (grad,), ctx.needs_input_grad)
+        return gradients(ctx.plan, ctx.saved_tensors, ctx.needs_input_grad, (True,), (grad,))
 
 
 class FusedReLU(FusedActivation):
@@ -121,7 +125,7 @@ class FusedDerivative(Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Gradients:
-        return gradients(ctx.plan, ctx.saved_tensors, grads, ctx.needs_input_grad)
+        return gradients(ctx.plan, ctx.saved_tensors, ctx.needs_input_grad, *_present(grads))
 
 
 def _save(ctx: Any, args: tuple[Any, ...]) -> None:
@@ -149,7 +153,7 @@ class Transformed(Function):
     def backward(ctx: Any, *grads: Tensor | None) -> Gradients:
         # The function that torch.func.vjp returns runs after its transform has ended.
         inputs = tuple(map(unwrap_if_dead, ctx.saved_tensors))
-        return gradients(ctx.plan, inputs, grads, ctx.needs_input_grad)
+        return gradients(ctx.plan, inputs, ctx.needs_input_grad, *_present(grads))
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Tensors:

@@ -10,10 +10,6 @@ from .._core.spec import GELU_NAMES, PACKINGS, SPECS, Spec
 from .autograd import ACTIVATE
 
 
-def _evaluate(spec: Spec, *inputs: Tensor) -> Tensor:
-    return ACTIVATE.plan(spec, inputs).call(inputs)[0]
-
-
 def _gelu_spec(approximate: str) -> Spec:
     return SPECS[GELU_NAMES[checks.choice("approximate", approximate, GELU_NAMES)]]
 
@@ -33,7 +29,7 @@ def activate(x: Tensor, activation: str) -> Tensor:
         >>> fa.activate(torch.tensor([-1.0, 3.0]), "squared_relu")
         tensor([0., 9.])
     """
-    return _evaluate(named_spec("activation", activation), x)
+    return ACTIVATE.plan(named_spec("activation", activation), (x,)).call((x,))[0]
 
 
 def sigmoid(x: Tensor) -> Tensor:
@@ -48,7 +44,7 @@ def sigmoid(x: Tensor) -> Tensor:
         >>> fa.sigmoid(torch.tensor([0]))
         tensor([0.5000])
     """
-    return _evaluate(SPECS["sigmoid"], checks.integers_as_floats(x))
+    return ACTIVATE.call(SPECS["sigmoid"], (checks.integers_as_floats(x),))[0]
 
 
 def silu(x: Tensor) -> Tensor:
@@ -61,7 +57,7 @@ def silu(x: Tensor) -> Tensor:
         >>> fa.silu(torch.ones(1))
         tensor([0.7311])
     """
-    return _evaluate(SPECS["silu"], x)
+    return ACTIVATE.plan(SPECS["silu"], (x,)).call((x,))[0]
 
 
 def gelu(x: Tensor, approximate: str = "none") -> Tensor:
@@ -75,7 +71,7 @@ def gelu(x: Tensor, approximate: str = "none") -> Tensor:
         >>> fa.gelu(torch.ones(1))
         tensor([0.8413])
     """
-    return _evaluate(_gelu_spec(approximate), x)
+    return ACTIVATE.plan(_gelu_spec(approximate), (x,)).call((x,))[0]
 
 
 def derivative(x: Tensor, activation: str, order: int = 1) -> Tensor:
@@ -93,7 +89,7 @@ def derivative(x: Tensor, activation: str, order: int = 1) -> Tensor:
     name, order = named_spec("activation", activation).activation, checks.integer("order", order)
     if order < 0:
         raise ValueError(f"order must be 0 or more, got {order}")
-    return _evaluate(Spec(name, order=order), x)
+    return ACTIVATE.plan(Spec(name, order=order), (x,)).call((x,))[0]
 
 
 def gated(gate: Tensor, up: Tensor, activation: str | Gating = "silu") -> Tensor:
@@ -108,7 +104,8 @@ def gated(gate: Tensor, up: Tensor, activation: str | Gating = "silu") -> Tensor
         >>> fa.gated(torch.tensor([-1.0, 2.0]), torch.tensor(3.0), "relu")
         tensor([0., 6.])
     """
-    return _evaluate(gating_spec(activation), gate, up)
+    inputs = gate, up
+    return ACTIVATE.plan(gating_spec(activation), inputs).call(inputs)[0]
 
 
 def silu_mul(gate: Tensor, up: Tensor) -> Tensor:
@@ -122,7 +119,7 @@ def silu_mul(gate: Tensor, up: Tensor) -> Tensor:
         >>> fa.silu_mul(torch.ones(1), torch.tensor([2.0]))
         tensor([1.4621])
     """
-    inputs = gate, up  # This is the commonest call, so it does without the helper.
+    inputs = gate, up
     return ACTIVATE.plan(SPECS["silu"], inputs).call(inputs)[0]
 
 
@@ -138,7 +135,8 @@ def gelu_mul(gate: Tensor, up: Tensor, approximate: str = "tanh") -> Tensor:
         >>> fa.gelu_mul(torch.ones(1), torch.tensor([2.0]))
         tensor([1.6824])
     """
-    return _evaluate(_gelu_spec(approximate), gate, up)
+    inputs = gate, up
+    return ACTIVATE.plan(_gelu_spec(approximate), inputs).call(inputs)[0]
 
 
 def gated_packed(
@@ -158,7 +156,7 @@ def gated_packed(
     """
     spec = gating_spec(activation)
     layout, dim = checks.choice("layout", layout, PACKINGS), checks.integer("dim", dim)
-    return _evaluate(Spec(spec.activation, spec.options, layout, dim), x)
+    return ACTIVATE.plan(Spec(spec.activation, spec.options, layout, dim), (x,)).call((x,))[0]
 
 
 def glu(x: Tensor, dim: int = -1) -> Tensor:

@@ -1,7 +1,5 @@
 """The public autograd Functions, under Liger's and PhysicsNeMo's names."""
 
-from __future__ import annotations
-
 import inspect
 from typing import Any
 
@@ -12,7 +10,7 @@ from torch.autograd.function import FunctionCtx
 from .._core import checks
 from .._core.spec import SPECS, Options, Spec
 from .._core.tensors import Tensors
-from .._host.autograd import apply_function
+from .._host.autograd import direct_apply
 from .._runtime.modes import EAGER, describe
 from .autograd import Activate, FusedActivation
 
@@ -42,7 +40,7 @@ class _PublicFunction(Function):
             for x in args:
                 if isinstance(x, Tensor) and x.requires_grad:
                     if describe(())[0] is EAGER:
-                        return apply_function(cls, *args)
+                        return direct_apply(cls)(*args)
                     break  # Under a transform or a tracer, the plan's `run` is differentiable.
         return cls.forward(FunctionCtx(), *args)
 

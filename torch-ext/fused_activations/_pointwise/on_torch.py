@@ -76,8 +76,7 @@ def _backward(form: Form, activation: ActivationDef, unobserved: bool, tensors: 
             return (activation.gradient(grad, x, None),)
         value = activation.value(x)
         return (activation.gradient(grad, value, value if unobserved else None),)
-    needed = [GATE, UP] if spec.layout else [result.like for result in form.results]
-    gradients = partial(_gated_gradients, spec, activation, unobserved, needed)
+    gradients = partial(_gated_gradients, form, activation, unobserved)
     if not spec.layout:
         return gradients(tensors, (None, None))
     gate, up = unpack(spec, x)
@@ -93,15 +92,11 @@ def _backward(form: Form, activation: ActivationDef, unobserved: bool, tensors: 
 
 
 def _gated_gradients(
-    spec: Spec,
-    activation: ActivationDef,
-    unobserved: bool,
-    needed: list,
-    tensors: Tensors,
-    targets: Targets,
+    form: Form, activation: ActivationDef, unobserved: bool, tensors: Tensors, targets: Targets
 ) -> Tensors:
-    """The gradients of the `needed` operands. Each is written to its target, if it has one."""
-    (gate, up, grad), (gate_target, up_target), options = tensors, targets, spec.options
+    """The needed gradients of gate and up. Each is written to its target, if it has one."""
+    (gate, up, grad), (gate_target, up_target), options = tensors, targets, form.spec.options
+    needed = [GATE, UP] if form.spec.layout else [result.like for result in form.results]
     grad = scaled(grad, options.scale)
     clamped_gate, x = gate_stages(gate, options, unobserved)
     clamped_up, shifted_up = up_stages(up, options, unobserved)

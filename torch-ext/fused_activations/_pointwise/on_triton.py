@@ -1,7 +1,5 @@
 """The Triton backend: works out the outputs and arguments of kernels-src/tiling.py for a form."""
 
-from __future__ import annotations
-
 import math
 from functools import partial
 from itertools import accumulate

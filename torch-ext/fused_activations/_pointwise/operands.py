@@ -3,8 +3,6 @@
 `unobserved` says that torch neither traces nor differentiates these operations.
 """
 
-from __future__ import annotations
-
 import math
 
 import torch

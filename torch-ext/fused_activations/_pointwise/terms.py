@@ -1,7 +1,5 @@
 """Evaluates any form, term by term, in plain PyTorch that torch can trace and differentiate."""
 
-from __future__ import annotations
-
 import math
 
 import torch

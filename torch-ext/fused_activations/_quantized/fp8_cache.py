@@ -1,64 +1,56 @@
 """The FP8 cache, with which a Function saves scaled FP8 copies of its inputs for backward."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
 from torch.autograd import Function
 
+from .._core.geometry import row_major
 from .._core.tensors import Run, Tensors
 from .._pointwise.autograd import ACTIVATE, Activate, Gradients, gradients
 from .._runtime.operation import Operation, Plan
 from . import on_torch
-from .scaling import cache_layouts
+from .formats import cache_layouts
 
 
-class Quantize(Operation[None]):
+class Conversion(Operation[None]):
+    """From a tensor to its FP8 values and scales, or back from those if it `restores`."""
+
+    def __init__(self, name: str, restores: bool) -> None:
+        super().__init__(name)
+        self.restores = restores
+
     def expression(self, settings: None, tensors: Tensors) -> Tensors:
-        return on_torch.quantize(tensors)
+        return on_torch.dequantize(tensors) if self.restores else on_torch.quantize(tensors)
 
     def on_triton(self, settings: None, tensors: Tensors) -> Run:
-        from .on_triton import prepare_quantize  # This imports Triton, which may not be installed.
+        from .on_triton import prepare_dequantize, prepare_quantize  # These import Triton.
 
-        return prepare_quantize(tensors)
+        return prepare_dequantize(tensors) if self.restores else prepare_quantize(tensors)
 
     def for_compiler(self, settings: None) -> None:
         """If the compiler saw where a copy comes from, it might save the original instead."""
 
     def empty_results(self, settings: None, tensors: Tensors) -> list[Tensor]:
-        return [layout.allocate_like(tensors[0]) for layout in cache_layouts(tensors[0])]
+        x = tensors[0]
+        layouts = [row_major(x.shape, tensors[1].dtype)] if self.restores else cache_layouts(x)
+        return [layout.allocate_like(x) for layout in layouts]
+
+    def convert(self, parent: Plan[Any], tensors: Tensors) -> Tensors:
+        return self.derive(parent, tensors, _no_settings).run(tensors)
 
 
-class Dequantize(Quantize):
-    def expression(self, settings: None, tensors: Tensors) -> Tensors:
-        return on_torch.dequantize(tensors)
-
-    def on_triton(self, settings: None, tensors: Tensors) -> Run:
-        from .on_triton import prepare_dequantize
-
-        return prepare_dequantize(tensors)
-
-    def empty_results(self, settings: None, tensors: Tensors) -> list[Tensor]:
-        values, scales = tensors
-        return [scales.new_empty(values.shape)]
-
-
-QUANTIZE, DEQUANTIZE = Quantize("quantize"), Dequantize("dequantize")
-
-
-def _convert(operation: Operation[None], parent: Plan[Any], tensors: Tensors) -> Tensors:
-    return operation.derive(parent, tensors, _no_settings).run(tensors)
+QUANTIZE, DEQUANTIZE = Conversion("quantize", False), Conversion("dequantize", True)
 
 
 def _no_settings(settings: object) -> None:
-    return None
+    """A conversion takes only the backend from the plan that it serves."""
 
 
 def compress(plan: Plan[Any], inputs: Tensors) -> list[Tensor]:
     """What the plan's Function should save: the values and the scales of each input."""
-    return [part for x in inputs for part in _convert(QUANTIZE, plan, (x,))]
+    return [part for x in inputs for part in QUANTIZE.convert(plan, (x,))]
 
 
 def restore(plan: Plan[Any], saved: Sequence[Tensor]) -> Tensors:
@@ -68,7 +60,7 @@ def restore(plan: Plan[Any], saved: Sequence[Tensor]) -> Tensors:
             "create_graph=True needs the exact input, but cache_quantized_input=True kept "
             "only an FP8 copy: turn the cache off to take higher derivatives"
         )
-    return tuple([_convert(DEQUANTIZE, plan, pair)[0] for pair in zip(saved[::2], saved[1::2])])
+    return tuple([DEQUANTIZE.convert(plan, pair)[0] for pair in zip(saved[::2], saved[1::2])])
 
 
 class QuantizedCache(Function):
@@ -83,7 +75,7 @@ class QuantizedCache(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         inputs = restore(ctx.plan, ctx.saved_tensors)
-        return gradients(ctx.plan, inputs, (grad,), ctx.needs_input_grad)
+        return gradients(ctx.plan, inputs, ctx.needs_input_grad, (True,), (grad,))
 
 
 _ACTIVATE_SAVING_FP8 = Activate("activate_saving_fp8", QuantizedCache)

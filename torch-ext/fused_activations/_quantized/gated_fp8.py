@@ -18,10 +18,11 @@ from .._runtime.modes import Mode
 from .._runtime.operation import Operation
 from .._runtime.sharding import Sharding
 from . import on_torch
-from .scaling import SCALE_BOUNDS, Scales, Scaling, output_layouts
+from .formats import SCALE_BOUNDS, Scales, Scaling, output_layouts
 
 Settings = tuple[Spec, Scaling]
 
+_PER_ROW, _BY_TENSOR = Scaling(Scales.PER_ROW), Scaling(Scales.TENSOR)
 _NO_DERIVATIVES = "gated_fp8 is for inference only, and has no derivatives"
 
 
@@ -52,7 +53,7 @@ def gated_fp8(
     """
     request = gating_spec(activation), _checked_scaling(group_size, scale)
     given = (scale,) if isinstance(scale, Tensor) else ()
-    tensors = (gate, up, *[_on_mesh_of(gate, x) for x in given])
+    tensors = (gate, up, _on_mesh_of(gate, given[0])) if given else (gate, up)
     plan = GATED_FP8.plan(request, tensors)
     if torch.is_grad_enabled() and any([x.requires_grad for x in tensors]):
         raise RuntimeError(
@@ -70,7 +71,7 @@ def _checked_scaling(group_size: int | None, scale: Tensor | float | None) -> Sc
             raise ValueError(f"group_size must be 1 or more, got {group_size}")
         return Scaling(Scales.PER_GROUP, int(group_size))
     if scale is None or isinstance(scale, Tensor):
-        return Scaling(Scales.PER_ROW if scale is None else Scales.TENSOR)
+        return _PER_ROW if scale is None else _BY_TENSOR
     low, high = SCALE_BOUNDS
     if not low <= checks.real("scale", scale) <= high:
         raise ValueError(f"scale must be positive, from {low:.2g} to {high:.2g}, got {scale}")

@@ -1,7 +1,5 @@
 """The conversions to and from FP8 E4M3, in plain PyTorch."""
 
-from __future__ import annotations
-
 import math
 
 import torch
@@ -11,16 +9,8 @@ from .._core.spec import Spec
 from .._core.tensors import Tensors, widened
 from .._host.devices import has_float8
 from .._pointwise import forms, on_torch
-from .scaling import (
-    CACHE_PEAK,
-    E4M3_MAX,
-    SCALE_BOUNDS,
-    Scales,
-    Scaling,
-    cache_layouts,
-    has_row_scales,
-    output_layouts,
-)
+from . import formats
+from .formats import Scales, Scaling
 
 
 def gated_fp8(spec: Spec, scaling: Scaling, tensors: Tensors) -> Tensors:
@@ -30,16 +20,16 @@ def gated_fp8(spec: Spec, scaling: Scaling, tensors: Tensors) -> Tensors:
         return (_saturate(product / tensors[-1].reshape(())),)
     if scaling.kind is Scales.NUMBER:
         return _saturate(product / scaling.number), product.new_full((), scaling.number)
-    shape, strides, _ = output_layouts(scaling, tuple(product.shape))[1]
+    shape, strides, _ = formats.output_layouts(scaling, tuple(product.shape))[1]
     groups = product.unflatten(-1, (shape[-1], scaling.group_size or product.shape[-1]))
     peaks = groups.abs().nan_to_num(0).amax(-1) if groups.shape[-1] else groups.sum(-1)
-    scales = (peaks / E4M3_MAX).clamp(*SCALE_BOUNDS)
+    scales = (peaks / formats.E4M3_MAX).clamp(*formats.SCALE_BOUNDS)
     values = _saturate(groups / scales[..., None]).flatten(-2)
     return values, scales.new_empty_strided(shape, strides).copy_(scales)
 
 
 def _saturate(x: Tensor) -> Tensor:
-    values = _to_float8(x.clamp(-E4M3_MAX, E4M3_MAX))
+    values = _to_float8(x.clamp(-formats.E4M3_MAX, formats.E4M3_MAX))
     return values.view(torch.float8_e4m3fn) if values.dtype is torch.uint8 else values
 
 
@@ -47,12 +37,12 @@ def quantize(tensors: Tensors) -> Tensors:
     """The cache's copy of one tensor, and its scales. An inf or NaN spoils its scale."""
     (x,) = tensors
     if not x.numel():
-        scale = x.new_ones(cache_layouts(x)[1].shape)
+        scale = x.new_ones(formats.cache_layouts(x)[1].shape)
     else:
-        dim = -1 if has_row_scales(x) else None
+        dim = -1 if formats.has_row_scales(x) else None
         peak = torch.linalg.vector_norm(x, math.inf, dim, keepdim=True)
         peak = peak.to(x.dtype)  # CUDA's autocast takes a norm to float32.
-        scale = peak.div_(CACHE_PEAK).clamp_(min=torch.finfo(x.dtype).tiny)
+        scale = peak.div_(formats.CACHE_PEAK).clamp_(min=torch.finfo(x.dtype).tiny)
     return _to_float8(x / scale), scale
 
 

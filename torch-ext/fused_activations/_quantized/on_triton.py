@@ -17,34 +17,26 @@ from .._host.devices import max_warps, rounds_to_float8
 from .._kernels.fp8 import from_fp8, to_fp8
 from .._runtime.kernel_arguments import compute_type, formula_for, options_used
 from .._runtime.launch import Launch
-from . import on_torch
-from .scaling import (
-    CACHE_PEAK,
-    E4M3_MAX,
-    SCALE_BOUNDS,
-    Scales,
-    Scaling,
-    cache_layouts,
-    has_row_scales,
-    output_layouts,
-)
+from . import formats, on_torch
+from .formats import Scales, Scaling
 
 
 def prepare_gated_fp8(spec: Spec, scaling: Scaling, tensors: Tensors) -> Run:
     shape = geometry.broadcast_shape(tensors[:2])
     if 0 in shape:
         return partial(on_torch.gated_fp8, spec, scaling)
-    bounds = (scaling.number,) * 2 if scaling.kind is Scales.NUMBER else SCALE_BOUNDS
-    return _to_fp8(spec, scaling, (E4M3_MAX, *bounds), tensors, output_layouts(scaling, shape))
+    bounds = (scaling.number,) * 2 if scaling.kind is Scales.NUMBER else formats.SCALE_BOUNDS
+    outputs = formats.output_layouts(scaling, shape)
+    return _to_fp8(spec, scaling, (formats.E4M3_MAX, *bounds), tensors, outputs)
 
 
 def prepare_quantize(tensors: Tensors) -> Run:
     (x,) = tensors
     if not (_suits_cache_kernels(x, x.dtype) and x.stride(-1) == 1):
         return on_torch.quantize
-    limits = (CACHE_PEAK, torch.finfo(x.dtype).tiny, math.inf)
+    limits = (formats.CACHE_PEAK, torch.finfo(x.dtype).tiny, math.inf)
     unused = Spec("relu")  # With a single input, the kernel applies no activation.
-    return _to_fp8(unused, Scaling(Scales.PER_ROW), limits, tensors, cache_layouts(x))
+    return _to_fp8(unused, Scaling(Scales.PER_ROW), limits, tensors, formats.cache_layouts(x))
 
 
 def prepare_dequantize(tensors: Tensors) -> Run:
@@ -57,7 +49,7 @@ def prepare_dequantize(tensors: Tensors) -> Run:
 
 
 def _suits_cache_kernels(x: torch.Tensor, dtype: torch.dtype) -> bool:
-    return x.numel() > 0 and has_row_scales(x) and dtype is not torch.float64
+    return x.numel() > 0 and formats.has_row_scales(x) and dtype is not torch.float64
 
 
 def _to_fp8(

@@ -1,13 +1,11 @@
 """A dictionary of bounded size, for what is worked out once and looked up on every call."""
 
-from __future__ import annotations
-
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
 
-class Cache(dict[Any, T]):
+class Cache(Generic[T]):
     """Look up with `cache.get(key) or cache.put(key, value)`.
 
     Each purpose has a cache of its own, so that one which fills up evicts nothing from the others.
@@ -16,9 +14,11 @@ class Cache(dict[Any, T]):
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
+        self.entries: dict[Any, T] = {}
+        self.get = self.entries.get
 
     def put(self, key: object, value: T) -> T:
-        if len(self) >= self.limit:
-            self.clear()
-        self[key] = value
+        if len(self.entries) >= self.limit:
+            self.entries.clear()
+        self.entries[key] = value
         return value

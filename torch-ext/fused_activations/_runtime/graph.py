@@ -7,8 +7,6 @@ Functions and all. There each kernel is recorded as a `launch`, which stays in t
 Both take tensors and a task, which is the text of (an operation's name, its settings, a backend).
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -16,19 +14,25 @@ from torch import Tensor
 
 from .._core.geometry import Dims
 from .._core.portable import from_text
+from .._core.tensors import Tensors
 from .._ops import add_op_namespace_prefix, ops
 from .cache import Cache
-from .modes import EAGER, describe
+from .modes import EAGER, Mode, describe
 from .operation import OPERATIONS, Plan
 
 # For each task and key, the plan and the strides that the graph expects of its results.
 _launches: Cache[tuple[Plan[Any], list[Dims]]] = Cache(8192)
 
 
+def _plan(task: str, mode: Mode, in_graph: bool, tensors: Tensors) -> Plan[Any]:
+    name, settings, backend = from_text(task)
+    operation = OPERATIONS[name]
+    return operation.route(Plan(operation, settings, backend, mode, in_graph), tensors)
+
+
 def _call(given: list[Tensor], task: str) -> list[Tensor]:
-    (name, settings, backend), tensors = from_text(task), tuple(given)
-    plan = OPERATIONS[name].route(settings, backend, describe(tensors)[0], tensors, in_graph=True)
-    return list(plan.call(tensors))
+    tensors = tuple(given)
+    return list(_plan(task, describe(tensors)[0], True, tensors).call(tensors))
 
 
 def _launch(given: list[Tensor], task: str) -> list[Tensor]:
@@ -36,9 +40,8 @@ def _launch(given: list[Tensor], task: str) -> list[Tensor]:
     mode, key = describe(tensors)
     known = _launches.get((task, key))
     if known is None:
-        name, settings, backend = from_text(task)
-        plan = OPERATIONS[name].route(settings, backend, EAGER, tensors)
-        known = plan, [y.stride() for y in _empty_results(given, task)]
+        strides = [y.stride() for y in _empty_results(given, task)]
+        known = _plan(task, EAGER, False, tensors), strides
         if mode is EAGER:
             _launches.put((task, key), known)
     plan, expected_strides = known

@@ -1,7 +1,5 @@
 """The arguments that the Triton kernels of several operations take."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

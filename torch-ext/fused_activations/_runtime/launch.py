@@ -58,22 +58,25 @@ class Launch:
         self._direct: DirectLaunch | None = None
 
     def run(self, inputs: Tensors) -> Tensors:
-        direct = self._direct
-        if direct is None or not direct.is_usable():
+        if self._direct is None:
+            return self._run_ordinarily(inputs)
+        launch, leading_arguments, takes_one_tuple, _ = self._direct
+        if (leading := leading_arguments()) is None:
             return self._run_ordinarily(inputs)
         # These loops take less time than comprehensions or a helper would.
         outputs: Tensors = ()
-        sources: tuple[int, ...] = ()
-        targets: tuple[int, ...] = ()
         for shape, strides, dtype in self._allocated:
             outputs += (self._allocate(shape, strides, dtype),)
         for i in self._overwritten:
             outputs += (inputs[i],)
+        sources: tuple[int, ...] = ()
         for i, offset in self._sources:
             sources += (inputs[i].data_ptr() + offset,)
+        targets: tuple[int, ...] = ()
         for i, offset in self._targets:
             targets += (outputs[i].data_ptr() + offset,)
-        direct.launch((sources, targets) + self._arguments)
+        arguments = (sources, targets) + self._arguments
+        launch(*leading + ((arguments,) if takes_one_tuple else arguments))
         return outputs
 
     def _run_ordinarily(self, inputs: Tensors) -> Tensors:

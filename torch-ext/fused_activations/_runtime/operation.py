@@ -6,6 +6,7 @@ prepared only the first time, and from then on costs one dictionary lookup here.
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Callable, Generic, TypeVar
 
@@ -21,10 +22,12 @@ from .cache import Cache
 from .modes import EAGER, KERNEL_MODES, Mode, describe
 
 Settings = TypeVar("Settings")
+Rule = Callable[..., Any]  # It derives the settings of one plan from those of another.
 
 OPERATIONS: dict[str, Operation[Any]] = {}  # A compiled graph refers to each by its name.
 
 
+@dataclass(eq=False)
 class Plan(Generic[Settings]):
     """How to compute an operation with these settings, for tensors that have one key.
 
@@ -35,22 +38,13 @@ class Plan(Generic[Settings]):
     plans of the backward pass inherit it, as they do the backend.
     """
 
-    __slots__ = (
-        "operation", "settings", "backend", "mode", "in_graph", "run", "needs_custom_autograd",
-    )  # fmt: skip
-
-    def __init__(
-        self,
-        operation: Operation[Settings],
-        settings: Settings,
-        backend: Backend,
-        mode: Mode,
-        in_graph: bool,
-    ) -> None:
-        self.operation, self.settings, self.backend = operation, settings, backend
-        self.mode, self.in_graph = mode, in_graph
-        self.run: Run = partial(operation.expression, settings)
-        self.needs_custom_autograd = False
+    operation: Operation[Settings]
+    settings: Settings
+    backend: Backend
+    mode: Mode
+    in_graph: bool = False
+    needs_custom_autograd: bool = False
+    run: Run = field(init=False)
 
     def call(self, tensors: Tensors) -> Tensors:
         """The results, differentiable in every mode. Autograd runs only if it is needed."""
@@ -143,67 +137,51 @@ class Operation(Generic[Settings]):
         mode, key = describe(tensors)
         if mode is EAGER:
             key = (request, forced(), key)
-            known = self.plans.get(key)
-            if known is not None:
+            if known := self.plans.get(key):
                 return known
         settings = self.check(request, tensors)
         delegates = self.is_composite and mode not in KERNEL_MODES
         backend = Backend.TORCH if delegates else select_backend(mode, tensors)
+        plan = Plan(self, settings, backend, mode)
         if key is None:
-            return self.route(settings, backend, mode, tensors)
+            return self.route(plan, tensors)
         if mode is not EAGER:
             # This key omits the shapes, so the checks had to run. Reuse the cached plan all the
             # same, because the plans derived from it are keyed by its identity.
             key = (settings, backend, tensors[0].device, key)
-        return self.plans.get(key) or self.plans.put(
-            key, self.route(settings, backend, mode, tensors)
-        )
+        return self.plans.get(key) or self.plans.put(key, self.route(plan, tensors))
 
     def derive(
-        self,
-        parent: Plan[Any],
-        tensors: Tensors,
-        rule: Callable[..., Settings] = _unchanged,
-        *arguments: object,
+        self, parent: Plan[Any], tensors: Tensors, rule: Rule = _unchanged, *arguments: object
     ) -> Plan[Settings]:
         """The plan for a step of another plan's work, such as its backward pass.
 
         It has the settings `rule(parent.settings, *arguments)`, and its parent's backend.
         """
         mode, key = describe(tensors)
-        if key is not None:
-            key = (parent, rule, arguments, key)
-            known = self.plans.get(key)
-            if known is not None:
-                return known
-        settings = rule(parent.settings, *arguments)
-        plan = self.route(settings, parent.backend, mode, tensors, parent.in_graph)
-        return plan if key is None else self.plans.put(key, plan)
+        key = key and (parent, rule, arguments, key)
+        if key and (known := self.plans.get(key)):
+            return known
+        plan = Plan(self, rule(parent.settings, *arguments), parent.backend, mode, parent.in_graph)
+        self.route(plan, tensors)
+        return self.plans.put(key, plan) if key else plan
 
-    def route(
-        self,
-        settings: Settings,
-        backend: Backend,
-        mode: Mode,
-        tensors: Tensors,
-        in_graph: bool = False,
-    ) -> Plan[Settings]:
-        """Make a new plan. This is the one place that decides what runs in each mode."""
+    def route(self, plan: Plan[Settings], tensors: Tensors) -> Plan[Settings]:
+        """Give a new plan its `run`. This is the one place that decides what runs in each mode."""
         sharded = are_dtensors(tensors[:1])
-        if in_graph and mode not in (Mode.COMPILE, Mode.TRANSFORM):
-            mode = Mode.SHARDED if sharded else Mode.EAGER  # Fake tensors stand for real ones.
-        plan = Plan(self, settings, backend, mode, in_graph)
-        served = mode in self.modes and (Mode.SHARDED in self.modes or not sharded)
+        if plan.in_graph and plan.mode not in (Mode.COMPILE, Mode.TRANSFORM):
+            plan.mode = Mode.SHARDED if sharded else Mode.EAGER  # Fake tensors stand for real ones.
+        served = plan.mode in self.modes and (Mode.SHARDED in self.modes or not sharded)
         if not served or self.prefers_expression(plan, tensors):
-            return plan
-        if mode is Mode.COMPILE:
+            plan.run = partial(self.expression, plan.settings)
+        elif plan.mode is Mode.COMPILE:
             plan.run = partial(_call_in_graph, _task(plan))
-        elif mode is Mode.TRANSFORM:
+        elif plan.mode is Mode.TRANSFORM:
             plan.run = partial(self.transform, plan)
+        elif plan.mode is Mode.SHARDED:
+            plan.run, plan.needs_custom_autograd = partial(self._run_sharded, plan), True
         else:
-            plan.needs_custom_autograd = True
-            sharded = mode is Mode.SHARDED
-            plan.run = partial(self._run_sharded, plan) if sharded else self.prepare(plan, tensors)
+            plan.run, plan.needs_custom_autograd = self.prepare(plan, tensors), True
         return plan
 
     def prepare(self, plan: Plan[Settings], tensors: Tensors) -> Run:
@@ -220,7 +198,7 @@ class Operation(Generic[Settings]):
         settings, device = plan.settings, tensors[0].device
         # A kernel that has failed would fail again for each new shape, and compiling it is slow.
         kernel = (settings, device, *[x.dtype for x in tensors])
-        if plan.backend is not Backend.TORCH and (forced() or kernel not in self._failures):
+        if plan.backend is not Backend.TORCH and (forced() or not self._failures.get(kernel)):
             try:
                 prepare = self.on_triton if plan.backend is Backend.TRITON else self.on_npu
                 run = prepare(settings, tensors)
