@@ -99,7 +99,7 @@ def our_calls():
         before = len(specs)
         out = decoding.decode(module, function, x)
         if out is not None:
-            specs[before:] = [decoding._shortcuts[function].spec]
+            specs[before:] = [decoding._shortcuts.get(function).spec]
         return out
 
     with (

@@ -22,7 +22,7 @@ from support import (
 
 triton = pytest.importorskip("triton")
 
-from stand_in_gpu import StandInGPU  # noqa: E402
+from stand_in_gpu import TARGETS, StandInGPU  # noqa: E402
 
 compiling = in_fresh_process(TRITON_INTERPRET=None)
 
@@ -58,8 +58,9 @@ def every_result(operands):
 
 
 @needs_gpu
-@in_fresh_process(TRITON_OVERRIDE_ARCH="sm990")
+@in_fresh_process()
 def test_a_real_gpu_of_an_unknown_architecture_computes_on_the_torch_backend():
+    triton.runtime.driver.active.get_current_target = lambda: TARGETS["sm_990"]
     operands = randn(3, 4, 128)
     with one_warning("cannot compile for"):
         actual = every_result(operands)

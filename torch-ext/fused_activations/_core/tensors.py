@@ -25,8 +25,9 @@ def is_lazy(x: Tensor) -> bool:
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """The dtype of autocast on `device`, or None if it is off."""
-    enabled = device.type != "meta" and torch.is_autocast_enabled(device.type)
-    return torch.get_autocast_dtype(device.type) if enabled else None
+    kind = device.type  # Reading it is slow.
+    enabled = kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if enabled else None
 
 
 def widened(x: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from .private import find
 
@@ -35,7 +36,8 @@ _KNOWS_TRANSFORMS = all(x is not None for x in (_active_transforms, _FUNCTIONALI
 def may_be_watched() -> bool:
     """False for an ordinary eager call. Every call asks this, so it only has to be quick."""
     return (
-        not _KNOWS_ORDINARY_CALLS
+        is_dynamo_compiling()
+        or not _KNOWS_ORDINARY_CALLS
         or _is_jit_tracing()
         or _count_dispatch_modes() > 0
         or transforms_are_active()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -63,7 +64,7 @@ def apply_gated_linear(
     # Autocast is part of the request because it decides which mixtures of dtypes are valid.
     autocast = isinstance(weight, Tensor) and autocast_dtype(weight.device) is not None
     tensors = (*inputs, weight) if bias is None else (*inputs, weight, bias)
-    return GATED_LINEAR.call((spec, saves_fp8, autocast), tensors)[0]
+    return GATED_LINEAR.plan((spec, saves_fp8, autocast), tensors).call(tensors)[0]
 
 
 @portable
@@ -107,17 +108,29 @@ class GatedLinear(Operation[LinearSettings]):
 
     def prepare(self, plan: Plan[LinearSettings], tensors: Tensors) -> Run:
         inputs, _ = _split(plan.settings.activation.spec, tensors)
-        activation, count = ACTIVATE.derive(plan, inputs, _activation_of), len(inputs)
-        return lambda tensors: (F.linear(activation.run(tensors[:count])[0], *tensors[count:]),)
+        return _Steps(ACTIVATE.derive(plan, inputs, _activation_of), len(inputs))
 
     def record(self, plan: Plan[LinearSettings], tensors: Tensors) -> Tensors:
-        inputs, linear = _split(plan.settings.activation.spec, tensors)
+        steps = cast(_Steps, plan.run)
+        activation, count = steps.activation, steps.input_count
+        inputs, linear = tensors[:count], tensors[count:]
         if not (inputs[0].requires_grad or inputs[-1].requires_grad):
             # With gate and up frozen, saving their product takes one tensor instead of two.
             return plan.run(tensors)
-        activation = ACTIVATE.derive(plan, inputs, _activation_of)
-        placeholder = direct_apply(GatedLinearSave)(*tensors, activation, plan.settings.saves_fp8)
-        return (direct_apply(GatedLinearForward)(placeholder, activation, inputs, linear),)
+        placeholder = _apply_save(*tensors, activation, plan.settings.saves_fp8)
+        return (_apply_forward(placeholder, activation, inputs, linear),)
+
+
+@dataclass
+class _Steps:
+    """The `run` of a plan: the activation of the first tensors, and then the linear layer."""
+
+    activation: Plan[Form]
+    input_count: int
+
+    def __call__(self, tensors: Tensors) -> Tensors:
+        (product,) = self.activation.run(tensors[: self.input_count])
+        return (F.linear(product, *tensors[self.input_count :]),)
 
 
 GATED_LINEAR = GatedLinear("gated_linear")
@@ -212,3 +225,6 @@ class GatedLinearForward(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         return grad, None, None, None
+
+
+_apply_save, _apply_forward = direct_apply(GatedLinearSave), direct_apply(GatedLinearForward)

@@ -11,6 +11,7 @@ from .._core import checks
 from .._core.spec import SPECS, Options, Spec
 from .._core.tensors import Tensors
 from .._host.autograd import direct_apply
+from .._host.torch_state import may_be_watched
 from .._runtime.modes import EAGER, describe
 from .autograd import Activate, FusedActivation
 
@@ -39,7 +40,7 @@ class _PublicFunction(Function):
         if is_grad_enabled():
             for x in args:
                 if isinstance(x, Tensor) and x.requires_grad:
-                    if describe(())[0] is EAGER:
+                    if not may_be_watched() or describe(())[0] is EAGER:
                         return direct_apply(cls)(*args)
                     break  # Under a transform or a tracer, the plan's `run` is differentiable.
         return cls.forward(FunctionCtx(), *args)

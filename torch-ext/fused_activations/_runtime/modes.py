@@ -47,11 +47,11 @@ _SHARDED = Mode.SHARDED, (Mode.SHARDED,)
 
 def describe(tensors: Tensors) -> tuple[Mode, Key]:
     """This runs on every call, forward and backward. It precedes validation, so it never raises."""
-    if is_dynamo_compiling():
-        served = _graph_can_hold_our_operations() and (are_plain(tensors) or are_dtensors(tensors))
-        return Mode.COMPILE if served else Mode.EXPORT, None
     watched = may_be_watched()
     if watched:
+        if is_dynamo_compiling():
+            served = (are_plain(tensors) or are_dtensors(tensors)) and _graph_can_hold_our_calls()
+            return Mode.COMPILE if served else Mode.EXPORT, None
         if not torch_state.can_identify_watchers():
             return Mode.UNKNOWN, None
         if torch_state.tracer_is_recording():
@@ -86,7 +86,7 @@ def _describe_subclasses(tensors: Tensors) -> tuple[Mode, Key]:
 
 
 @constant
-def _graph_can_hold_our_operations() -> bool:
+def _graph_can_hold_our_calls() -> bool:
     """An exported program must load without this build, and torch.func cannot enter them."""
     if is_exporting() or not (torch_state.can_identify_watchers() and can_specialize()):
         return False
