@@ -84,28 +84,19 @@ def wide_tensors_kept(mlp, dtype=torch.bfloat16):
 @contextlib.contextmanager
 def our_calls():
     """Lists the `Spec` of each call of the package."""
-    specs, decoding = [], private("_fusing.decoding")
-    operation = private("_runtime.operation").Operation
-    plan = operation.plan
+    specs, operation = [], private("_runtime.operation").Operation
+    make_plan = operation.plan
 
     def spy(self, request, tensors):
+        plan = make_plan(self, request, tensors)
         if self.name != "gated_linear":
             specs.append(request)
-        elif (known := plan(self, request, tensors)).needs_custom_autograd:
-            specs.append(known.settings.activation.spec)  # Otherwise it calls the activation.
-        return plan(self, request, tensors)
+        elif plan.needs_custom_autograd:  # Otherwise it goes on to call the activation.
+            specs.append(plan.settings.activation.spec)
+        return plan
 
-    def decode(module, function, x):
-        before = len(specs)
-        out = decoding.decode(module, function, x)
-        if out is not None:
-            specs[before:] = [decoding._shortcuts.get(function).spec]
-        return out
-
-    with (
-        mock.patch.object(private("_fusing.forward"), "decode", decode),
-        mock.patch.object(operation, "plan", spy),
-    ):
+    plans = private("_fusing.calls")._decoding_plans
+    with mock.patch.object(operation, "plan", spy), mock.patch.object(plans, "get", {}.get):
         yield specs
 
 

@@ -31,6 +31,7 @@ needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
 HAS_JIT = hasattr(torch.jit, "trace")  # torch 2.16 has neither it nor `script`.
 needs_jit = pytest.mark.skipif(not HAS_JIT, reason="needs TorchScript")
 falls_back = pytest.mark.filterwarnings("ignore:fused-activations is using plain PyTorch")
+stops_fusing = pytest.mark.filterwarnings("ignore:fused-activations has stopped fusing")
 triton_only = pytest.mark.parametrize("backend", ["triton"], indirect=True)
 torch_only = pytest.mark.parametrize("backend", ["torch"], indirect=True)
 

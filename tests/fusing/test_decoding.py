@@ -12,8 +12,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from models import assert_same, build, our_calls
-from support import DEVICE, HAS_JIT, assert_identical, fa, falls_back, private, randn
+from support import DEVICE, HAS_JIT, assert_identical, fa, falls_back, private, randn, stops_fusing
 
+Operation = private("_runtime.operation").Operation
+pytestmark = stops_fusing
 both_kinds = pytest.mark.parametrize("kind", ["llama", "phi3"])
 
 
@@ -41,12 +43,11 @@ def test_it_is_taken_and_gives_the_general_ways_bits(backend, kind):
     for x in randn(3, 16), randn(16, 3).T, randn(16), randn(2, 1, 16), randn(0, 16):
         for autocast in False, True:
             with torch.autocast(DEVICE, torch.float16, enabled=autocast):
-                with mock.patch.object(private("_fusing.forward"), "decode", return_value=None):
-                    expected, before = mlp(x), x.clone()
-                with mock.patch.object(
-                    private("_fusing.forward"), "_run_recipe", side_effect=AssertionError
-                ):
-                    assert_identical([mlp(x), mlp(x), x], [expected, expected, before])
+                with torch.enable_grad():
+                    expected, before = mlp(x).detach(), x.clone()
+                assert_identical([mlp(x), x], [expected, before])
+                with mock.patch.object(Operation, "plan", side_effect=AssertionError):
+                    assert_identical(mlp(x), expected)
 
 
 def test_it_follows_the_forced_backend():

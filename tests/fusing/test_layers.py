@@ -107,6 +107,19 @@ def test_an_mlp_layer_computes_what_its_module_did(activation):
 
 
 @pytest.mark.parametrize("kind", ["llama", "phi3"])
+def test_a_layer_takes_its_tensor_by_its_adopters_name_for_it(kind):
+    def forward(self, hidden_states):
+        return base.forward(self, hidden_states)
+
+    mlp, x = build(kind).model.layers[0].mlp, randn(2, 16)
+    base, expected = type(mlp), mlp(x)
+    mlp.__class__ = type("Hooked", (base,), {"forward": forward, "kernel_layer_name": HOOKS[kind]})
+    torch.testing.assert_close(kernelize(mlp)(hidden_states=x), expected)
+    assert fa.explain(mlp).fused == [""]
+    torch.testing.assert_close(fa.layers.SiluAndMul()(x=x), FORMULAS["SiluAndMul"](x))
+
+
+@pytest.mark.parametrize("kind", ["llama", "phi3"])
 def test_an_mlp_layer_alone(kind):
     mlp, x = build(kind).model.layers[0].mlp, randn(2, 16)
     layer = getattr(fa.layers, HOOKS[kind])()

@@ -32,6 +32,7 @@ from support import (
     assert_identical,
     fa,
     randn,
+    stops_fusing,
     triton_only,
 )
 
@@ -46,7 +47,7 @@ EXPECTED = {
     "gpt2": ("act", "gelu_tanh", None),
     "bert": ("intermediate_act_fn", "gelu", None),
     "t5": ("act", "relu", None),
-    "t5-gated": ("act", "gelu_tanh", None),
+    "t5-gated": ("DenseReluDense", "gelu_tanh", None),
 }
 
 
@@ -58,7 +59,7 @@ def test_our_code_runs_and_changes_neither_logits_nor_gradients(backend, kind, t
     report = fa.fuse(model)
     ending, *spec = EXPECTED.get(kind, ("mlp", "silu", None))
     assert report.fused[0].endswith(f".{ending}")
-    assert bool(report.skipped) == (kind == "t5-gated")
+    assert not report.skipped
     assert [[s.activation, s.layout] for s in assert_ran_and_same(model, expected)] == [spec]
     assert_identical(model.state_dict(), state)
 
@@ -78,11 +79,12 @@ def test_vit():
     model, pixels = transformers.ViTModel(config).to(DEVICE).eval(), randn(2, 3, 8, 8)
     expected = model(pixels).pooler_output
     fa.fuse(model)
-    with our_calls() as specs:
+    with our_calls() as specs, torch.no_grad():
         torch.testing.assert_close(model(pixels).pooler_output, expected)
     assert [spec.activation for spec in specs] == ["gelu", "gelu", "tanh"]
 
 
+@stops_fusing
 @pytest.mark.parametrize("when", ["configured", "before", "after"])
 @pytest.mark.parametrize(
     "name, ours", [("gelu", "gelu"), ("relu2", "squared_relu"), ("mish", None)]
@@ -292,6 +294,7 @@ def test_wrapped_projections_are_still_called(wrapper, kind, fuse_first):
         assert mlp(randn(2, 16).requires_grad_()).isfinite().all()
 
 
+@stops_fusing
 def test_hooks_on_the_activation_and_global_ones_still_run():
     model, seen = build("llama"), []
     expected = results(model)

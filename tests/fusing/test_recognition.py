@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from models import assert_same, our_calls, transformers
-from support import DEVICE, HAS_JIT, ROOT, fa, private, randn, value_and_grads
+from support import DEVICE, HAS_JIT, ROOT, fa, private, randn, stops_fusing, value_and_grads
 
 LOG = []
 
@@ -45,6 +45,8 @@ def check(module):
     report = fa.fuse(module)
     with our_calls() as specs:
         torch.testing.assert_close(step(module, x), expected, rtol=1e-8, atol=1e-8)
+        torch.manual_seed(1)
+        torch.testing.assert_close(torch.no_grad()(module)(x), expected[0], rtol=1e-8, atol=1e-8)
     return report, set(specs)
 
 
@@ -133,27 +135,71 @@ def product(s, x, act=F.silu):
     return act(s.gate_proj(x)) * s.up_proj(x)
 
 
+def on_values(self, x):
+    product = self.act(self.gate_proj(x)) * self.up_proj(x)
+    return self.down(product if x.sum() > 0 else -product)
+
+
+def looping(self, x):
+    product = self.act(self.gate_proj(x)) * self.up_proj(x)
+    for _ in (1, 2):
+        product = product * 2
+    return self.down(product)
+
+
+def forgiving(self, x):
+    try:
+        return self.down(self.act(self.gate_proj(x)) * self.up_proj(x))
+    except TypeError:
+        return x
+
+
+def reusing_the_gate(self, x):
+    gate = self.gate_proj(x)
+    return self.down(self.act(gate) * self.up_proj(x) + gate)
+
+
+FOLLOWED = {
+    "a constant branch": only_in_training,
+    "a helper": lambda s, x: s.down(product(s, x)),
+    "in place": in_place,
+    "an extra call": an_extra_call,
+    "a default": lambda s, x, extra=None: s.act(s.gate_proj(x)) * s.up_proj(x),
+    "dropout": lambda s, x: F.dropout(s.act(s.gate_proj(x)) * s.up_proj(x), 0.5, s.training),
+    "a parameter": lambda s, x: s.act(s.gate_proj(x)) * s.up_proj(x) * s.norm.weight,
+    "a residual": lambda s, x: s.down(s.act(s.gate_proj(x)) * s.up_proj(x)) + x,
+    "two inputs": lambda s, x: s.down(s.act(s.gate_proj(x)) * s.up_proj(2 * x)),
+}
+
+
+@pytest.mark.parametrize("kind", FOLLOWED)
+def test_other_code_around_the_gate_is_kept(kind):
+    module = module_with(FOLLOWED[kind])
+    report, specs = check(module)
+    assert report.fused == [""] and [spec.activation for spec in specs] == ["silu"]
+    x = randn(3, 4, dtype=torch.float64)
+    torch.testing.assert_close(module.eval()(x), FOLLOWED[kind](module, x))
+
+
 UNPROVABLE = {
-    "has a branch": only_in_training,
-    "uses LOG": logging,
-    "uses product": lambda s, x: s.down(product(s, x)),
+    "has a branch on a tensor": on_values,
+    "has a loop": looping,
+    "has a try": forgiving,
+    "cannot be followed": logging,
     "changes more than": remembering,
-    "works in place": in_place,
-    "also calls other modules": an_extra_call,
-    "does not take exactly one": lambda s, x, extra=None: s.act(s.gate_proj(x)) * s.up_proj(x),
-    "uses .detach": lambda s, x: s.down(s.act(s.gate_proj(x)).detach() * s.up_proj(x)),
-    "calls dropout": lambda s, x: F.dropout(s.act(s.gate_proj(x)) * s.up_proj(x), 0.5, s.training),
-    "cannot be followed": lambda s, x: s.act(s.gate_proj(x)) * s.up_proj(x) * s.norm.weight,
-    "does not gate with": lambda s, x: (s.act(s.gate_proj(x)) + 1e-6) * s.up_proj(x),
-    "does not gate with one": lambda s, x: (
-        (s.gate_proj(x).relu().pow(1.0) * 1.0).tanh() * s.up_proj(x)
+    "tests an object": lambda s, x, y=(): s.act(s.gate_proj(x)) * s.up_proj(x) * (2 if y else 1),
+    "does not gate|is not activation": lambda s, x: s.down(
+        s.act(s.gate_proj(x)).detach() * s.up_proj(x)
     ),
+    "calls rand": lambda s, x: s.act(s.gate_proj(x)) * s.up_proj(x) * torch.rand(()).item(),
+    "uses .shape": lambda s, x: s.act(s.gate_proj(x)) * s.up_proj(x) * x.shape[0],
+    "with `is`": lambda s, x: s.act(s.gate_proj(x)) * s.up_proj(x) * (s.act is s.act),
+    "does not gate with": lambda s, x: (s.act(s.gate_proj(x)) + 1e-6) * s.up_proj(x),
     "Gating refuses": lambda s, x: s.act(s.gate_proj(x).clamp(1, -1)) * s.up_proj(x),
     "one of our activations": lambda s, x: s.down(
         s.act(s.gate_proj(x)).clamp(max=0.5) * s.up_proj(x)
     ),
-    "is not activation": lambda s, x: s.down(s.act(s.gate_proj(x)) * s.up_proj(x)) + x,
-    "is not activation.gate": lambda s, x: s.down(s.act(s.gate_proj(x)) * s.up_proj(2 * x)),
+    "a value from inside": reusing_the_gate,
     "between": odd_gate,
     "between modules": gate_twice,
 }
@@ -175,7 +221,7 @@ def test_a_decorated_forward_is_left_alone():
     "act, name",
     [(F.gelu, "gelu"), (torch.tanh, "tanh"), (lambda x: x * x.sigmoid(), "silu")]
     + [(fa.Activation("softplus"), "softplus"), (nn.GELU("tanh"), "gelu_tanh")]
-    + [(nn.LeakyReLU(), None), (nn.ReLU6(), None), (nn.PReLU(), None), (nn.SiLU(True), None)]
+    + [(nn.LeakyReLU(), None), (nn.ReLU6(), None), (nn.PReLU(), None), (nn.SiLU(True), "silu")]
     + [(lambda x: F.relu(x) - F.relu(x - 1e9), None), (nn.Identity(), None)],
 )
 def test_an_activation_is_known_by_what_it_computes(act, name):
@@ -195,6 +241,7 @@ def test_each_of_transformers_activations():
         assert ("" in report.skipped) == (name not in ours)
 
 
+@stops_fusing
 def test_later_changes_are_followed():
     module, x = module_with(interleaved), 3 * randn(5, 4, dtype=torch.float64)
     fa.fuse(module)
@@ -202,7 +249,10 @@ def test_later_changes_are_followed():
         module.limit = limit
         with our_calls() as specs:
             torch.testing.assert_close(module(x), interleaved(module, x))
-        assert bool(specs) != torch.is_tensor(limit)
+        assert [spec.options.gate_high for spec in specs] == [
+            math.inf if torch.is_tensor(limit) else limit
+        ] * len(specs)
+        assert specs or torch.is_tensor(limit)
     type(module).forward = usual
     torch.testing.assert_close(module(x), usual(module, x))
 
@@ -213,13 +263,13 @@ def test_an_attribute_may_be_a_member_of_an_enum():
     assert report.fused == [""] and spec.options.gate_high == 2
 
 
-def test_shape_churn_evicts_no_guard():
+def test_shape_churn_causes_no_new_trace():
     module = module_with(usual)
     fa.fuse(module)
-    guard_for = private("_fusing.guards").guard_for
-    guard, operations = guard_for(module, usual), private("_runtime.operation").OPERATIONS.values()
-    caches = [operation.plans for operation in operations] + [private("_fusing.decoding")._plans]
+    operations = private("_runtime.operation").OPERATIONS.values()
+    caches = [op.plans for op in operations] + [private("_fusing.calls")._decoding_plans]
     with contextlib.ExitStack() as stack:
+        traced = stack.enter_context(mock.patch.object(private("_fusing.runner"), "recognise"))
         for cache in caches:
             cache.entries.clear()
             stack.enter_context(mock.patch.object(cache, "limit", 4))
@@ -227,7 +277,7 @@ def test_shape_churn_evicts_no_guard():
             step(module, x := randn(tokens, 4, dtype=torch.float64))
             torch.no_grad()(module)(x)
             assert max(len(cache.entries) for cache in caches) in range(1, 5)
-    assert guard_for(module, usual) is guard
+    traced.assert_not_called()
 
 
 def test_projections_are_called_in_their_order_and_by_keyword_too():
@@ -285,8 +335,8 @@ def test_the_report_groups_layers():
     model = nn.ModuleDict({"layers": nn.ModuleList(blocks), "head": nn.Tanh()})
     assert str(fa.fuse(model)).splitlines() == [
         "4 fused, 3 skipped",
-        "  fused   layers.*.* (3)",
-        "  fused   head",
+        "  fused   layers.*.* (3): gated silu with the down projection; keeps gate and up",
+        "  fused   head: tanh; keeps its output, since torch's own runs when a gradient is needed",
         "  skipped layers.*.* (3): its forward calls mish",
     ]
 
@@ -319,7 +369,7 @@ class PerLayer(int):
 class AnyConfig:
     """Answers for whatever setting a class asks for."""
 
-    _experts_implementation = "eager"
+    _experts_implementation = "grouped_mm"
 
     def __getattr__(self, name):
         rules = {
@@ -391,7 +441,7 @@ def test_every_gated_class_of_transformers_is_fused_with_equal_results_or_skippe
             assert specs, name
             assert_same(actual, step(original, x))
         counts["experts" if experts else "MLPs", fused] += 1
-    assert counts["MLPs", True] > 100 and counts["experts", True] > 40
+    assert counts["MLPs", False] <= 12 < counts["MLPs", True] and counts["experts", True] > 40
     page, version = (ROOT / "docs/models.md").read_text("utf-8"), transformers.__version__
     cells = [str(counts[kind, fused]) for kind in ("MLPs", "experts") for fused in (True, False)]
     assert f"| {version} |" not in page or f"| {version} | {' | '.join(cells)} |" in page, cells

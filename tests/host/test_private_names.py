@@ -50,18 +50,24 @@ OTHERS = [
     "torch._functorch.utils:enable_single_level_autograd_function",
     "torch.autograd.forward_ad:_set_fwd_grad_enabled",
     "torch._guards:active_fake_mode",
+    "torch._C:_len_torch_function_stack",
+    "torch._C:_get_function_stack_at",
+    "torch._C._autograd:_top_saved_tensors_default_hooks",
     "torch.fx.experimental.proxy_tensor:get_proxy_mode",
     "torch.fx.experimental.symbolic_shapes:guard_scalar",
     *[f"torch.nn.modules.module:_global{name}" for name in HOOKS],
 ]
 OF_EACH_MODULE = [f"torch.nn:{name}" for name in (*HOOKS, "_modules", "_parameters", "_buffers")]
+OF_THE_CLASS = ["torch.nn:_call_impl", "torch.nn:_replicate_for_data_parallel"]
 FOR_CUDA = ["torch._C:_dynamo", "torch._C:_cuda_getDevice"]  # test_devices.py removes these.
 
 
 def test_these_are_all_the_names_that_the_package_looks_up():
     source = "".join(path.read_text("utf-8") for path in HOST.glob("*.py"))
     looked_up = set(re.findall(r'"(torch[\w.]*:\w+)[.\w]*"', source))
-    assert looked_up == {name for name in ESSENTIAL + OTHERS + FOR_CUDA if "_global" not in name}
+    assert looked_up == {
+        name for name in ESSENTIAL + OTHERS + FOR_CUDA if "_global" not in name
+    } | {"torch.nn:Module"}
 
 
 def rename(name):
@@ -81,6 +87,9 @@ def rename(name):
     for module_name, module in list(sys.modules.items()):
         if module_name.partition(".")[0] == "torch" and old in getattr(module, "__dict__", ()):
             vars(module)[new] = vars(module).pop(old)
+    if old in vars(nn.Module):
+        setattr(nn.Module, new, vars(nn.Module)[old])
+        delattr(nn.Module, old)
     assert old not in vars(importlib.import_module(name.partition(":")[0])) | vars(nn.Module())
 
 
@@ -154,7 +163,7 @@ def check_each_name():
     functions = [f for f in gc.get_objects() if type(f) is FunctionType]
     FUNCTIONS.extend(f for f in functions if f.__globals__.get("__name__", "").startswith("torch"))
     failed = []
-    for name in ESSENTIAL + OTHERS + OF_EACH_MODULE:
+    for name in ESSENTIAL + OTHERS + OF_EACH_MODULE + OF_THE_CLASS:
         if not os.fork():
             try:
                 check_without(name)

@@ -5,7 +5,7 @@ from . import _host  # noqa: F401  (It comes first, so that too old a torch is r
 # isort: split
 from . import _pickles, layers, te
 from ._core.gating import Gating
-from ._fusing.fuse import fuse
+from ._fusing.fuse import explain, fuse, unfuse
 from ._fusing.hub import kernel_mapping
 from ._fusing.report import Report
 from ._jets.laplacian import laplacian
@@ -53,6 +53,7 @@ __all__ = [
     "activate",
     "backend",
     "derivative",
+    "explain",
     "fuse",
     "gated",
     "gated_fp8",
@@ -68,6 +69,7 @@ __all__ = [
     "silu",
     "silu_mul",
     "te",
+    "unfuse",
     "use_backend",
 ]
 

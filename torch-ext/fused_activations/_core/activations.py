@@ -81,11 +81,12 @@ def _squared_relu_derivatives(x: Tensor, max_order: int) -> Series:
 
 
 _gelu_derivatives = _self_gated(normal_series)
+_torch_gelu = F.gelu  # `fuse` traces a later patch of it, which must not then apply twice.
 
 
 def _gelu(x: Tensor) -> Tensor:
     if x.device.type != "npu":  # On an NPU, torch's GELU is always the tanh form.
-        return F.gelu(x)
+        return _torch_gelu(x)
     return (x * normal_cdf(widened(x))).to(x.dtype)
 
 
@@ -129,7 +130,7 @@ ACTIVATIONS = {
         ("gelu_pytorch_tanh", "gelu_new", "gelu_fast"),
     ),
     "quick_gelu": ActivationDef(
-        lambda x: x * (x * 1.702).sigmoid_(),
+        lambda x: x * (x * 1.702).sigmoid(),
         _quick_gelu_gradient,
         _self_gated(lambda x, max_order: logistic_series(x * 1.702, max_order, (1.702,))),
     ),

@@ -11,6 +11,6 @@ def is_ours(function: object) -> bool:
 def only_fuses(function: object) -> bool:
     """Whether `function` is ours, and computes the same as the method that it has replaced.
 
-    The others of ours always compute one function, whatever they replaced, and carry its `recipe`.
+    The others of ours always compute one function, whatever they replaced, and carry it as `plain`.
     """
-    return is_ours(function) and not hasattr(function, "recipe")
+    return is_ours(function) and not hasattr(function, "plain")

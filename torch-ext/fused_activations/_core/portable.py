@@ -26,7 +26,7 @@ def flatten(value: Any) -> Any:
     """Turn each tuple and enum member into a plain tuple that starts with its class's name."""
     if isinstance(value, tuple):
         return (type(value).__name__, *[flatten(item) for item in value])
-    if isinstance(value, Enum) and not isinstance(value, (int, float, str)):  # Those are a user's.
+    if isinstance(value, Enum):
         return (type(value).__name__, value.value)
     return specialized(value)
 

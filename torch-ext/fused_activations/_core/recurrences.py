@@ -27,7 +27,7 @@ def logistic_series(
     `inner` lists z', z'' and so on, up to the last that is not zero. `t` is 1 - 2s, for a caller
     who can compute that more accurately.
     """
-    s, complement = [z.sigmoid()], (-z).sigmoid_()
+    s, complement = [z.sigmoid()], (-z).sigmoid()
     p = [s[0] * complement]
     t = complement - s[0] if t is None else t
     for n in range(max_order):
@@ -44,16 +44,16 @@ def logistic_series(
 
 
 def normal_cdf(x: Tensor) -> Tensor:
-    return torch.erfc(x * -math.sqrt(0.5)).mul_(0.5)
+    return torch.erfc(x * -math.sqrt(0.5)) * 0.5
 
 
 def normal_series(x: Tensor, max_order: int) -> Series:
     """The series of the normal distribution function Φ(x)."""
     negated = -x
-    series = [normal_cdf(x), (x * negated).mul_(0.5).exp_() / math.sqrt(2 * math.pi)]
+    series = [normal_cdf(x), (x * negated * 0.5).exp() / math.sqrt(2 * math.pi)]
     for n in range(1, max_order):
         total = negated * series[n]
-        series.append(total.sub_(series[n - 1], alpha=n - 1) if n > 1 else total)
+        series.append(total.sub(series[n - 1], alpha=n - 1) if n > 1 else total)
     return series
 
 

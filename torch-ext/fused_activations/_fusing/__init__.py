@@ -1,6 +1,8 @@
 """`fuse` and the layers: they recognise what a module computes, and run our code in its place.
 
-tracing.py runs a method on a symbol, and matching.py turns the trace into a recipe. recognition.py
-feeds those two with facts about a real module, and guards.py notices when a fact has changed.
-forward.py runs the recipe.
+tracing.py runs a method on symbols, and sees the outside world only through facts (facts.py).
+matching.py finds an activation among the traced steps, with the help of algebra.py. program.py
+writes the steps out again as a function, with our operation in the activation's place, and
+guards.py writes a function that checks the facts. runner.py chooses between that program and the
+module's own code on each call, and attachment.py ties a runner to a module.
 """

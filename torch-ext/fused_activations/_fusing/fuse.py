@@ -1,111 +1,194 @@
-"""`fuse`."""
+"""`fuse`, `unfuse` and `explain`."""
 
-import dis
+from __future__ import annotations
+
 import inspect
 import os
-import re
-from types import MethodType
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import nn
 
 from .._core import checks
 from .._core.ownership import is_ours
 from .._host import modules
-from .forward import fused_method
-from .recipe import Outcome, Refusal
-from .recognition import fact_about, recognise, recognise_child, recognise_replacement
+from . import experts, reasons
+from .attachment import Attachment, attachment_of
+from .layers import adopted_forward
+from .program import Program
+from .recognition import FusingOptions, Outcome, Refusal, recognise
 from .report import Report
-from .tracing import FactKind
-
-_EXPERT_GATE = "_apply_gate"  # transformers' experts call this between their two matrix products.
-
-_METHODS = {
-    (name, saves_fp8): fused_method(name, saves_fp8)
-    for name in ("forward", _EXPERT_GATE)
-    for saves_fp8 in (False, True)
-}
+from .runner import Runner
 
 
-def fuse(model: nn.Module, *, cache_quantized_input: bool = False) -> Report:
+def fuse(
+    model: nn.Module, *, cache_quantized_input: bool = False, exclude: Iterable[str] = ()
+) -> Report:
     """Fuse a model's gated MLPs, experts' gates and activations in place, and report on them.
 
-    A module is fused only if its code provably computes one of our functions. For backward, a fused
-    MLP then saves its input and its two projections, but not the activation or the product. Nothing
-    is fused if DISABLE_KERNEL_MAPPING=1 is set, which is the `kernels` package's switch.
+    A module is fused only where its code is known to compute one of our functions. For backward, a
+    fused MLP then saves its input and its two projections, but not the activation or the product.
+    Nothing is fused if DISABLE_KERNEL_MAPPING=1 is set, which is the `kernels` package's switch.
 
     Args:
-        model: Any module. Its state_dict does not change.
+        model: Any module. Its state_dict and its classes do not change.
         cache_quantized_input: Whether the gated modules save their projections as FP8.
+        exclude: fnmatch patterns of module paths to leave alone, with all that is under them.
 
     Example:
-        >>> fa.fuse(nn.Sequential(nn.Linear(4, 4), nn.GELU())).fused
-        ['1']
+        >>> fa.fuse(nn.Sequential(nn.SiLU(), nn.Linear(4, 4), nn.GELU()), exclude=["0"]).fused
+        ['2']
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    _check_model(model)
     saves_fp8 = checks.flag("cache_quantized_input", cache_quantized_input)
+    excluded = _excluded_modules(model, exclude)
+    if not modules.CAN_INSPECT:
+        return explain(model)
+    if os.environ.get("DISABLE_KERNEL_MAPPING", "0") not in ("", "0"):
+        return _survey(model, "fusing is switched off by DISABLE_KERNEL_MAPPING", excluded)
+    warned: set[str] = set()
+    absorbed: set[int] = set()  # Fused modules do not call these children.
+    for module in model.modules():
+        method = experts.method_to_fuse(module)
+        if id(module) in excluded or id(module) in absorbed or _is_our_own(module, method):
+            continue
+        names = tuple(name for name, child in module.named_children() if id(child) in excluded)
+        runner = Runner(FusingOptions(saves_fp8, names), warned)
+        known = recognise(module, _class_method(module, method), runner.options)
+        if isinstance(known.outcome, Program) and not _replacement(module, method):
+            if previous := attachment_of(module):
+                previous.detach()
+            runner.remember(known)
+            Attachment(module, method, runner).attach()
+            if method == "forward":
+                absorbed |= _skipped_children(module, known.outcome)
+    return _survey(model, "", excluded)
+
+
+def unfuse(model: nn.Module) -> None:
+    """Undo `fuse`, and nothing else. The modules then save for backward what they did before.
+
+    Args:
+        model: A model that has been fused, or any part of one.
+
+    Example:
+        >>> model = nn.Sequential(nn.SiLU())
+        >>> report = fa.fuse(model)
+        >>> fa.unfuse(model)
+        >>> fa.explain(model).fused
+        []
+    """
+    _check_model(model)
+    for module in model.modules():
+        if attachment := attachment_of(module):
+            attachment.detach()
+
+
+def explain(model: nn.Module) -> Report:
+    """Report on a model as it is now, without changing it.
+
+    `fused` lists only the modules where our code would run on the next call, and `details` says
+    what each one saves for backward. A module that has stopped is under `skipped`, with the reason.
+
+    Args:
+        model: Any module, fused or not.
+
+    Example:
+        >>> model = nn.Sequential(nn.SiLU())
+        >>> report = fa.fuse(model)
+        >>> fa.explain(model).details
+        {'0': 'silu; keeps its input'}
+    """
+    _check_model(model)
     if not modules.CAN_INSPECT:
         return Report(skipped={"": "this torch does not show us whether a module has hooks"})
-    switched_off = os.environ.get("DISABLE_KERNEL_MAPPING", "0") not in ("", "0")
+    return _survey(model, "it could be fused, but `fuse` has not been applied to it", set())
+
+
+def _check_model(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+
+
+def _excluded_modules(model: nn.Module, exclude: Iterable[str]) -> set[int]:
+    """Their ids. A module that has several paths is excluded if any of them is."""
+    several = isinstance(exclude, Iterable) and not isinstance(exclude, str)
+    patterns: list[Any] = list(exclude) if several else [exclude]
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"exclude must hold fnmatch patterns of module paths, got {exclude!r}")
+    return {
+        id(inner)
+        for path, module in model.named_modules(remove_duplicate=False)
+        if any(fnmatchcase(path, pattern) for pattern in patterns)
+        for inner in module.modules()
+    }
+
+
+def _survey(model: nn.Module, why_not_fused: str, excluded: set[int]) -> Report:
     report = Report()
-    absorbed: set[str] = set()  # These are the activations of fused MLPs, no longer called.
+    absorbed: set[int] = set()
     for path, module in model.named_modules():
-        method = _EXPERT_GATE if _has_expert_gate(module) else "forward"
-        if path in absorbed or is_ours(getattr(type(module), "forward", None)):
+        method = experts.method_to_fuse(module)
+        if id(module) in absorbed or _is_our_own(module, method):
             continue
-        outcome = _examine(module, method)
-        if switched_off and not isinstance(outcome, Refusal):
-            outcome = Refusal("fusing is switched off by DISABLE_KERNEL_MAPPING")
-        if isinstance(outcome, Refusal):
-            if method == _EXPERT_GATE or _looks_fusable(path, module):
-                report.skipped[path] = outcome.reason
-            continue
-        report.fused.append(path)
-        if recognise_replacement(module, method) is None:  # Otherwise a layer of ours is in place.
-            fused = MethodType(_METHODS[method, saves_fp8], module)
-            setattr(module, modules.method_slot(module, method), fused)
-        for name, _ in module.named_children():
-            if method == "forward" and fact_about(module, name).kind is FactKind.ACTIVATION:
-                absorbed.add(f"{path}.{name}".lstrip("."))
+        outcome, is_active = _examine(module, method)
+        if isinstance(outcome, Program) and experts.calls_its_gate(module, method):
+            if method != "forward" or is_active or id(module) not in excluded:
+                absorbed |= _skipped_children(module, outcome)
+            if is_active:
+                report.fused.append(path)
+                report.details[path] = outcome.details
+            else:
+                report.skipped[path] = "it is excluded" if id(module) in excluded else why_not_fused
+        elif isinstance(outcome, Program):
+            report.skipped[path] = experts.EAGER
+        elif is_active or method != "forward" or reasons.looks_fusable(path, module):
+            function = _class_method(module, method)
+            replaced = _replacement(module, method)
+            report.skipped[path] = replaced or reasons.in_users_words(module, function, outcome)
     return report
 
 
-def _has_expert_gate(module: nn.Module) -> bool:
-    return hasattr(type(module), _EXPERT_GATE) and getattr(module, "has_gate", True)
+def _examine(module: nn.Module, method: str) -> tuple[Outcome, bool]:
+    """The outcome for the module as it is now, and whether `fuse` or a layer has been applied."""
+    attachment, function = attachment_of(module), _class_method(module, method)
+    own = modules.instance_method(module, method)
+    if replaced := _replacement(module, method):
+        return Refusal(replaced), attachment is not None
+    if attachment and attachment.is_in_place():
+        outcome, is_active = attachment.runner.outcome(module, function), True
+    elif own is None and attachment:
+        return Refusal(f"its {method} has been reset since `fuse`, by kernelize perhaps"), True
+    else:  # It is either untouched, or `kernelize` has given it one of our layers.
+        function = function if own is None else adopted_forward(module, own)
+        outcome, is_active = recognise(module, function, FusingOptions()).outcome, own is not None
+    if is_active and isinstance(outcome, Program) and any(modules.GLOBAL_HOOKS):
+        return Refusal("a global module hook is set"), True
+    return outcome, is_active
 
 
-def _examine(module: nn.Module, method: str) -> Outcome:
-    """If it is the module's activation that stands in the way, the refusal says so."""
-    if replaced := recognise_replacement(module, method):
-        return replaced
-    outcome = recognise(module, inspect.getattr_static(type(module), method))[0]
-    if isinstance(outcome, Refusal):
-        for name, child in module.named_children():
-            why = recognise_child(child) if _is_named_activation(name, child) else None
-            if isinstance(why, Refusal):
-                return Refusal(f"{name} is {type(child).__name__}, and {why.reason}")
-    return outcome
+def _class_method(module: nn.Module, method: str) -> Any:
+    return inspect.getattr_static(type(module), method)
 
 
-# Names decide only what deserves a line in the report, and never what is fused.
+def _is_our_own(module: nn.Module, method: str) -> bool:
+    return is_ours(_class_method(module, method))
 
 
-def _is_named_activation(path: str, module: nn.Module) -> bool:
-    words = re.split(r"[\W_]", f"{path.rpartition('.')[2]} {type(module).__module__}")
-    return not modules.children(module) and bool({"act", "activation", "activations"} & set(words))
+def _replacement(module: nn.Module, method: str) -> str | None:
+    """Why this instance's own version of the method is one that we must leave in place."""
+    own = modules.instance_method(module, method)
+    if own is None or is_ours(own):
+        return None
+    if reasons.is_ligers(own):
+        return reasons.LIGER
+    return f"its {method} has been replaced, by another kernel perhaps"
 
 
-def _looks_fusable(path: str, module: nn.Module) -> bool:
-    """Whether it looks like an activation or a gated MLP."""
-    projects = any(name in modules.children(module) for name in ("gate_proj", "gate_up_proj"))
-    if projects or _is_named_activation(path, module):
-        return True
-    forward = inspect.getattr_static(type(module), "forward")
-    if not inspect.isfunction(forward):
-        return False
-    steps = list(dis.get_instructions(inspect.unwrap(forward)))
-    multiplies = any(step.argrepr in ("*", "*=") or "MULTIPLY" in step.opname for step in steps)
-    activates = any(step.argval in ("silu", "gelu") for step in steps) or any(
-        _is_named_activation(name, child) for name, child in module.named_children()
-    )
-    return multiplies and activates
+def _skipped_children(module: nn.Module, program: Program) -> set[int]:
+    """The ids of the simple children, such as the activation, that the program does not call."""
+    unused = [
+        child for name, child in module.named_children() if name not in program.called_children
+    ]
+    return {id(child) for child in unused if not modules.has_contents(child)}

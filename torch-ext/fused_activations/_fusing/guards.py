@@ -1,82 +1,70 @@
-"""Remembers what has been recognised, and notices when a module no longer matches it."""
+"""Writes the function that checks, on every call, that the facts behind a trace still hold."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any, Callable
 
-from torch import nn
+from torch import Tensor, nn
 
+from .._core.tensors import are_plain
 from .._host import modules
-from .._host.modules import children_are_bare
-from .._pointwise.modules import Activation
-from .._runtime.cache import Cache
-from .recognition import fact_about, recognise
-from .tracing import Fact, FactKind
+from .facts import FUNCTION, MISSING, MODULE, Access, Fact, FactKind, traceable_forward
+from .source import Source
 
-_CONSTANT = FactKind.CONSTANT  # A global is quicker to read than an enum's member.
-_GUARDS_PER_CLASS = 8  # A class with more configurations than this has some recognised repeatedly.
+Guard = Callable[[nn.Module], bool]
 
 
-class _Expectation(NamedTuple):
-    child: str | None  # The child that has the attribute, or None for the module itself.
-    name: str
-    fact: Fact
+def write_guard(
+    function: Any, facts: list[Fact], values: list[Any], methods: Iterable[str]
+) -> Guard:
+    """`values` are what the facts were read from, and `methods` are Tensor's that we may skip."""
+    source = Source(function, facts)
+    name = source.constant
+    names = {MODULE: "self", FUNCTION: name(function)}
+    lines = [_require(f"type(self) is {name(type(values[MODULE]))}"), "d0 = self.__dict__"]
+    lines += [_require(f"{name(Tensor)}.{m} is {name(getattr(Tensor, m))}") for m in methods]
+    for index, fact in enumerate(facts, 2):
+        (place, access, key), value = fact.read, values[index]
+        parent, state = names[place], f"d{place}"  # A module's `__dict__` is slow to reach.
+        names[index] = own = name(value) if fact.kind is FactKind.IDENTITY else f"t{index}"
+        if access is Access.FORWARD:
+            kind = type(values[place])
+            test = f"{name(traceable_forward)}({parent}) is {name(value)}"
+            if value is kind.forward:  # In the usual case, two quicker tests are enough.
+                unpatched, bare = modules.quick_tests(kind, state, name)
+                lines.append(_require(f"{name(kind)}.forward is {own} and {unpatched}"))
+                test = f"{bare} or {test}"
+        elif fact.kind is FactKind.PROPERTY:
+            continue  # It has made the trace fail, and the parent's class is checked already.
+        elif fact.kind is FactKind.ABSENT:
+            test = f"getattr({parent}, {key!r}, {name(MISSING)}) is {name(MISSING)}"
+            if access is Access.GLOBAL:
+                test = f"{key!r} not in {parent}.__globals__"
+        elif fact.kind is FactKind.IDENTITY:
+            test = f"{source.read(fact, parent)} is {own}"
+        elif fact.registry:  # An ordinary attribute of the same name would hide it.
+            lines.append(f"{own} = {state}[{fact.registry!r}][{key!r}]")
+            test = f"({_test_of(fact, own, type(value), name)}) and {key!r} not in {state}"
+        else:
+            lines.append(f"{own} = {source.read(fact, parent)}")
+            test = _test_of(fact, own, type(value), name)
+        lines.append(_require(test))
+        if isinstance(value, nn.Module):
+            lines.append(f"d{index} = {own}.__dict__")
+    body = ["try:", *[f"    {line}" for line in dict.fromkeys(lines)]]
+    body += ["except (AttributeError, LookupError, ValueError):", "    return False", "return True"]
+    return source.define("holds(self)", body)
 
 
-class Guard:
-    """An outcome, and a quick test of whether it still holds for a module.
-
-    Most children need only be bare: of the same class, with nothing attached. Every other fact
-    that the outcome rests on is compared with what is there now.
-    """
-
-    __slots__ = ("outcome", "_class_id", "_bare_children", "_expectations")
-
-    def __init__(self, module: nn.Module, function: Any) -> None:
-        self.outcome, facts = recognise(module, function)
-        # A class may refer to its instance, so holding the class could keep that from being freed.
-        self._class_id = id(type(module))
-        self._bare_children: list[tuple[str, type, Any]] = []
-        self._expectations: list[_Expectation] = []
-        for name, fact in facts:
-            child = modules.attribute(module, name)
-            if fact.kind is FactKind.LINEAR:
-                self._bare_children.append((name, nn.Linear, nn.Linear.forward))
-            elif isinstance(child, nn.Module) and _depends_only_on_its_forward(child):
-                self._bare_children.append((name, type(child), type(child).forward))
-                inner_facts = recognise(child, type(child).forward)[1]
-                self._expectations += [_Expectation(name, *inner) for inner in inner_facts]
-            else:
-                self._expectations.append(_Expectation(None, name, fact))
-
-    def holds(self, module: nn.Module, recording: bool = True) -> bool:
-        """This runs on every call. `recording` says whether autograd is on."""
-        if not children_are_bare(module, self._bare_children, recording):
-            return False
-        for child, name, fact in self._expectations:
-            owner = modules.children(module)[child] if child else module
-            if fact.kind is _CONSTANT and owner.__dict__.get(name, owner) is fact.value:
-                continue
-            if fact_about(owner, name) != fact:
-                return False
-        return self._class_id == id(type(module))
+def _test_of(fact: Fact, own: str, kind: type, name: Callable[[Any], str]) -> str:
+    same_type = f"type({own}) is {name(kind)}"
+    if fact.kind is FactKind.LITERAL:
+        return f"{own} is {name(fact.value)} or {same_type} and {own} == {name(fact.value)}"
+    if fact.kind is FactKind.TENSOR and fact.value:  # FSDP swaps parameters for plain views.
+        return f"{same_type} or {name(are_plain)}(({own},))"
+    return same_type
 
 
-def _depends_only_on_its_forward(module: nn.Module) -> bool:
-    """Whether `recognise_child` would judge the module by its class's forward and nothing else."""
-    attached = modules.has_contents(module) or modules.has_hooks(module)
-    return not (attached or "forward" in vars(module) or type(module) in (Activation, nn.Linear))
-
-
-# Guards are kept here and not on the modules, so that copies and pickles of a model hold none.
-_guards: Cache[tuple[Guard, ...]] = Cache(1024)
-
-
-def guard_for(module: nn.Module, function: Any) -> Guard:
-    """A guard that holds now. Equally configured modules of one class share theirs."""
-    key = (function, id(type(module)))
-    known = _guards.get(key, ())
-    for guard in known:
-        if guard.holds(module):
-            return guard
-    return _guards.put(key, (Guard(module, function), *known[: _GUARDS_PER_CLASS - 1]))[0]
+def _require(test: str) -> str:
+    return f"if not ({test}): return False"

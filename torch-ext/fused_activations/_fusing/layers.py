@@ -3,13 +3,21 @@
 They are not defined there because torch.compile adds names to the module of a compiled forward.
 """
 
-from typing import Any
+import inspect
+from typing import Any, Callable
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from .._core.ownership import is_ours
 from .._core.spec import Spec
-from .forward import Method, fixed_forward, run_fused
+from .._pointwise.autograd import ACTIVATE
+from .._pointwise.scriptable import is_for_torch
+from .attachment import disguised
+from .recognition import FusingOptions
+from .runner import Runner, call_under_dynamo
 
 __all__ = [
     "FastGELU",
@@ -29,6 +37,75 @@ __all__ = [
 ]
 
 
+Method = Callable[..., Tensor]
+
+_RUNNER = "_fused_activations_runner"  # An MLP layer keeps its runner in this attribute.
+
+
+def _layer_forward(compute: Method, plain: Method) -> Any:
+    """A forward that takes its one tensor by any name, since an adopter's callers use their own."""
+
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
+        if len(args) + len(kwargs) != 1:
+            raise TypeError(f"forward takes one tensor, got {len(args) + len(kwargs)} arguments")
+        return compute(self, args[0] if args else [*kwargs.values()][0])
+
+    return disguised(forward, plain, "forward")
+
+
+def _computes(spec: Spec) -> Callable[[Method], Any]:
+    """Run `spec` in place of the decorated forward, which tracers and TorchScript still get."""
+
+    def decorate(plain: Method) -> Any:
+        def compute(self: nn.Module, x: Tensor) -> Tensor:
+            if _is_supported(x) or (is_ours(type(self).forward) and not is_for_torch(x)):
+                return ACTIVATE.plan(spec, (x,)).call((x,))[0]
+            return (plain if is_ours(type(self).forward) else type(self).forward)(self, x)
+
+        forward = _layer_forward(compute, plain)
+        forward.plain = plain
+        return forward
+
+    return decorate
+
+
+def _is_supported(x: object) -> bool:
+    """torch's activations also take integer, complex, sparse and nested tensors. Ours do not."""
+    if not isinstance(x, Tensor):
+        return False
+    return x.is_floating_point() and x.layout is torch.strided and not x.is_nested
+
+
+def _fuses_adopter(default: Method) -> Any:
+    """Fuse the forward of the adopting module's class, or else the decorated one."""
+
+    def compute(self: nn.Module, x: Tensor) -> Tensor:
+        function = _own_forward(self, default)
+        if is_dynamo_compiling():
+            return call_under_dynamo(self, function, FusingOptions(), x)
+        if self.__dict__.get(_RUNNER) is None:
+            self.__dict__[_RUNNER] = Runner(FusingOptions())
+        return self.__dict__[_RUNNER].call(self, function, x)
+
+    forward = _layer_forward(compute, default)
+    # TorchScript must not take the default for the adopter's code, so it sees only the signature.
+    forward.__signature__, forward.default = inspect.signature(forward), default
+    del forward.__wrapped__
+    return forward
+
+
+def _own_forward(module: nn.Module, default: Method) -> Method:
+    forward = type(module).forward
+    return default if forward is nn.Module.forward or is_ours(forward) else forward
+
+
+def adopted_forward(module: nn.Module, layer_forward: Any) -> Method:
+    """The plain function that `module` computes, now that it has adopted a layer's forward."""
+    if hasattr(layer_forward, "plain"):
+        return layer_forward.plain
+    return _own_forward(module, getattr(layer_forward, "default", type(module).forward))
+
+
 class _Layer(nn.Module):
     has_backward = True
     can_torch_compile = True
@@ -45,7 +122,9 @@ class SiLU(_Layer):
         tensor([0.7311])
     """
 
-    forward = fixed_forward(Spec("silu"))
+    @_computes(Spec("silu"))
+    def forward(self, input: Tensor) -> Tensor:
+        return F.silu(input)
 
 
 class GeLU(_Layer):
@@ -59,7 +138,9 @@ class GeLU(_Layer):
         tensor([0.8413])
     """
 
-    forward = fixed_forward(Spec("gelu"))
+    @_computes(Spec("gelu"))
+    def forward(self, input: Tensor) -> Tensor:
+        return F.gelu(input)
 
 
 class GeluTanh(_Layer):
@@ -73,7 +154,9 @@ class GeluTanh(_Layer):
         tensor([0.8412])
     """
 
-    forward = fixed_forward(Spec("gelu_tanh"))
+    @_computes(Spec("gelu_tanh"))
+    def forward(self, input: Tensor) -> Tensor:
+        return F.gelu(input, approximate="tanh")
 
 
 class NewGELU(GeluTanh):
@@ -111,7 +194,9 @@ class QuickGELU(_Layer):
         tensor([0.8458])
     """
 
-    forward = fixed_forward(Spec("quick_gelu"))
+    @_computes(Spec("quick_gelu"))
+    def forward(self, input: Tensor) -> Tensor:
+        return input * torch.sigmoid(input * 1.702)
 
 
 class SiluAndMul(_Layer):
@@ -125,7 +210,10 @@ class SiluAndMul(_Layer):
         tensor([1.4621])
     """
 
-    forward = fixed_forward(Spec("silu", layout="gate_first"))
+    @_computes(Spec("silu", layout="gate_first"))
+    def forward(self, input: Tensor) -> Tensor:
+        gate, up = input.chunk(2, -1)
+        return F.silu(gate) * up
 
 
 class MulAndSilu(_Layer):
@@ -139,7 +227,10 @@ class MulAndSilu(_Layer):
         tensor([1.4621])
     """
 
-    forward = fixed_forward(Spec("silu", layout="gate_last"))
+    @_computes(Spec("silu", layout="gate_last"))
+    def forward(self, input: Tensor) -> Tensor:
+        up, gate = input.chunk(2, -1)
+        return F.silu(gate) * up
 
 
 class GeluAndMul(_Layer):
@@ -153,7 +244,10 @@ class GeluAndMul(_Layer):
         tensor([1.6827])
     """
 
-    forward = fixed_forward(Spec("gelu", layout="gate_first"))
+    @_computes(Spec("gelu", layout="gate_first"))
+    def forward(self, input: Tensor) -> Tensor:
+        gate, up = input.chunk(2, -1)
+        return F.gelu(gate) * up
 
 
 class GeluTanhAndMul(_Layer):
@@ -167,7 +261,10 @@ class GeluTanhAndMul(_Layer):
         tensor([1.6824])
     """
 
-    forward = fixed_forward(Spec("gelu_tanh", layout="gate_first"))
+    @_computes(Spec("gelu_tanh", layout="gate_first"))
+    def forward(self, input: Tensor) -> Tensor:
+        gate, up = input.chunk(2, -1)
+        return F.gelu(gate, approximate="tanh") * up
 
 
 class GatedMLP(_Layer):
@@ -186,8 +283,9 @@ class GatedMLP(_Layer):
         torch.Size([3, 4])
     """
 
-    def forward(self, x: Tensor) -> Tensor:
-        return run_fused(self, _own_forward(self, _split_mlp), x)
+    @_fuses_adopter
+    def forward(self: Any, x: Tensor) -> Tensor:
+        return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
 
 
 class PackedGatedMLP(_Layer):
@@ -206,23 +304,10 @@ class PackedGatedMLP(_Layer):
         torch.Size([3, 4])
     """
 
-    def forward(self, x: Tensor) -> Tensor:
-        return run_fused(self, _own_forward(self, _packed_mlp), x)
-
-
-def _own_forward(module: nn.Module, default: Method) -> Method:
-    """The forward of the adopting module's class, or `default` if it has none of its own."""
-    forward = type(module).forward
-    return default if forward is nn.Module.forward or is_ours(forward) else forward
-
-
-def _split_mlp(self: Any, x: Tensor) -> Tensor:
-    return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
-
-
-def _packed_mlp(self: Any, x: Tensor) -> Tensor:
-    gate, up = self.gate_up_proj(x).chunk(2, -1)
-    return self.down_proj(self.activation_fn(gate) * up)
+    @_fuses_adopter
+    def forward(self: Any, x: Tensor) -> Tensor:
+        gate, up = self.gate_up_proj(x).chunk(2, -1)
+        return self.down_proj(self.activation_fn(gate) * up)
 
 
 Silu, Gelu = SiLU, GeLU  # kernels-community/activation spells them this way.

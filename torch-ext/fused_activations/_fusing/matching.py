@@ -1,162 +1,193 @@
-"""Recognises our functions in a trace, however they were written."""
+"""Finds the steps of a trace that together compute one of our functions."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-
-from .._core.activations import ACTIVATIONS
 from .._core.gating import Gating, gating_spec
 from .._core.spec import SPECS, Spec
-from .recipe import Recipe
-from .symbols import POINTWISE, Node, Unproven
+from . import algebra
+from .algebra import Polynomial
+from .symbols import Slot, Step, Unproven
 
-_X = Node("input")
-_TOLERANCE = 1e-8  # Some models round the constants of the tanh GELU to eight digits.
 _NOT_GATED = "is not activation(gate) · up between modules"
+_HALVES = {(0, 1): "gate_first", (1, 0): "gate_last"}
+_EVEN = [(..., slice(None, None, 2)), (..., slice(0, None, 2))]
+_ODD = (..., slice(1, None, 2))
+_STRUCTURAL = {"input", "tensor", "child", "linear", "dropout", "dtype", "branch", "return"}
+_STRUCTURAL |= {"chunk", "getitem", "clamp"}
+_GROUP_LIMIT = 24  # No way of writing an activation takes more steps.
 
 
-def match(result: Node, calls: list[str]) -> Recipe:
-    """The recipe for a traced expression. `calls` are the children that were called, in order."""
-    if not calls and _sources(result) == {_X}:
-        name, *scales = _identify(result)
+class Group(NamedTuple):
+    """Steps that one call of ours can replace. All the numbers are indices of steps."""
+
+    spec: Spec
+    sources: tuple[int, ...]  # These give the call's inputs.
+    members: tuple[int, ...]  # They are in order, and only the last one's result is used elsewhere.
+
+    def is_gated(self) -> bool:
+        return bool(self.spec.layout) or len(self.sources) == 2
+
+
+class Matcher:
+    """`plain_tensors` are the indices of the steps that read a tensor of no subclass."""
+
+    def __init__(self, steps: list[Step], plain_tensors: set[int]) -> None:
+        self.steps, self._plain_tensors = steps, plain_tensors
+        self.users: list[list[int]] = [[] for _ in steps]
+        self._from_input: list[bool] = []
+        for index, step in enumerate(steps):
+            for operand in step.inputs():
+                self.users[operand].append(index)
+            inherited = any(self._from_input[i] for i in step.inputs())
+            self._from_input.append(inherited or step.op in ("input", "child"))
+
+    def find(self) -> Group:
+        """The last gated activation, or else a unary one that it pays to fuse here."""
+        roots = [i for i in reversed(range(len(self.steps))) if self._is_pointwise(i)]
+        reasons = []
+        for attempt in self._gated, self._unary:
+            for root in roots:
+                try:
+                    return self._checked(attempt(root))
+                except Unproven as reason:
+                    reasons.append(str(reason))
+        telling = [r for r in reasons if r not in (_NOT_GATED, "is not one of our activations")]
+        unknown = [s.op for i, s in enumerate(self.steps) if self._is_unknown(i)]
+        if telling or unknown:
+            raise Unproven(telling[0] if telling else f"calls {unknown[0]}")
+        only_input = not any(step.op in ("child", "linear") for step in self.steps)
+        raise Unproven("is not one of our activations" if only_input else _NOT_GATED)
+
+    def is_fresh(self, index: int) -> bool:
+        """Whether the step makes a new tensor, which nothing outside the trace can have seen."""
+        step = self.steps[index]
+        operands = step.inputs()[1:]
+        return step.op == "linear" and len(operands) > 0 and set(operands) <= self._plain_tensors
+
+    def _is_unknown(self, index: int) -> bool:
+        return not self._is_pointwise(index) and self.steps[index].op not in _STRUCTURAL
+
+    def _is_pointwise(self, index: int) -> bool:
+        """Arithmetic with a parameter does not count, so that its result can be a gate or an up."""
+        step = self.steps[index]
+        if step.op == "activate":
+            return len(step.args) == 2 and isinstance(step.args[0], Slot) and step.args[1] in SPECS
+        arity = 1 if step.op in algebra.UNARY else 2 if step.op in algebra.BINARY else -1
+        operands = step.args[:1] if step.op in ("relu", "silu") else step.args
+        return (
+            len(operands) == arity
+            and set(step.kwargs) <= {"inplace", "approximate"}
+            and all(isinstance(x, (Slot, int, float)) for x in operands)
+            and all(self._from_input[i] for i in step.inputs())
+        )
+
+    def _expand(self, root: int) -> tuple[Polynomial, set[int]]:
+        """The root as a polynomial in the steps that are not pointwise, and the steps between."""
+        known: dict[int, Polynomial] = {}
+        members: set[int] = set()
+
+        def value(operand: Any) -> Any:
+            if not isinstance(operand, Slot):
+                return operand
+            index = operand.step
+            if not self._is_pointwise(index):
+                return algebra.variable(index)
+            if index not in known:
+                members.add(index)
+                if len(members) > _GROUP_LIMIT:
+                    raise Unproven(_NOT_GATED)
+                op, _, args, *_ = self.steps[index]
+                if op in algebra.BINARY:
+                    known[index] = algebra.BINARY[op](*map(value, args))
+                else:
+                    name = SPECS[args[1]].activation if op == "activate" else None
+                    function = algebra.ACTIVATIONS[name] if name else algebra.UNARY[op]
+                    known[index] = function(value(args[0]))
+            return known[index]
+
+        return value(Slot(root)), members
+
+    def _gated(self, root: int) -> Group:
+        product, members = self._expand(root)
+        inputs, reason = sorted(product.inputs()), _NOT_GATED
+        for gate, up in (inputs, inputs[::-1]) if len(inputs) == 2 else ():
+            try:
+                factor, offset = algebra.split_off(product, algebra.variable(up))
+            except Unproven:
+                continue
+            (bare_gate, gate_clamp), (bare_up, up_clamp) = map(self._unclamped, (gate, up))
+            try:
+                name, gate_scale, scale = algebra.identify(factor, algebra.variable(gate))
+                gating = Gating(
+                    name, gate_clamp=gate_clamp, up_clamp=up_clamp,
+                    up_offset=offset, gate_scale=gate_scale, scale=scale,
+                )  # fmt: skip
+            except Unproven:
+                reason = "does not gate with one of our activations"
+            except (TypeError, ValueError) as error:
+                raise Unproven(f"has options that a Gating refuses: {error}") from None
+            else:
+                members |= {gate, up} - {bare_gate, bare_up}
+                return self._packed(gating_spec(gating), bare_gate, bare_up, members)
+        raise Unproven(reason)
+
+    def _unclamped(self, index: int) -> tuple[int, Any]:
+        step = self.steps[index]
+        if step.op != "clamp" or len(step.inputs()) != 1:
+            return index, (None, None)
+        return step.inputs()[0], (step.argument(1, "min"), step.argument(2, "max"))
+
+    def _packed(self, spec: Spec, gate: int, up: int, members: set[int]) -> Group:
+        """If gate and up are the halves of one tensor, the group takes that tensor whole."""
+        first, second = self.steps[gate], self.steps[up]
+        if first.op == second.op == "getitem" and first.inputs() == second.inputs():
+            whole, indices = first.inputs()[0], (first.args[1], second.args[1])
+            step, members = self.steps[whole], members | {gate, up}
+            split = (step.op, step.argument(1, "chunks"), step.argument(2, "dim"))
+            if split == ("chunk", 2, -1) and indices in list(_HALVES):
+                layout, members, whole = _HALVES[indices], members | {whole}, step.inputs()[0]
+            elif indices[0] in _EVEN and indices[1] == _ODD:
+                layout = "interleaved"
+            else:
+                raise Unproven(_NOT_GATED)
+            return Group(spec._replace(layout=layout), (whole,), tuple(sorted(members)))
+        if gate == up or "input" in (first.op, second.op):
+            raise Unproven(_NOT_GATED)
+        return Group(spec, (gate, up), tuple(sorted(members)))
+
+    def _unary(self, root: int) -> Group:
+        """Either the whole method is an activation, or one is written out after a projection."""
+        function, members = self._expand(root)
+        if len(function.inputs()) != 1:
+            raise Unproven(_NOT_GATED)
+        (source,) = function.inputs()
+        name, *scales = algebra.identify(function, algebra.variable(source))
+        steps, users = [self.steps[i] for i in members], [self.steps[i] for i in self.users[root]]
+        if self.steps[source].op == "input":
+            wanted = len(self.steps) == len(members) + 2
+        else:
+            # A child that is an activation is fused by itself, unless it works in place. torch's
+            # own sigmoid, tanh and relu are one kernel each, and keep as little as ours would.
+            delegated = all(step.caller is not None and not step.mutates for step in steps)
+            trivial = len(steps) == 1 and steps[0].op in ("sigmoid", "tanh", "relu")
+            wanted = self.steps[source].op in ("linear", "child") and not (delegated or trivial)
+            wanted = wanted and all(u.op in ("linear", "child", "dropout", "return") for u in users)
+        if not wanted:
+            raise Unproven(_NOT_GATED)
         if scales != [1, 1]:
             raise Unproven("is a scaled activation")
-        return Recipe(SPECS[name])
+        return Group(SPECS[name], (source,), tuple(sorted(members)))
 
-    product, after = _without_modules(result)
-    spec, gate, up = _gating(product)
-    if (gate.op, gate.operands) != (up.op, up.operands) or gate.detail == up.detail:
-        raise Unproven(_NOT_GATED)
-    start, before = _without_modules(gate.operands[0])
-    projections: tuple[str, ...] = ()
-    if gate.op == "module":
-        projections = tuple(name for name in calls if name in (gate.detail, up.detail))
-    elif gate.op == "half":
-        spec = spec._replace(layout="gate_last" if gate.detail else "gate_first")
-    elif (gate.op, gate.detail) == ("lane", 0):
-        spec = spec._replace(layout="interleaved")
-    recipe = Recipe(spec, before, projections, projections[:1] == (up.detail,), after)
-    if start != _X or not recipe.is_gated() or len(projections) > 2:
-        raise Unproven(_NOT_GATED)
-    if tuple(calls) != before + projections + after:
-        raise Unproven("also calls other modules")
-    return recipe
-
-
-def _without_modules(node: Node) -> tuple[Node, tuple[str, ...]]:
-    """For a chain of modules that ends in `node`, return its input and the modules' names."""
-    names: tuple[str, ...] = ()
-    while node.op == "module":
-        node, names = node.operands[0], (node.detail, *names)
-    return node, names
-
-
-def _is_pointwise(node: Node) -> bool:
-    return node.op in POINTWISE or node.op == "activation"
-
-
-def _sources(node: Node | float) -> set[Node]:
-    """The nodes of which this is a pointwise function."""
-    if not isinstance(node, Node):
-        return set()
-    return set().union(*map(_sources, node.operands)) if _is_pointwise(node) else {node}
-
-
-def _factors(node: Node | float) -> list[Any]:
-    if isinstance(node, Node) and node.op == "mul":
-        return [factor for operand in node.operands for factor in _factors(operand)]
-    return [node]
-
-
-def _gating(product: Node) -> tuple[Spec, Node, Node]:
-    """The spec of a product, and its gate and up before any clamps. Each factor is tried as up."""
-    factors = _factors(product)
-    reason = _NOT_GATED
-    for i, factor in enumerate(factors):
-        up, offset = factor, 0.0
-        if isinstance(up, Node) and up.op == "add" and float in map(type, up.operands):
-            offset, up = sorted(up.operands, key=lambda operand: isinstance(operand, Node))
-        if not isinstance(up, Node) or _is_pointwise(up) or len(factors) == 1:
-            continue
-        rest = reduce(lambda a, b: Node("mul", (a, b)), factors[:i] + factors[i + 1 :])
-        if len(sources := _sources(rest)) != 1 or up in sources:
-            continue
-        (gate,) = sources
-        (unclamped_gate, gate_clamp), (unclamped_up, up_clamp) = map(_unclamped, (gate, up))
-        try:
-            name, gate_scale, scale = _identify(_as_function_of(rest, gate))
-            gating = Gating(
-                name,
-                gate_clamp=gate_clamp,
-                up_clamp=up_clamp,
-                up_offset=offset,
-                gate_scale=gate_scale,
-                scale=scale,
-            )
-        except ValueError as error:
-            reason = f"has options that a Gating refuses: {error}"
-        except Unproven:
-            reason = "does not gate with one of our activations"
-        else:
-            return gating_spec(gating), unclamped_gate, unclamped_up
-    raise Unproven(reason)
-
-
-def _unclamped(node: Node) -> tuple[Node, Any]:
-    return (node.operands[0], node.detail) if node.op == "clamp" else (node, (None, None))
-
-
-def _as_function_of(node: Any, source: Node) -> Any:
-    """The same expression, with the input in place of `source`."""
-    if not isinstance(node, Node):
-        return node
-    if node == source:
-        return _X
-    return node._replace(
-        operands=tuple(_as_function_of(operand, source) for operand in node.operands)
-    )
-
-
-@lru_cache(maxsize=4096)
-def _identify(function: Node) -> tuple[str, float, float]:
-    """Find (name, c, scale) such that the function is scale · activation(c·x)."""
-    # A module's first call may come under fake tensors or a tracer. A new thread has neither.
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(_compare_with_activations, function).result()
-
-
-def _compare_with_activations(function: Node) -> tuple[str, float, float]:
-    """The function is a short formula of smooth operations and relu, so samples tell it apart."""
-    sizes = [k / 8 for k in range(96)] + [10.0**k for k in range(-6, 31)]
-    x = torch.tensor([2.0, *sizes, *(-s for s in sizes)], dtype=torch.float64, device="cpu")
-    actual = _evaluate(function, x)
-    for c in 1.0, *_numbers(function):
-        for name, activation in ACTIVATIONS.items():
-            candidate = activation.value(c * x)
-            scale = (actual[0] / candidate[0]).item()
-            scale = 1.0 if abs(scale - 1) < _TOLERANCE else scale
-            usable = c and scale and math.isfinite(scale)
-            if usable and torch.allclose(actual / scale, candidate, _TOLERANCE, _TOLERANCE):
-                return name, c, scale
-    raise Unproven("is not one of our activations")
-
-
-def _evaluate(node: Any, x: Tensor) -> Any:
-    if not isinstance(node, Node):
-        return node
-    if node == _X:
-        return x
-    function = ACTIVATIONS[node.detail].value if node.op == "activation" else POINTWISE[node.op]
-    return function(*(_evaluate(operand, x) for operand in node.operands))
-
-
-def _numbers(node: Node) -> Iterator[float]:
-    for operand in node.operands:
-        yield from _numbers(operand) if isinstance(operand, Node) else [operand]
+    def _checked(self, group: Group) -> Group:
+        """Refuse a group whose inner values, or whose writing in place, someone could notice."""
+        inside = set(group.members)
+        if any(set(self.users[i]) - inside for i in (*group.sources, *group.members[:-1])):
+            raise Unproven("also uses a value from inside its activation")
+        writes = [self.steps[i].inputs()[0] for i in inside if self.steps[i].mutates]
+        views = {i for i in inside if self.steps[i].op == "getitem"}
+        exposed = not all(map(self.is_fresh, group.sources))
+        if exposed and set(writes) & (set(group.sources) | views):
+            raise Unproven("works in place on a tensor that others may hold")
+        return group

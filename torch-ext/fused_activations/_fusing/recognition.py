@@ -1,100 +1,109 @@
-"""Finds the recipe for a real module, by giving a trace the facts about it that it asks for."""
+"""Turns a real module's method into a program, or says why that cannot be done."""
 
 from __future__ import annotations
 
 from functools import lru_cache, partial
-from types import BuiltinFunctionType, FunctionType, MethodType
-from typing import Any
+from types import FunctionType, ModuleType
+from typing import Any, Callable, NamedTuple, Union
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from .._core.ownership import is_ours
-from .._core.portable import flatten, unflatten
-from .._core.spec import SPECS
-from .._host import modules
-from .._host.dynamo import constant, specialized
-from .._pointwise.modules import Activation
-from .matching import match
-from .recipe import Outcome, Recipe, Refusal
+from .._host.dynamo import constant
+from .facts import Access, Finding, look_up
+from .guards import Guard, write_guard
+from .program import Program, write_program
 from .symbols import Unproven
-from .tracing import Fact, FactKind, MissingFact, Trace
-
-Facts = tuple[tuple[str, Fact], ...]  # Each comes with the name of its attribute.
+from .tracing import MissingFact, Tracer
 
 
-def recognise(module: nn.Module, function: Any) -> tuple[Outcome, Facts]:
-    """What `function(module, x)` computes now, and the facts on which that rests.
+class FusingOptions(NamedTuple):
+    saves_fp8: bool = False
+    excluded: tuple[str, ...] = ()  # These children must be called, whatever they are.
 
-    Dynamo follows this loop, and so guards its compiled code on each fact as it is read.
+
+class Refusal(NamedTuple):
+    """The method must run as it is written."""
+
+    reason: str
+
+
+Outcome = Union[Program, Refusal]
+
+
+class Recognition(NamedTuple):
+    function: Any
+    holds: Guard
+    outcome: Outcome
+
+
+def recognise(module: nn.Module, function: Any, options: FusingOptions) -> Recognition:
+    """What `function(module, x)` computes now, and a guard that notices when that may change."""
+    values = [module, function]
+    tracer = Tracer(function, partial(look_up, values), options.excluded)
+    outcome = _outcome(function, tracer, options)
+    return Recognition(
+        function, write_guard(function, tracer.facts, values, tracer.methods), outcome
+    )
+
+
+def _outcome(function: Any, tracer: Tracer, options: FusingOptions) -> Outcome:
+    try:
+        program = write_program(function, tracer, options.saves_fp8)
+    except Unproven as reason:
+        return Refusal(f"its {getattr(function, '__name__', 'forward')} {reason}")
+    patched = sorted(name for name in tracer.methods if _is_patched(getattr(Tensor, name)))
+    return Refusal(f"torch.Tensor.{patched[0]} has been patched") if patched else program
+
+
+def _is_patched(method: Any) -> bool:
+    if isinstance(method, FunctionType):
+        return method.__globals__.get("__name__", "").partition(".")[0] != torch.__name__
+    return not hasattr(method, "__objclass__")  # The methods that are written in C have this.
+
+
+def recognise_under_dynamo(
+    module: nn.Module, function: Any, options: FusingOptions
+) -> Callable[[nn.Module, Tensor], Tensor] | None:
+    """The program's `run`, if there is one.
+
+    Dynamo cannot follow a trace, so the trace runs aside, again and again, and asks for one more
+    fact each time. Dynamo does follow the reading of the facts, and makes its own guards for them.
     """
-    facts: Facts = ()
+    values, findings = [module, function], ()
     while True:
-        outcome, wanted = _trace(function, flatten(facts))
+        name, wanted = _trace_with(function, options.saves_fp8, options.excluded, findings)
         if wanted is None:
-            return unflatten(outcome), facts
-        if wanted in modules.children(module) and hasattr(type(module), wanted):
-            return Refusal(f"its class hides the child {wanted}"), facts
-        facts += ((wanted, fact_about(module, wanted)),)
+            return getattr(_compiled_programs, name) if name else None
+        findings += (look_up(values, wanted[0], Access(wanted[1]), wanted[2]),)  # type: ignore[assignment]
+
+
+# Dynamo can follow a function only if it can find it again, to guard on it. It finds them here.
+_compiled_programs = ModuleType("compiled_programs")
 
 
 @constant
-def _trace(function: Any, flat_facts: Any) -> tuple[Any, str | None]:
-    """Either the flattened outcome, or the name of the attribute that the trace needs next."""
-    return _cached_trace(function, flat_facts)
+def _trace_with(function: Any, saves_fp8: bool, excluded: Any, findings: Any) -> tuple[Any, Any]:
+    types: Any = tuple(type(value) for _, value, _ in findings)  # These tell 1 from 1.0 and from True.
+    return _cached_trace(function, FusingOptions(saves_fp8, excluded), findings, types)
 
 
-@lru_cache(maxsize=4096)
-def _cached_trace(function: Any, flat_facts: Any) -> tuple[Any, str | None]:
-    facts = dict(unflatten(flat_facts))
-    trace = Trace(facts)
+@lru_cache(maxsize=4096)  # The layers of a model have the same facts.
+def _cached_trace(function: Any, options: FusingOptions, findings: Any, types: Any) -> Any:
+    """Either the program's name or None, or else the read that is needed next."""
+    known = iter(findings)
+
+    def next_finding(place: int, access: Access, key: Any) -> Finding:
+        for finding in known:  # A trace always makes its reads in the same order.
+            return finding
+        raise MissingFact(place, access.value, key)
+
     try:
-        recipe = match(trace.run(function), trace.calls)
+        outcome = _outcome(function, Tracer(function, next_finding, options.excluded), options)
     except MissingFact as missing:
-        return None, str(missing)
-    except Unproven as reason:
-        return flatten(Refusal(f"its {getattr(function, '__name__', 'forward')} {reason}")), None
-    linears = tuple(name for name, fact in facts.items() if fact.kind is FactKind.LINEAR)
-    return flatten(recipe._replace(linears=linears)), None
-
-
-def fact_about(module: nn.Module, name: str) -> Fact:
-    value = modules.attribute(module, name)
-    if isinstance(value, nn.Module):
-        if modules.is_plain_linear(value):
-            return Fact(FactKind.LINEAR)
-        outcome = recognise_child(value)
-        if isinstance(outcome, Recipe) and not outcome.is_gated():
-            return Fact(FactKind.ACTIVATION, outcome.spec.activation)
-        return Fact(FactKind.CHILD)
-    if value is None or isinstance(value, (int, float, str)):
-        return Fact(FactKind.CONSTANT, specialized(value))
-    if isinstance(value, MethodType) and value.__self__ is module:
-        return Fact(FactKind.METHOD, value.__func__)
-    if isinstance(value, (FunctionType, BuiltinFunctionType, partial)):
-        return Fact(FactKind.CONSTANT, value)
-    return Fact(FactKind.UNKNOWN)
-
-
-def recognise_child(module: nn.Module) -> Outcome:
-    """What a call of `module` computes, provided that leaving the call out would lose nothing."""
-    if modules.has_contents(module):
-        return Refusal("it has parameters, buffers or children")
-    if modules.has_hooks(module) or type(module).__call__ is not nn.Module.__call__:
-        return Refusal("it has hooks")
-    if "forward" in module.__dict__:
-        if not modules.accelerate_only_moves_tensors(module):
-            return Refusal("it has hooks")
-        outcome = recognise_replacement(module, "forward")
-        if outcome is not None:
-            return outcome
-    if type(module) is Activation:
-        return Recipe(SPECS[module.name])
-    return recognise(module, type(module).forward)[0]
-
-
-def recognise_replacement(module: nn.Module, method: str) -> Outcome | None:
-    """The outcome for an instance's own method, or None if it computes what its class's does."""
-    function = modules.instance_method(module, method)
-    if function is not None and not is_ours(function):
-        return Refusal(f"its {method} has been replaced, by another kernel perhaps")
-    return getattr(function, "recipe", None)
+        return None, missing.args
+    if not isinstance(outcome, Program):
+        return None, None
+    name = f"program_{id(outcome.run)}"
+    setattr(_compiled_programs, name, outcome.run)
+    return name, None

@@ -1,4 +1,4 @@
-"""A stand-in for a tensor, which records the few operations that we understand."""
+"""Stand-ins for tensors, which record each call that is made on them as a step."""
 
 from __future__ import annotations
 
@@ -6,107 +6,108 @@ import operator
 from functools import partial
 from typing import Any, Callable, NamedTuple, NoReturn
 
-import torch
-import torch.nn.functional as F
+from torch import Tensor
 
 from .._core.spec import GELU_NAMES
 
 
 class Unproven(Exception):
-    """We cannot show what a method computes. The message is a phrase, such as "has a branch"."""
+    """We cannot show what a method computes. The message is a phrase, such as "has a loop"."""
 
 
-class Node(NamedTuple):
-    """One step of a traced expression. Its operands are other nodes or numbers.
+class Slot(NamedTuple):
+    """Among a step's arguments, the result of the step with this index."""
 
-    `op` is a key of POINTWISE, or "input", or one of these, which have a `detail`:
-    - "module" or "activation": the name of the child or of the activation.
-    - "clamp": the two bounds.
-    - "half": 0 or 1, for the first or second half of the last dimension.
-    - "lane": 0 or 1, for its even or odd positions.
+    step: int
+
+
+class Step(NamedTuple):
+    """One call of a trace. It can be repeated exactly, whether or not we know what it means.
+
+    Args:
+        op: What it means: a function's or method's name without underscores, such as "mul". Others
+            are "input", "tensor" (an attribute), "child" (a call of one), "dtype" and "branch".
+        target: A function; a method's name; the index of the tensor or child among the trace's
+            values; or for a branch, the way that it went.
+        mutates: Whether it writes its result over its first argument.
+        caller: The index of the child in whose forward it was made, if any.
     """
 
     op: str
-    operands: tuple[Any, ...] = ()
-    detail: Any = None
+    target: Any = None
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = {}
+    mutates: bool = False
+    caller: int | None = None
+
+    def inputs(self) -> list[int]:
+        """The indices of the steps whose results it takes."""
+        return _slots((*self.args, *self.kwargs.values()))
+
+    def argument(self, position: int, name: str, default: Any = None) -> Any:
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
 
-_OPERATORS = ("add", "sub", "mul", "truediv", "pow")
-POINTWISE: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in (*_OPERATORS, "neg")},
-    **{name: getattr(torch, name) for name in ("square", "tanh", "sigmoid", "erf", "relu")},
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-}
+def _slots(items: Any) -> list[int]:
+    if isinstance(items, Slot):
+        return [items.step]
+    return [i for item in items for i in _slots(item)] if type(items) in (tuple, list) else []
+
+
+def meaning(name: str, kwargs: dict[str, Any]) -> str:
+    """The `op` of a call of one of torch's functions or methods."""
+    if name == "gelu":
+        return GELU_NAMES[kwargs.get("approximate", "none")]
+    return {"div": "truediv", "clip": "clamp"}.get(name.rstrip("_"), name.rstrip("_"))
+
+
+def refuse(reason: str) -> Callable[..., NoReturn]:
+    def method(*_: object) -> NoReturn:
+        raise Unproven(reason)
+
+    return method
 
 
 class Symbol:
-    def __init__(self, node: Node) -> None:
-        self.node = node
+    """The result of a step. After an in-place call, it stands for the result of that one.
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        if name not in POINTWISE and name not in _STRUCTURAL:
+    Its own attributes have names that no tensor has, so that it can pass on all the others.
+    """
+
+    def __init__(self, trace: Any, step: int) -> None:
+        self.of_trace, self.of_step = trace, step
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "dtype":
+            return self.of_trace.record("dtype", None, (self,))
+        if name.startswith("_") or not callable(getattr(Tensor, name, None)):
             raise Unproven(f"uses .{name}")
-        return partial(_call, name, self)
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
-        name = getattr(function, "__name__", "")
-        if not any(function is getattr(place, name, None) for place in (torch, F)):
-            raise Unproven("mixes in a tensor of its own")
-        return _call(name, *args, **(kwargs or {}))
+        return partial(self.of_trace.call_torch, name, name, self)
 
     def __getitem__(self, index: Any) -> Symbol:
-        for lane, starts in enumerate([(None, 0), (1,)]):
-            if any(index == (..., slice(start, None, 2)) for start in starts):
-                return Symbol(Node("lane", (self.node,), lane))
-        raise Unproven("indexes a tensor")
+        return self.of_trace.record("getitem", operator.getitem, (self, index))
 
     def __neg__(self) -> Symbol:
-        return _call("neg", self)
+        return self.of_trace.record("neg", operator.neg, (self,))
+
+    def __bool__(self) -> bool:
+        return self.of_trace.branch(self)
+
+    # Python would otherwise answer these itself, and the trace would take the answer for a fact.
+    __iter__ = __contains__ = refuse("unpacks a tensor")
+    __repr__ = __hash__ = refuse("inspects a tensor")
 
 
-def _in_place(*_: object) -> NoReturn:
-    raise Unproven("works in place")
+def _operator(op: str, function: Any, reflected: bool = False) -> Callable[[Symbol, Any], Symbol]:
+    def method(x: Symbol, y: Any) -> Symbol:
+        in_place = function.__name__ != op
+        return x.of_trace.record(op, function, (y, x) if reflected else (x, y), mutates=in_place)
+
+    return method
 
 
-for _name in _OPERATORS:
-    setattr(Symbol, f"__{_name}__", lambda x, y, op=_name: _call(op, x, y))
-    setattr(Symbol, f"__r{_name}__", lambda x, y, op=_name: _call(op, y, x))
-    setattr(Symbol, f"__i{_name}__", _in_place)
-
-
-def _operand(x: object) -> Any:
-    if isinstance(x, Symbol):
-        return x.node
-    if isinstance(x, (int, float)):
-        return float(x)
-    raise Unproven(f"computes with a {type(x).__name__} of its own")
-
-
-def _chunk(x: Symbol, chunks: int, dim: int = 0) -> tuple[Symbol, ...]:
-    if (chunks, dim) != (2, -1):
-        raise Unproven("splits a tensor, but not into two along the last dimension")
-    return tuple(Symbol(Node("half", (_operand(x),), half)) for half in (0, 1))
-
-
-def _clamp(x: Symbol, min: float | None = None, max: float | None = None) -> Symbol:
-    if not all(bound is None or isinstance(bound, (int, float)) for bound in (min, max)):
-        raise Unproven("clamps to a tensor")
-    return Symbol(Node("clamp", (_operand(x),), (min, max)))
-
-
-_STRUCTURAL: dict[str, Callable[..., Any]] = {"chunk": _chunk, "clamp": _clamp, "clip": _clamp}
-
-
-def _call(name: str, *args: Any, **kwargs: Any) -> Any:
-    if name in _STRUCTURAL:
-        return _STRUCTURAL[name](*args, **kwargs)
-    if kwargs.pop("inplace", False):
-        _in_place()
-    if name == "gelu":
-        name = GELU_NAMES[kwargs.pop("approximate", "none")]
-    if name not in POINTWISE or kwargs:
-        raise Unproven(f"calls {name}")
-    return Symbol(Node(name, tuple(map(_operand, args))))
+for _op in "add", "sub", "mul", "truediv", "pow", "eq", "ne", "lt", "le", "gt", "ge":
+    setattr(Symbol, f"__{_op}__", _operator(_op, getattr(operator, _op)))
+    if hasattr(operator, f"i{_op}"):
+        setattr(Symbol, f"__r{_op}__", _operator(_op, getattr(operator, _op), reflected=True))
+        setattr(Symbol, f"__i{_op}__", _operator(_op, getattr(operator, f"i{_op}")))

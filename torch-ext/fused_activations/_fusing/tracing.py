@@ -1,136 +1,308 @@
-"""Finds out what a module's method computes, by running it on a symbol instead of a tensor.
+"""Finds out what a module's method computes, by running it on symbols instead of tensors.
 
-We run only code that has no branches and uses nothing but torch, math, numbers and `self`. Such
-code does the same to every tensor as it does to the symbol, and it does nothing else.
+The method runs in a sandbox. Whatever it reads from outside becomes a fact, and whatever it calls
+becomes a step, or is itself traced, or makes the trace fail. So as long as the facts hold, the
+steps are exactly what the method would do.
 """
 
 from __future__ import annotations
 
-import dis
-import inspect
-from enum import Enum
+import builtins
 from functools import lru_cache, partial
-from types import CodeType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any, Callable
 
-from .._core.portable import portable
-from .symbols import Node, Symbol, Unproven
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-_JUMPS = {*dis.hasjrel, *dis.hasjabs}
-_STORES = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "IMPORT_NAME", "MAKE_FUNCTION")
-_VARIADIC = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+from .._pointwise.functional import activate
+from .facts import FUNCTION, LITERALS, MODULE, Access, Fact, FactKind, Finding, Read
+from .sandbox import sandboxed
+from .symbols import Slot, Step, Symbol, Unproven, meaning, refuse
 
-
-@portable
-class FactKind(Enum):
-    CONSTANT = "constant"  # The value is a number, a string, a function or None.
-    METHOD = "method"  # The value is the method's function.
-    ACTIVATION = "activation"  # The value names the activation that this child computes.
-    LINEAR = "linear"  # This child is a plain `nn.Linear`.
-    CHILD = "child"  # This is any other child, which must be called.
-    UNKNOWN = "unknown"  # A method that reads this attribute cannot be followed.
+_PURE_BUILTINS = ("abs", "bool", "float", "getattr", "hasattr", "int", "len", "max", "min", "str")
+_STEP_LIMIT = 256
+_PATH_LIMIT = 8
 
 
-@portable
-class Fact(NamedTuple):
-    """All that a trace needs to know about one attribute of a module."""
-
-    kind: FactKind
-    value: Any = None
+class MissingFact(BaseException):
+    """A tracer's `look_up` raises this if it cannot carry out the read. Nothing here catches it."""
 
 
-class MissingFact(Unproven):
-    """The method reads the attribute of this name, and the trace has no fact about it yet."""
+class Ref:
+    """Stands for an object outside the method. Whatever is read from it becomes a fact."""
+
+    def __init__(self, tracer: Tracer, index: int) -> None:
+        object.__setattr__(self, "place", (tracer, index))
+
+    def __getattribute__(self, name: str) -> Any:
+        tracer, index = _place(self)
+        return tracer.read(Read(index, Access.ATTRIBUTE, name))
+
+    def __getitem__(self, key: Any) -> Any:
+        tracer, index = _place(self)
+        if not isinstance(key, LITERALS):
+            raise Unproven("indexes an object with something other than a constant")
+        return tracer.read(Read(index, Access.ITEM, key))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        tracer, index = _place(self)
+        return tracer.call(index, args, kwargs)
+
+    # Python would otherwise answer these itself, and the trace would take the answer for a fact.
+    __bool__ = __iter__ = __contains__ = __eq__ = __ne__ = refuse("tests an object of its own")
+    __repr__ = __hash__ = refuse("inspects an object of its own")
 
 
-class Trace:
-    """One run of a method, in which `facts` stand in for the module.
+def _place(ref: Ref) -> tuple[Tracer, int]:
+    return object.__getattribute__(ref, "place")
 
-    Afterwards, `calls` names the children that were called, in order, other than activations.
+
+class Tracer:
+    """Traces `function(module, x)` along each way that its tests of dtypes can go.
+
+    Args:
+        look_up: Carries out a read that no fact answers yet.
+        excluded: The names of children that must be called, whatever they are.
     """
 
-    def __init__(self, facts: dict[str, Fact]) -> None:
-        self._facts = facts
-        self.calls: list[str] = []
+    def __init__(
+        self, function: Any, look_up: Callable[..., Finding], excluded: tuple[str, ...]
+    ) -> None:
+        self.facts: list[Fact] = []
+        self.methods: set[str] = set()  # The methods of Tensor that the steps stand for.
+        self._function, self._look_up, self._excluded = function, look_up, excluded
+        self._indices: dict[Read, int] = {}
+        self._steps: list[Step] = []
+        self._choices: list[bool] = []
+        self._caller: int | None = None
 
-    def run(self, function: Any) -> Node:
-        """The expression that `function(module, x)` returns."""
-        if not inspect.isfunction(function):
+    def paths(self) -> list[list[Step]]:
+        """The steps of each way through the method. The last step of each is its "return"."""
+        if not isinstance(self._function, FunctionType):
             raise Unproven("is not a Python function")
-        code = function.__code__
-        if code.co_argcount != 2 or code.co_kwonlyargcount or code.co_flags & _VARIADIC:
+        code = self._function.__code__
+        if code.co_argcount < 2 or code.co_argcount - len(self._function.__defaults__ or ()) > 2:
             raise Unproven("does not take exactly one argument")
+        paths: list[list[Step]] = []
+        pending: list[list[bool]] = [[]]
+        while pending:
+            self._choices = pending.pop()
+            given, self._steps = len(self._choices), []
+            result = self._follow(FUNCTION, (Ref(self, MODULE), self.record("input")), {})
+            if type(result) is not Symbol:
+                raise Unproven("does not return one tensor")
+            self.record("return", None, (result,))
+            paths.append(self._steps)
+            pending += [[*self._choices[:i], False] for i in range(given, len(self._choices))]
+            if len(paths) + len(pending) > _PATH_LIMIT:
+                raise Unproven("has too many branches")
+        return paths
+
+    def fact(self, index: int) -> Fact:
+        return self.facts[index - 2]
+
+    def read(self, read: Read) -> Any:
+        """What the method gets for a read."""
+        index = self._index_of(read)
+        fact = self.fact(index)
+        if fact.kind is FactKind.LITERAL:
+            return fact.value
+        if fact.kind is FactKind.TENSOR:
+            return self.record("tensor", index)
+        if fact.kind is FactKind.PROPERTY:
+            raise Unproven(f"reads the property {read.key}")
+        if fact.kind is FactKind.ABSENT:
+            return self._builtin(read.key) if read.access is Access.GLOBAL else _absent(read.key)
+        return Ref(self, index)
+
+    def _index_of(self, read: Read) -> int:
+        """The index of the read's value. A function or a module keeps the index it first had."""
+        if read not in self._indices:
+            self.facts.append(fact := Fact(read, *self._look_up(*read)))
+            same = [
+                index
+                for index, other in enumerate(self.facts, 2)
+                if other is fact or (other.kind is FactKind.IDENTITY and other.value is fact.value)
+            ]
+            self._indices[read] = same[0 if fact.kind is FactKind.IDENTITY else -1]
+        return self._indices[read]
+
+    def _builtin(self, name: str) -> Any:
+        if name == "isinstance":
+            return self._isinstance
+        if name not in _PURE_BUILTINS:
+            raise Unproven(f"calls {name}")
+        return getattr(builtins, name)
+
+    def _isinstance(self, value: Any, kinds: Any) -> Any:
+        classes = tuple(
+            self.fact(_place(kind)[1]).value if type(kind) is Ref else kind
+            for kind in (kinds if type(kinds) is tuple else (kinds,))
+        )
+        if type(value) is Symbol:
+            return self.record("isinstance", _instance_test(classes), (value,))
+        if type(value) is not Ref:
+            return isinstance(value, classes)
+        kind = self.fact(self._index_of(Read(_place(value)[1], Access.TYPE))).value
+        return issubclass(kind, classes)
+
+    def call(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """What the method gets when it calls the value with that index."""
+        if index == MODULE:
+            raise Unproven("calls its own module")
+        fact = self.fact(index)
+        ref: Any = Ref(self, index)
+        target = fact.value
+        if fact.kind is FactKind.OBJECT:
+            if issubclass(target, nn.Module):
+                return self._call_child(index, args, kwargs)
+            if target is MethodType:
+                return ref.__func__(ref.__self__, *args, **kwargs)
+        elif isinstance(target, partial):
+            given = (*target.args, *target.keywords.values())
+            if all(value is None or isinstance(value, LITERALS) for value in given):
+                return ref.func(*target.args, *args, **{**target.keywords, **kwargs})
+        elif target is activate:
+            return self.record("activate", target, args, kwargs)
+        elif name := _torch_name(target):
+            return self.call_torch(name, target, *args, **kwargs)
+        elif isinstance(target, FunctionType):
+            return self._follow(index, args, kwargs)
+        elif isinstance(target, BuiltinFunctionType) and target.__module__ == "math":
+            return target(*args, **kwargs)
+        raise Unproven(f"calls {fact.read.key}")
+
+    def _follow(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            result = _checked(function)(_Self(self), Symbol(Node("input")))
+            return sandboxed(
+                self._function if index == FUNCTION else self.fact(index).value,
+                Ref(self, index),
+                lambda name: self.read(Read(index, Access.GLOBAL, name)),
+                lambda position: self.read(Read(index, Access.CELL, position)),
+            )(*args, **kwargs)
         except Unproven:
             raise
         except Exception as error:  # It was written for tensors, and can fail in any way.
             raise Unproven(f"cannot be followed ({type(error).__name__}: {error})") from None
-        if not isinstance(result, Symbol):
-            raise Unproven("does not return one tensor")
-        return result.node
 
-    def read(self, name: str) -> object:
-        """What the method gets when it reads `self.<name>`."""
-        if name not in self._facts:
-            raise MissingFact(name)
-        kind, value = self._facts[name]
-        if kind is FactKind.UNKNOWN:
-            raise Unproven(f"uses self.{name}")
-        if kind is FactKind.METHOD:
-            return MethodType(_checked(value), _Self(self))
-        if kind is not FactKind.CONSTANT:
-            return partial(self._call, name, value)
-        function = value.func if isinstance(value, partial) else value
-        if callable(function) and not _is_library(function):
-            _checked(function)
-        return value
+    def _call_child(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Trace a simple child's forward. Any other child will really be called."""
+        read = self.fact(index).read
+        excluded = read.parent == MODULE and read.key in self._excluded
+        forward = None if excluded else self.read(Read(index, Access.FORWARD))
+        symbols = [x for x in (*args, *kwargs.values()) if type(x) is Symbol]
+        if forward is not None:
+            before, outer = list(self._steps), self._caller
+            positions, self._caller = [x.of_step for x in symbols], index
+            try:
+                result = forward(Ref(self, index), *args, **kwargs)
+                if type(result) is Symbol:
+                    return result
+            except Unproven:
+                pass
+            finally:
+                self._caller = outer
+            self._steps[:] = before
+            for symbol, position in zip(symbols, positions):
+                symbol.of_step = position
+        return self.record("child", index, args, kwargs)
 
-    def _call(self, name: str, activation: str | None, /, *args: Any, **kwargs: Any) -> Symbol:
-        if kwargs or len(args) != 1 or not isinstance(args[0], Symbol):
-            raise Unproven(f"passes {name} more than a tensor")
-        if activation:
-            return Symbol(Node("activation", (args[0].node,), activation))
-        self.calls.append(name)
-        return Symbol(Node("module", (args[0].node,), name))
+    def call_torch(self, name: str, target: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Record a call of a function of torch's, or of the method that `target` names."""
+        if "out" in kwargs or not any(
+            type(x) is Symbol for x in _leaves((*args, *kwargs.values()))
+        ):
+            raise Unproven(f"calls {name}")
+        if name == "dropout" and target is F.dropout:
+            settings = dict(zip(("input", "p", "training"), args), **kwargs)
+            p, training = settings.get("p", 0.5), settings.get("training", True)
+            if isinstance(p, (int, float)) and (p == 0 or (training is False and 0 <= p <= 1)):
+                return settings["input"]  # torch, too, returns the very same tensor.
+        # In torch.nn.functional, a True among the positional arguments may well be `inplace`.
+        flagged = kwargs.get("inplace") or (name in ("relu", "silu") and True in args[1:])
+        mutates = name.endswith("_") or bool(flagged)
+        result = self.record(meaning(name, kwargs), target, args, kwargs, mutates)
+        step = self._steps[-1]
+        if name == "chunk" and (step.argument(1, "chunks"), step.argument(2, "dim")) == (2, -1):
+            return result[0], result[1]
+        return result
+
+    def record(
+        self, op: str, target: Any = None, args: Any = (), kwargs: Any = None, mutates: bool = False
+    ) -> Symbol:
+        if len(self._steps) >= _STEP_LIMIT:
+            raise Unproven("is too long")
+        keywords = {name: _encode(value) for name, value in (kwargs or {}).items()}
+        self._steps.append(Step(op, target, _encode(args), keywords, mutates, self._caller))
+        self.methods |= _tensor_methods(target)
+        if not mutates:
+            return Symbol(self, len(self._steps) - 1)
+        if not args or type(args[0]) is not Symbol:
+            raise Unproven("works in place")
+        args[0].of_step = len(self._steps) - 1
+        return args[0]
+
+    def branch(self, condition: Symbol) -> bool:
+        """Choose a way at a test of a dtype or a class. `paths` will come back for the other."""
+        step = self._steps[condition.of_step]
+        on_dtypes = {self._steps[i].op for i in step.inputs()} == {"dtype"}
+        if self._caller is not None or not (step.op == "isinstance" or on_dtypes):
+            raise Unproven("has a branch on a tensor")
+        position = sum(step.op == "branch" for step in self._steps)
+        if position == len(self._choices):
+            self._choices.append(True)
+        self.record("branch", self._choices[position], (condition,))
+        return self._choices[position]
 
 
-class _Self:
-    """Takes the place of `self`, and answers every attribute from the trace's facts."""
-
-    def __init__(self, trace: Trace) -> None:
-        self.trace = trace
-
-    def __getattribute__(self, name: str) -> object:
-        return object.__getattribute__(self, "trace").read(name)
+def _absent(name: str) -> None:
+    raise AttributeError(f"there is no attribute {name}")
 
 
-def _is_library(value: object) -> bool:
-    """Whether it is torch, math or a function of theirs, which defers to a symbol or fails."""
-    name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
-    routine = isinstance(value, ModuleType) or inspect.isroutine(value)
-    return routine and (name or "").partition(".")[0] in ("torch", "math")
+@lru_cache(maxsize=256)
+def _instance_test(classes: tuple[type, ...]) -> Callable[[object], bool]:
+    """It is cached so that every path through a method gets the very same function."""
+    return lambda value: isinstance(value, classes)
 
 
-def _checked(function: Any) -> Any:
-    """Return the function, if all that it reads from outside is a number or from a library."""
-    if not inspect.isfunction(function):
-        raise Unproven(f"calls {function!r}")
-    outside = {name: function.__globals__.get(name) for name in _globals(function.__code__)}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-        outside[name] = cell.cell_contents
-    for name, value in outside.items():
-        if not (_is_library(value) or isinstance(value, (int, float))):
-            raise Unproven(f"uses {name}")
-    return function
+def _torch_name(function: Any) -> str | None:
+    """The name of one of torch's own functions. A patch fails this, however it is disguised."""
+    if isinstance(function, BuiltinFunctionType):
+        own = (function.__module__ or "").partition(".")[0] == "torch"
+        return function.__name__ if own else None
+    if not isinstance(function, FunctionType):
+        return None
+    if function.__globals__ is vars(F):
+        return function.__code__.co_name
+    # DeepSpeed's ZeRO-3 replaces F.linear with a function that computes the same.
+    place = function.__globals__.get("__name__"), function.__code__.co_name
+    return "linear" if place == ("deepspeed.runtime.zero.linear", "zero3_linear_wrap") else None
 
 
-@lru_cache(maxsize=4096)
-def _globals(code: CodeType) -> list[str]:
-    """The globals that the code reads. This refuses code that branches or has side effects."""
-    steps = list(dis.get_instructions(code))
-    if any(step.opcode in _JUMPS or "EXC" in step.opname for step in steps):
-        raise Unproven("has a branch or a loop")
-    if any(step.opname in _STORES for step in steps):
-        raise Unproven("changes more than its own variables")
-    return [step.argval for step in steps if step.opname == "LOAD_GLOBAL"]
+def _tensor_methods(target: Any) -> set[str]:
+    """The methods of Tensor through which a step with this target could go."""
+    if isinstance(target, str):
+        return {target}
+    if getattr(target, "__module__", None) != "_operator":
+        return set()
+    names = f"__{target.__name__}__", f"__r{target.__name__}__"
+    return {name for name in names if hasattr(Tensor, name)}
+
+
+def _leaves(value: Any) -> list[Any]:
+    if type(value) in (tuple, list):
+        return [leaf for item in value for leaf in _leaves(item)]
+    return [value.start, value.stop, value.step] if type(value) is slice else [value]
+
+
+def _encode(value: Any) -> Any:
+    """A step's arguments, with a slot in place of each symbol."""
+    if type(value) is Symbol:
+        return Slot(value.of_step)
+    if type(value) in (tuple, list):
+        return type(value)(map(_encode, value))
+    for leaf in _leaves(value):
+        if type(leaf) is Ref or not (leaf is None or leaf is ... or isinstance(leaf, LITERALS)):
+            raise Unproven("computes with an object of its own")
+    return value

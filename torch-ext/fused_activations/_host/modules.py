@@ -3,12 +3,10 @@
 Unless CAN_INSPECT is true, callers must call modules and use none of the functions here.
 """
 
-from collections.abc import Iterable
 from types import MethodType
-from typing import Any
+from typing import Any, Callable
 
 from torch import nn
-from torch.nn import Linear
 
 from .private import find, report_missing
 
@@ -19,7 +17,12 @@ for _name in _ABSENT:
 
 # torch fills these dictionaries in place, so `any(GLOBAL_HOOKS)` is always up to date.
 GLOBAL_HOOKS = tuple(find(f"torch.nn.modules.module:_global{name}") for name in _HOOKS)
-CAN_INSPECT = not _ABSENT and None not in GLOBAL_HOOKS
+_CALL, _CALL_IMPL = nn.Module.__call__, find("torch.nn:Module._call_impl")
+CAN_INSPECT = not _ABSENT and None not in (*GLOBAL_HOOKS, _CALL_IMPL)
+
+REPLICATE = "_replicate_for_data_parallel"  # nn.DataParallel makes its replicas with this method.
+if not find("torch.nn:Module._replicate_for_data_parallel"):
+    CAN_INSPECT = False
 
 
 def children(module: nn.Module) -> dict[str, Any]:
@@ -27,17 +30,13 @@ def children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def child_parameters(module: Any, name: str) -> dict[str, Any]:
-    """The parameters that a child has registered itself, by their names."""
-    return module._modules[name]._parameters
-
-
-def attribute(module: nn.Module, name: str) -> Any:
-    """A `getattr` that is several times as fast for a child. NotImplemented stands for nothing."""
-    child = module._modules.get(name)
-    if child is None or name in module.__dict__:
-        return getattr(module, name, NotImplemented)
-    return child
+def registry_of(module: nn.Module, name: str) -> str:
+    """The name of the dictionary from which `getattr` takes a child, a parameter or a buffer."""
+    if name not in module.__dict__ and not hasattr(type(module), name):
+        for registry in "_parameters", "_buffers", "_modules":
+            if name in getattr(module, registry):
+                return registry
+    return ""
 
 
 def has_contents(module: nn.Module) -> bool:
@@ -48,36 +47,37 @@ def has_hooks(module: nn.Module) -> bool:
     return any([getattr(module, name) for name in _HOOKS])
 
 
-def is_plain_linear(module: nn.Module) -> bool:
-    """Whether a call of the module does nothing but `F.linear` with its two parameters."""
-    if type(module) is not Linear or Linear.forward.__module__ != Linear.__module__:
-        return False
-    registered = "weight" in module._parameters and "bias" in module._parameters
-    replaced = any([name in module.__dict__ for name in ("forward", "weight", "bias")])
-    return registered and not (replaced or has_hooks(module))
+def is_intercepted(module: nn.Module, stateless: bool) -> bool:
+    """Whether a call of the module does more than run its `forward`.
 
-
-def children_are_bare(
-    module: nn.Module, expected: Iterable[tuple[str, type, Any]], recording: bool
-) -> bool:
-    """Whether each (name, class, class's forward) still describes a child with nothing attached.
-
-    A fused module asks this on every call. Backward hooks count only while autograd is `recording`.
+    Two libraries hook every module, only to move parameters and tensors. On a module that is
+    `stateless`, without parameters, buffers or children, their hooks have nothing to do.
     """
-    own = module.__dict__
-    present = own["_modules"]
-    for name, kind, forward in expected:
-        child = present.get(name)
-        if type(child) is not kind or kind.forward is not forward or name in own:
-            return False
-        state = child.__dict__
-        if state["_forward_hooks"] or state["_forward_pre_hooks"] or "forward" in state:
-            return False
-        if recording and (state["_backward_hooks"] or state["_backward_pre_hooks"]):
-            return False
-        if kind is Linear and ("weight" in state or "bias" in state):
-            return False
-    return True
+    if type(module).__call__ is not _CALL or type(module)._call_impl is not _CALL_IMPL:
+        return True
+    if has_accelerate_hook(module) and not (stateless and _accelerate_only_moves_tensors(module)):
+        return True
+    hooks = [hook for name in _HOOKS for hook in getattr(module, name).values()]
+    return not all([stateless and _is_zero_3s(hook) for hook in hooks])
+
+
+def _is_zero_3s(hook: Any) -> bool:
+    if getattr(hook, "__module__", None) == "deepspeed.utils.nvtx":  # This wraps one function.
+        hook = hook.__closure__[0].cell_contents
+    return getattr(hook, "__module__", None) == "deepspeed.runtime.zero.parameter_offload"
+
+
+def quick_tests(kind: type, state: str, name: Callable[[Any], str]) -> tuple[str, str]:
+    """The source of two tests: that a class's calls are unpatched, and that a module is bare.
+
+    `state` is the source for the module's `__dict__`, and `name` gives the source for a constant.
+    """
+    calls = (
+        f"{name(kind)}.__call__ is {name(_CALL)}",
+        f"{name(kind)}._call_impl is {name(_CALL_IMPL)}",
+    )
+    attached = " or ".join(f"{state}[{hooks!r}]" for hooks in _HOOKS)
+    return " and ".join(calls), f"not ('forward' in {state} or {attached})"
 
 
 # accelerate hooks a module by taking over `forward`, and moves the previous one to `_old_forward`.
@@ -87,7 +87,7 @@ def has_accelerate_hook(module: nn.Module) -> bool:
     return "_hf_hook" in module.__dict__
 
 
-def accelerate_only_moves_tensors(module: nn.Module) -> bool:
+def _accelerate_only_moves_tensors(module: nn.Module) -> bool:
     """Whether accelerate's hooks, if there are any, only move tensors between devices."""
     hook = module.__dict__.get("_hf_hook")
     parts = [] if hook is None else getattr(hook, "hooks", [hook])

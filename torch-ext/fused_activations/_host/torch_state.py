@@ -32,6 +32,9 @@ _FUNCTIONALIZE = find("torch._C._functorch:TransformType.Functionalize")
 unwrap_if_dead = find("torch._C._functorch:unwrap_if_dead")
 _KNOWS_TRANSFORMS = all(x is not None for x in (_active_transforms, _FUNCTIONALIZE, unwrap_if_dead))
 
+_count_function_modes = find("torch._C:_len_torch_function_stack")
+_function_mode_at = find("torch._C:_get_function_stack_at")
+
 
 def may_be_watched() -> bool:
     """False for an ordinary eager call. Every call asks this, so it only has to be quick."""
@@ -61,6 +64,14 @@ def tracer_is_recording() -> bool:
 
 def is_functionalizing() -> bool:
     return any(transform.key() == _FUNCTIONALIZE for transform in _active_transforms())
+
+
+def function_mode_intercepts() -> bool:
+    """Whether a function mode is on, other than the one with which torch sets a default device."""
+    if _count_function_modes is None or _function_mode_at is None:
+        return True
+    modes = [_function_mode_at(i) for i in range(_count_function_modes())]
+    return not all([type(mode).__name__ == "DeviceContext" for mode in modes])
 
 
 def in_forward_mode() -> bool:

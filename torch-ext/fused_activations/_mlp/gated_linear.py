@@ -54,17 +54,15 @@ def gated_linear(
     """
     spec = gating_spec(activation)
     saves_fp8 = checks.flag("cache_quantized_input", cache_quantized_input)
-    return apply_gated_linear(spec, (gate, up), weight, bias, saves_fp8)
+    tensors = (gate, up, weight) if bias is None else (gate, up, weight, bias)
+    return plan_gated_linear(spec, tensors, saves_fp8).call(tensors)[0]
 
 
-def apply_gated_linear(
-    spec: Spec, inputs: Tensors, weight: Tensor, bias: Tensor | None, saves_fp8: bool
-) -> Tensor:
-    """`inputs` are gate and up, or one tensor that packs them along its last dimension."""
+def plan_gated_linear(spec: Spec, tensors: Tensors, saves_fp8: bool) -> Plan[LinearSettings]:
+    """A packed input, which takes the place of gate and up, is split along its last dimension."""
     # Autocast is part of the request because it decides which mixtures of dtypes are valid.
-    autocast = isinstance(weight, Tensor) and autocast_dtype(weight.device) is not None
-    tensors = (*inputs, weight) if bias is None else (*inputs, weight, bias)
-    return GATED_LINEAR.plan((spec, saves_fp8, autocast), tensors).call(tensors)[0]
+    autocast = isinstance(tensors[0], Tensor) and autocast_dtype(tensors[0].device) is not None
+    return GATED_LINEAR.plan((spec, saves_fp8, autocast), tensors)
 
 
 @portable

@@ -1,9 +1,11 @@
 """`Activation`."""
 
+import torch
 from torch import Tensor, nn
 
 from .._core.gating import named_spec
 from .functional import activate
+from .scriptable import is_for_torch, plain_activation
 
 
 class Activation(nn.Module):
@@ -22,7 +24,10 @@ class Activation(nn.Module):
         self.name = named_spec("name", name).activation
 
     def forward(self, x: Tensor) -> Tensor:
-        return activate(x, self.name)
+        if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only a bare test.)
+            if not (is_for_torch(x) or (isinstance(x, Tensor) and x.is_nested)):
+                return activate(x, self.name)
+        return plain_activation(x, self.name)
 
     def extra_repr(self) -> str:
         return repr(self.name)

@@ -17,6 +17,7 @@ from .._core.activations import ACTIVATIONS, ActivationDef
 from .._core.recurrences import scaled
 from .._core.spec import NO_OPTIONS, Spec
 from .._core.tensors import Run, Tensors, reduce_to
+from .._host.torch_state import may_be_watched
 from . import terms
 from .forms import GATE, UP, Form, Kind
 from .operands import gate_stages, pack, unpack, up_stages
@@ -62,6 +63,8 @@ def traced(form: Form, tensors: Tensors) -> Tensors:
 
 
 def _forward(spec: Spec, activation: ActivationDef, unobserved: bool, inputs: Tensors) -> Tensors:
+    # A dispatch mode may keep a temporary. Selective checkpointing does, and raises if it changes.
+    unobserved = unobserved and not may_be_watched()
     gate, *up = unpack(spec, inputs[0]) if spec.layout else inputs
     out = activation.value(gate_stages(gate, spec.options, unobserved)[1])
     if up:

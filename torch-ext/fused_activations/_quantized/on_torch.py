@@ -42,7 +42,7 @@ def quantize(tensors: Tensors) -> Tensors:
         dim = -1 if formats.has_row_scales(x) else None
         peak = torch.linalg.vector_norm(x, math.inf, dim, keepdim=True)
         peak = peak.to(x.dtype)  # CUDA's autocast takes a norm to float32.
-        scale = peak.div_(formats.CACHE_PEAK).clamp_(min=torch.finfo(x.dtype).tiny)
+        scale = (peak / formats.CACHE_PEAK).clamp(min=torch.finfo(x.dtype).tiny)
     return _to_float8(x / scale), scale
 
 

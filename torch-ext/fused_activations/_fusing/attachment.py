@@ -1,0 +1,161 @@
+"""Ties a runner to one module, without changing the module's class.
+
+A bound method in a module's `__dict__` would have two faults. It would form a cycle, so that `del`
+could not free the model. And a copy or a replica of the module would inherit it, and go on running
+the original. So our methods are bound to an `Attachment`, which refers to its module weakly, and
+which also takes over the two methods through which modules are copied.
+"""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from functools import lru_cache
+from types import FunctionType, MethodType
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._host import modules
+from .recognition import Refusal
+from .runner import Runner
+
+_REDUCE = "__reduce_ex__"  # `copy` and `pickle` both look this up on the instance.
+
+
+class Attachment:
+    """Puts the runner in place of the module's method of that name."""
+
+    def __init__(self, module: nn.Module, method: str, runner: Runner) -> None:
+        self.method, self.runner = method, runner
+        self.reference = weakref.ref(module, self._outlive)
+        self._class, self._state = type(module), vars(module)
+        self._replaced: Any = None  # This is the function of a kernelized layer, if there was one.
+
+    def attach(self) -> None:
+        module = self.module()
+        self._replaced = modules.instance_method(module, self.method)
+        entries: dict[str, Any] = {
+            modules.method_slot(module, self.method): _entry(getattr(self._class, self.method)),
+            _REDUCE: Attachment._reduce_module,
+            modules.REPLICATE: Attachment._replicate_module,
+        }
+        self._state.update({name: MethodType(entry, self) for name, entry in entries.items()})
+
+    def detach(self) -> None:
+        """If other code has wrapped our method meanwhile, that method only passes calls on."""
+        module, self.runner = self.module(), self.runner.for_copy()  # Replicas share theirs.
+        self.runner.stopped = Refusal("it has been unfused")
+        slot, was_in_place = modules.method_slot(module, self.method), self.is_in_place()
+        self._remove_from(self._state)
+        if was_in_place and (self._replaced or slot != self.method):
+            function = self._replaced or getattr(type(module), self.method)
+            self._state[slot] = MethodType(function, module)
+
+    def is_in_place(self) -> bool:
+        return self._is_mine(self._state.get(modules.method_slot(self.module(), self.method)))
+
+    def module(self) -> nn.Module:
+        """If only a bound method has outlived the module, a new one is made from its state."""
+        module = self.reference()
+        if module is None:
+            module = object.__new__(self._class)
+            vars(module).update(self._state)
+        return module
+
+    def _outlive(self, reference: object) -> None:
+        self._remove_from(self._state)  # That breaks the cycle through the module's state.
+
+    def _is_mine(self, value: object) -> bool:
+        return isinstance(value, MethodType) and value.__self__ is self
+
+    def _remove_from(self, state: dict[str, Any]) -> None:
+        for name in [name for name, value in state.items() if self._is_mine(value)]:
+            del state[name]
+
+    def _attach_twin(self, twin: nn.Module, runner: Runner) -> None:
+        if self.is_in_place():
+            Attachment(twin, self.method, runner).attach()
+
+    def _replicate_module(self) -> nn.Module:
+        module = self.module()
+        replica = getattr(type(module), modules.REPLICATE)(module)
+        self._remove_from(vars(replica))
+        self._attach_twin(replica, self.runner)  # It lives for one step, so it must not retrace.
+        return replica
+
+    def _reduce_module(self, protocol: int) -> Any:
+        """A copy is fused as the original is, but a pickle holds nothing of ours."""
+        module = self.module()
+        reduced: Any = type(module).__reduce_ex__(module, protocol)
+        make, arguments, state, *rest = reduced
+        state, slot = dict(state), modules.method_slot(module, self.method)
+        if slot != self.method and self.is_in_place():  # accelerate needs a method there.
+            return make, arguments, {k: v for k, v in state.items() if k not in _OWN}, *rest
+        self._remove_from(state)
+        return _FusedTwin(self), arguments[:1], state, *rest
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Attachment:
+        """This serves a class that copies its `__dict__` by itself, and accelerate's wrappers."""
+        twin = copy.deepcopy(self.module(), memo)
+        return attachment_of(twin) or Attachment(twin, self.method, self.runner.for_copy())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle of a method of ours then looks the method's name up on the module itself."""
+        return next, (iter([self.module()]),)
+
+
+_OWN = (_REDUCE, modules.REPLICATE)
+
+
+class _FusedTwin:
+    """Makes the empty module that a copy starts from. In a pickle, it is `object.__new__`."""
+
+    def __init__(self, attachment: Attachment) -> None:
+        self._attachment = attachment
+
+    def __call__(self, cls: type[nn.Module]) -> nn.Module:
+        twin = object.__new__(cls)
+        self._attachment._attach_twin(twin, self._attachment.runner.for_copy())
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (object, "__new__")
+
+
+def attachment_of(module: nn.Module) -> Attachment | None:
+    attachment = getattr(vars(module).get(_REDUCE), "__self__", None)
+    return attachment if isinstance(attachment, Attachment) else None
+
+
+@lru_cache(maxsize=1024)
+def _entry(original: Any) -> FunctionType:
+    """The function that takes the place of a class's method, and looks like that method."""
+    name, code = original.__name__, getattr(original, "__code__", None)
+    keywords = list(code.co_varnames[1:2]) if code else []
+
+    def entry(attachment: Attachment, /, *args: Any, **kwargs: Any) -> Tensor:
+        module = attachment.reference()
+        if module is None:
+            module = attachment.module()
+        function = getattr(type(module), attachment.method)
+        if len(args) == 1 and not kwargs:
+            return attachment.runner.call(module, function, args[0])
+        if not args and list(kwargs) == keywords and function is original:
+            return attachment.runner.call(module, function, kwargs[keywords[0]])
+        return function(module, *args, **kwargs)
+
+    return disguised(entry, original, name)
+
+
+def disguised(wrapper: Any, original: Any, name: str) -> FunctionType:
+    """A copy of `wrapper` in which TorchScript and `inspect` see `original`.
+
+    TorchScript reads the source of `__wrapped__`, but looks its names up among the wrapper's
+    globals. So the copy has the original's globals, and `wrapper` must use none. It also gets code
+    of its own, because Dynamo assumes that one code object always runs with the same globals.
+    """
+    namespace = getattr(original, "__globals__", {"__builtins__": __builtins__})
+    twin = FunctionType(wrapper.__code__.replace(), namespace, name, None, wrapper.__closure__)
+    twin.__module__, twin.__wrapped__ = wrapper.__module__, original  # type: ignore[attr-defined]
+    return twin

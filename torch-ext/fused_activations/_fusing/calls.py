@@ -1,0 +1,102 @@
+"""The calls that a fused program makes in place of a group of steps.
+
+Each returns None for inputs that only torch takes, such as a bool mask or a tensor subclass. The
+program then repeats the module's own steps, and so raises only where the module would.
+"""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import Any, Callable, NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor, is_grad_enabled
+from torch.nn import Parameter
+
+from .._core.spec import Spec
+from .._core.tensors import Tensors
+from .._host.distributed import are_dtensors, is_pending
+from .._host.torch_state import may_be_watched
+from .._mlp.gated_linear import plan_gated_linear
+from .._pointwise.autograd import ACTIVATE, ACTIVATE_OVER_GATE, RELU_SAVING_OUTPUT
+from .._quantized.fp8_cache import activate_operation
+from .._runtime.backends import forced
+from .._runtime.cache import Cache
+from .._runtime.operation import Plan
+
+_decoding_plans: Cache[Plan[Any]] = Cache(8192)
+
+
+class Saves(Enum):
+    """What backward keeps.
+
+    We must not keep a tensor that the module's own code does not, if the caller could go on to
+    write to that tensor. Autograd would then raise in backward.
+    """
+
+    INPUTS = "its input"
+    FP8 = "gate and up in FP8"
+    COPY = "a copy of its input"
+    OUTPUT = "its output"
+    AS_TORCH = "its output, since torch's own runs when a gradient is needed"
+
+
+class Call(NamedTuple):
+    spec: Spec
+    saves: Saves
+    fresh: bool  # Whether the inputs are new tensors from `F.linear`, which only this call sees.
+    in_place: bool  # Whether the steps work in place, and so neither broadcast nor promote.
+
+
+def activate(call: Call, inputs: Tensors) -> Tensor | None:
+    spec, saves, fresh, _ = call
+    if not _are_suitable(call, inputs):
+        return None
+    key: tuple[object, ...] = ()
+    if not is_grad_enabled():
+        operation, gate, up = ACTIVATE, inputs[0], inputs[-1]
+        if fresh and type(gate) is Tensor and not (gate.is_nested or may_be_watched()):
+            # In `generate` the host is the limit. These tensors come straight from torch's matrix
+            # product, so a shorter key is enough, and the product may be written over the gate.
+            key = (spec, forced(), gate.shape, gate.stride(), gate.dtype, gate.device)
+            key += () if gate is up else (up.shape, up.stride(), up.get_device())
+            if plan := _decoding_plans.get(key):
+                return plan.run(inputs)[0]
+            operation = ACTIVATE if gate is up else ACTIVATE_OVER_GATE
+    elif saves is Saves.OUTPUT:
+        operation = RELU_SAVING_OUTPUT
+    elif saves is Saves.AS_TORCH and inputs[0].requires_grad:
+        return None
+    else:
+        operation = activate_operation(saves is Saves.FP8)
+        if saves is Saves.COPY and inputs[0].requires_grad:
+            inputs = (inputs[0].clone(),)
+    try:
+        plan = operation.plan(spec, inputs)
+    except (TypeError, ValueError):
+        return None
+    return (_decoding_plans.put(key, plan) if key else plan).call(inputs)[0]
+
+
+def activate_and_project(
+    call: Call, inputs: Tensors, linear: Callable[..., Tensor], parameters: Tensors
+) -> Tensor | None:
+    """Also do the work of `linear(product, *parameters)`."""
+    tensors = inputs + parameters
+    # Our operation calls F.linear. If that is a patch around `linear`, it has been traced already.
+    if linear is not F.linear or not _are_suitable(call, inputs):
+        return None
+    try:
+        plan = plan_gated_linear(call.spec, tensors, call.saves is Saves.FP8)
+    except (TypeError, ValueError):
+        return None
+    return plan.call(tensors)[0]
+
+
+def _are_suitable(call: Call, inputs: Tensors) -> bool:
+    first, last = inputs[0], inputs[-1]
+    if type(first) is not Tensor or type(last) is not Tensor:
+        local = all([type(x) in (Tensor, Parameter) or is_pending(x) for x in inputs])
+        if not (local or are_dtensors(inputs)):
+            return False
+    return not call.in_place or (first.shape == last.shape and first.dtype is last.dtype)

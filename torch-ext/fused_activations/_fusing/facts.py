@@ -1,0 +1,129 @@
+"""Facts: all that a traced method learns about its module, its globals and its closure.
+
+Dynamo follows the functions here, and so guards compiled code on each fact as it is read.
+"""
+
+from __future__ import annotations
+
+from enum import Enum
+from functools import partial
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._core.ownership import is_ours
+from .._core.tensors import are_plain
+from .._host import modules
+from .._host.dynamo import specialized
+from .._pointwise.functional import activate
+from .._pointwise.modules import Activation
+
+# Every value that has been read has an index. These two are given, and each fact adds one more.
+MODULE, FUNCTION = 0, 1
+
+LITERALS = (bool, int, float, str, torch.dtype)
+MISSING = NotImplemented  # This stands for an attribute or a global that does not exist.
+_ACTIVATION_FORWARD = Activation.forward
+
+
+class Access(Enum):
+    ATTRIBUTE = "attribute"
+    ITEM = "item"
+    TYPE = "type"
+    GLOBAL = "global"
+    CELL = "cell"  # A variable of a function's closure, by its position.
+    FORWARD = "forward"  # The function that may be traced in place of calling a child, or None.
+
+
+class Read(NamedTuple):
+    parent: int
+    access: Access
+    key: Any = None
+
+
+class FactKind(Enum):
+    LITERAL = (
+        "literal"  # The fact's value is the thing itself: a number, a string, a dtype or None.
+    )
+    IDENTITY = "identity"  # The same holds for a function, a class or a Python module.
+    TENSOR = "tensor"  # The fact's value says whether the tensor is plain.
+    OBJECT = "object"  # The fact's value is the object's class. Anything more takes another read.
+    PROPERTY = "property"  # Reading it would run code that we have not seen, so it was not read.
+    ABSENT = "absent"
+
+
+class Fact(NamedTuple):
+    read: Read
+    kind: FactKind
+    value: Any
+    registry: str  # For a module's child, parameter or buffer, the dictionary that holds it.
+
+
+Finding = tuple[FactKind, Any, str]  # This is a fact without its read, and is quick for Dynamo.
+
+
+def look_up(values: list[Any], place: int, access: Access, key: Any) -> Finding:
+    """Carry out a read, and append the value to `values`."""
+    parent, registry = values[place], ""
+    if access is Access.ATTRIBUTE:
+        if not isinstance(parent, ModuleType) and _is_property(parent, key):
+            values.append(None)
+            return FactKind.PROPERTY, None, ""
+        registry = modules.registry_of(parent, key) if isinstance(parent, nn.Module) else ""
+        value = getattr(parent, key, MISSING)
+    elif access is Access.ITEM:
+        value = parent[key]
+    elif access is Access.TYPE:
+        value = type(parent)
+    elif access is Access.GLOBAL:
+        value = parent.__globals__[key] if key in parent.__globals__ else MISSING  # noqa: SIM401
+    elif access is Access.CELL:
+        value = parent.__closure__[key].cell_contents
+    else:
+        value = traceable_forward(parent)
+    values.append(value)
+
+    if value is MISSING:
+        return FactKind.ABSENT, None, ""
+    if isinstance(value, Tensor):
+        return FactKind.TENSOR, are_plain((value,)), registry
+    if value is None or isinstance(value, LITERALS):
+        return FactKind.LITERAL, specialized(value), registry
+    if isinstance(value, (FunctionType, BuiltinFunctionType, partial, type, ModuleType)):
+        return FactKind.IDENTITY, value, ""
+    return FactKind.OBJECT, type(value), registry
+
+
+def _is_property(parent: object, name: str) -> bool:
+    if isinstance(parent, (MethodType, partial)):
+        return False
+    return isinstance(getattr(type(parent), name, None), property)
+
+
+def traceable_forward(child: nn.Module) -> Any:
+    """The function that a call of `child` comes down to, or None if it has to be called."""
+    if why_it_must_be_called(child):
+        return None
+    own = modules.instance_method(child, "forward")
+    forward = own if own is not None and hasattr(own, "plain") else type(child).forward
+    if forward is _ACTIVATION_FORWARD:
+        return _activation_forward
+    return forward.plain if hasattr(forward, "plain") else forward  # Our layers have a plain twin.
+
+
+def why_it_must_be_called(child: nn.Module) -> str | None:
+    stateless = not modules.has_contents(child)
+    if not (stateless or (isinstance(child, nn.Linear) and not modules.children(child))):
+        return "it has parameters, buffers or children"
+    if modules.is_intercepted(child, stateless):
+        return "it has hooks"
+    own = modules.instance_method(child, "forward")
+    if own is not None and not is_ours(own):
+        return "its forward has been replaced, by another kernel perhaps"
+    return None
+
+
+def _activation_forward(self: Activation, x: Tensor) -> Tensor:
+    return activate(x, self.name)

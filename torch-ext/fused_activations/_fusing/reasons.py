@@ -1,0 +1,64 @@
+"""Puts a refusal in a user's words, and tells which modules deserve a line in a report.
+
+Names decide only these two things, and never what is fused.
+"""
+
+from __future__ import annotations
+
+import dis
+import inspect
+import re
+from typing import Any
+
+from torch import nn
+
+from .._host import modules
+from .facts import traceable_forward, why_it_must_be_called
+from .recognition import FusingOptions, Refusal, recognise
+
+LIGER = "it runs Liger's kernel. Turn that off with swiglu=False (for GeGLU, geglu=False)"
+_ACTIVATION_WORDS = {"act", "activation", "activations"}
+
+
+def is_ligers(function: Any) -> bool:
+    return (getattr(function, "__module__", None) or "").startswith("liger_kernel.")
+
+
+def in_users_words(module: nn.Module, function: Any, refusal: Refusal) -> str:
+    """If it is Liger or the module's activation that stands in the way, say that instead."""
+    if is_ligers(function):
+        return LIGER
+    for name, child in module.named_children():
+        if _is_activation(name, child):
+            why = why_it_must_be_called(child)
+            if why is None:
+                outcome = recognise(child, traceable_forward(child), FusingOptions()).outcome
+                in_place = isinstance(outcome, Refusal) and "in place" in outcome.reason
+                why = outcome.reason if isinstance(outcome, Refusal) and not in_place else None
+            if why:
+                return f"{name} is {type(child).__name__}, and {why}"
+    return refusal.reason
+
+
+def looks_fusable(path: str, module: nn.Module) -> bool:
+    """Whether it looks like an activation or a gated MLP."""
+    children = modules.children(module)
+    if "gate_proj" in children or "gate_up_proj" in children or _is_activation(path, module):
+        return True
+    # Gated norms multiply by an activation too, and so do some whole models.
+    is_model = any(isinstance(child, (nn.ModuleList, nn.Embedding)) for child in module.children())
+    forward = inspect.getattr_static(type(module), "forward")
+    if is_model or "Norm" in type(module).__name__ or not inspect.isfunction(forward):
+        return False
+    steps = list(dis.get_instructions(inspect.unwrap(forward)))
+    multiplies = any(step.argrepr in ("*", "*=") or "MULTIPLY" in step.opname for step in steps)
+    activates = any(step.argval in ("silu", "gelu") for step in steps) or any(
+        _is_activation(name, child) for name, child in module.named_children()
+    )
+    return multiplies and activates
+
+
+def _is_activation(path: str, module: nn.Module) -> bool:
+    """torch's file of activations also holds MultiheadAttention, which has children."""
+    words = re.split(r"[\W_]", f"{path.rpartition('.')[2]} {type(module).__module__}")
+    return not modules.children(module) and bool(_ACTIVATION_WORDS & set(words))

@@ -1,0 +1,61 @@
+"""Runs a Python function so that it can reach nothing but what it is handed."""
+
+from __future__ import annotations
+
+import dis
+from functools import lru_cache
+from types import CellType, CodeType, FunctionType
+from typing import Any, Callable
+
+from .symbols import Unproven
+
+# Instructions that would act behind a trace's back, by the start of their names.
+_REFUSED = {
+    "changes more than its own variables": (
+        "STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE",
+        "DELETE_GLOBAL", "DELETE_DEREF", "DELETE_ATTR", "DELETE_SUBSCR",
+    ),
+    "imports a module or defines a function": ("IMPORT_", "MAKE_FUNCTION", "LOAD_BUILD_CLASS"),
+    "has a loop": ("FOR_ITER", "JUMP_BACKWARD", "POP_JUMP_BACKWARD", "YIELD_"),
+    "has a try, with or match statement": ("SETUP_", "PUSH_EXC_INFO", "MATCH_"),
+}  # fmt: skip
+
+
+class _Globals(dict[str, Any]):
+    def __init__(self, read: Callable[[str], Any]) -> None:
+        self.read = read
+
+    def __missing__(self, name: str) -> Any:
+        return self.read(name)
+
+
+def sandboxed(
+    function: FunctionType,
+    stand_in: Any,
+    read_global: Callable[[str], Any],
+    read_cell: Callable[[int], Any],
+) -> FunctionType:
+    """A copy that gets its defaults from `stand_in`, and its globals and closure by reading."""
+    code = function.__code__
+    if reason := _objection(code):
+        raise Unproven(reason)
+    defaults = [stand_in.__defaults__[i] for i in range(len(function.__defaults__ or ()))]
+    cells = tuple(CellType(read_cell(i)) for i in range(len(code.co_freevars)))
+    copy = FunctionType(code, _Globals(read_global), None, tuple(defaults), cells)
+    copy.__kwdefaults__ = {k: stand_in.__kwdefaults__[k] for k in function.__kwdefaults__ or ()}
+    return copy
+
+
+@lru_cache(maxsize=4096)
+def _objection(code: CodeType) -> str | None:
+    steps = list(dis.get_instructions(code))
+    for previous, step in zip(steps, steps[1:]):
+        for reason, starts in _REFUSED.items():
+            if step.opname.startswith(starts):
+                return reason
+        if step.opcode in dis.hasjabs and step.argval <= step.offset:
+            return "has a loop"
+        # No stand-in could answer this as the real objects would.
+        if step.opname == "IS_OP" and previous.opname != "LOAD_CONST":
+            return "compares two objects with `is`"
+    return None
