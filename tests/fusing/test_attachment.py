@@ -74,6 +74,15 @@ def test_a_copy_of_a_parametrised_or_an_offloaded_module_runs_on_its_own_state()
         with torch.no_grad():
             torch.testing.assert_close([module(x), twin(x)], [x.tanh(), x.sigmoid()])
         assert fa.explain(twin).fused == [""]
+        fa.unfuse(twin)
+        assert (fa.explain(twin).fused, fa.explain(module).fused) == ([], [""])
+
+
+def test_a_class_with_its_own_way_of_pickling_keeps_it():
+    module = with_forward(lambda self, x: x.tanh())
+    type(module).__reduce__ = lambda self: (nn.Tanh, ())
+    assert fa.fuse(module).fused == [""]
+    assert type(copy.copy(module)) is type(pickle.loads(pickle.dumps(module))) is nn.Tanh
 
 
 @pytest.mark.parametrize("library", ["pickle", "cloudpickle"])

@@ -159,6 +159,13 @@ def reusing_the_gate(self, x):
     return self.down(self.act(gate) * self.up_proj(x) + gate)
 
 
+def writing_meanwhile(self, x):
+    x = x * 1
+    gate = x.double().sigmoid()  # `double` returns x itself.
+    x.mul_(2)
+    return gate * self.up_proj(x)[:, :4]
+
+
 FOLLOWED = {
     "a constant branch": only_in_training,
     "a helper": lambda s, x: s.down(product(s, x)),
@@ -199,6 +206,8 @@ UNPROVABLE = {
     "one of our activations": lambda s, x: s.down(
         s.act(s.gate_proj(x)).clamp(max=0.5) * s.up_proj(x)
     ),
+    "works in place while": writing_meanwhile,
+    "calls tensor": lambda s, x: s.act(s.gate_proj(x)) * torch.tensor(s.up_proj(x)),
     "a value from inside": reusing_the_gate,
     "between": odd_gate,
     "between modules": gate_twice,

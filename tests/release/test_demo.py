@@ -6,7 +6,7 @@ from support import ON_GPU, run_python
 def test_the_demo_learns_as_plain_pytorch_does_with_less_memory():
     lines = run_python("from examples.fuse_llama import main; main()").splitlines()
     assert f"backend: {'triton' if ON_GPU else 'torch'}" in lines
-    assert "  fused   model.layers.*.mlp (4)" in lines
+    assert any(line.startswith("  fused   model.layers.*.mlp (4): gated silu") for line in lines)
     plain, fused = ([float(cell) for cell in line.split()[1:]] for line in lines[-4:-2])
     assert fused[1] < 0.9 * fused[0]
     assert fused[:2] == pytest.approx(plain[:2], rel=0.01, abs=0.01)

@@ -4,11 +4,12 @@ import re
 import pytest
 import torch
 from kernels import get_local_kernel
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 from benchmarks import report
 from project import PACKAGE, copy_project
 from scripts.build import build
-from support import ON_GPU, ROOT, needs_triton, randn
+from support import ON_GPU, ROOT, needs_triton, randn, tensors_kept
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
@@ -18,17 +19,28 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
 
 
-def test_the_examples_run(capsys):
+def test_the_examples_run(capsys, monkeypatch):
     """Each page's, after the README's."""
+    # An example gives this class a hook, which must not outlast the test.
+    for name in "kernel_layer_name", "kernel_condition":
+        monkeypatch.setattr(LlamaMLP, name, None, raising=False)
     start = {}
     exec("\n".join(examples(PAGES[0])), start)
-    assert capsys.readouterr().out == "2 fused, 0 skipped\n  fused   model.layers.*.mlp (2)\n"
+    details = "gated silu with the down projection; keeps gate and up"
+    assert capsys.readouterr().out == (
+        f"2 fused, 0 skipped\n  fused   model.layers.*.mlp (2): {details}\n"
+    )
     torch.compiler.reset()
     for page in PAGES[1:]:
         if page.name != "architecture.md":
             with torch.compiler.set_stance(force_backend="inductor" if ON_GPU else "aot_eager"):
                 exec("\n".join(examples(page)), dict(start))
     assert "self-check: passed" in capsys.readouterr().out
+
+    # The page on fusing has unfused the model, and then kernelized it.
+    with tensors_kept() as kept:
+        start["model"].model.layers[0].mlp(randn(3, 128))
+    assert len({x.data_ptr() for x in kept if x.shape == (3, 448)}) == 2
 
 
 @needs_triton

@@ -9,6 +9,7 @@ which also takes over the two methods through which modules are copied.
 from __future__ import annotations
 
 import copy
+import copyreg
 import weakref
 from functools import lru_cache
 from types import FunctionType, MethodType
@@ -35,25 +36,27 @@ class Attachment:
     def attach(self) -> None:
         module = self.module()
         self._replaced = modules.instance_method(module, self.method)
-        entries: dict[str, Any] = {
-            modules.method_slot(module, self.method): _entry(getattr(self._class, self.method)),
-            _REDUCE: Attachment._reduce_module,
-            modules.REPLICATE: Attachment._replicate_module,
-        }
-        self._state.update({name: MethodType(entry, self) for name, entry in entries.items()})
+        entry = _entry(getattr(type(module), self.method))
+        vars(module)[modules.method_slot(module, self.method)] = MethodType(entry, self)
+        self._take_over_copying(module)
+
+    def _take_over_copying(self, module: nn.Module) -> None:
+        vars(module)[_REDUCE] = self._reduce_module
+        vars(module)[modules.REPLICATE] = self._replicate_module
 
     def detach(self) -> None:
         """If other code has wrapped our method meanwhile, that method only passes calls on."""
         module, self.runner = self.module(), self.runner.for_copy()  # Replicas share theirs.
         self.runner.stopped = Refusal("it has been unfused")
         slot, was_in_place = modules.method_slot(module, self.method), self.is_in_place()
-        self._remove_from(self._state)
+        self._remove_from(vars(module))
         if was_in_place and (self._replaced or slot != self.method):
             function = self._replaced or getattr(type(module), self.method)
-            self._state[slot] = MethodType(function, module)
+            vars(module)[slot] = MethodType(function, module)
 
     def is_in_place(self) -> bool:
-        return self._is_mine(self._state.get(modules.method_slot(self.module(), self.method)))
+        module = self.module()
+        return self._is_mine(vars(module).get(modules.method_slot(module, self.method)))
 
     def module(self) -> nn.Module:
         """If only a bound method has outlived the module, a new one is made from its state."""
@@ -88,24 +91,26 @@ class Attachment:
         """A copy is fused as the original is, but a pickle holds nothing of ours."""
         module = self.module()
         reduced: Any = type(module).__reduce_ex__(module, protocol)
+        if len(reduced) < 3 or not isinstance(reduced[2], dict):
+            return reduced  # The class has a way of its own, which does not use its `__dict__`.
         make, arguments, state, *rest = reduced
-        state, slot = dict(state), modules.method_slot(module, self.method)
-        if slot != self.method and self.is_in_place():  # accelerate needs a method there.
-            return make, arguments, {k: v for k, v in state.items() if k not in _OWN}, *rest
+        state = {k: v for k, v in state.items() if k not in (_REDUCE, modules.REPLICATE)}
+        if modules.method_slot(module, self.method) != self.method:
+            return make, arguments, state, *rest  # accelerate needs the method to stay.
         self._remove_from(state)
-        return _FusedTwin(self), arguments[:1], state, *rest
+        is_ordinary = arguments == (type(module),) and make is copyreg.__newobj__  # type: ignore[attr-defined]
+        return _FusedTwin(self) if is_ordinary else make, arguments, state, *rest
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Attachment:
         """This serves a class that copies its `__dict__` by itself, and accelerate's wrappers."""
         twin = copy.deepcopy(self.module(), memo)
-        return attachment_of(twin) or Attachment(twin, self.method, self.runner.for_copy())
+        attachment = attachment_of(twin) or Attachment(twin, self.method, self.runner.for_copy())
+        attachment._take_over_copying(twin)
+        return attachment
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle of a method of ours then looks the method's name up on the module itself."""
         return next, (iter([self.module()]),)
-
-
-_OWN = (_REDUCE, modules.REPLICATE)
 
 
 class _FusedTwin:

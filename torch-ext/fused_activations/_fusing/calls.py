@@ -16,7 +16,6 @@ from torch.nn import Parameter
 from .._core.spec import Spec
 from .._core.tensors import Tensors
 from .._host.distributed import are_dtensors, is_pending
-from .._host.torch_state import may_be_watched
 from .._mlp.gated_linear import plan_gated_linear
 from .._pointwise.autograd import ACTIVATE, ACTIVATE_OVER_GATE, RELU_SAVING_OUTPUT
 from .._quantized.fp8_cache import activate_operation
@@ -44,38 +43,48 @@ class Saves(Enum):
 class Call(NamedTuple):
     spec: Spec
     saves: Saves
-    fresh: bool  # Whether the inputs are new tensors from `F.linear`, which only this call sees.
     in_place: bool  # Whether the steps work in place, and so neither broadcast nor promote.
 
 
 def activate(call: Call, inputs: Tensors) -> Tensor | None:
-    spec, saves, fresh, _ = call
+    spec, saves, _ = call
     if not _are_suitable(call, inputs):
         return None
-    key: tuple[object, ...] = ()
-    if not is_grad_enabled():
-        operation, gate, up = ACTIVATE, inputs[0], inputs[-1]
-        if fresh and type(gate) is Tensor and not (gate.is_nested or may_be_watched()):
-            # In `generate` the host is the limit. These tensors come straight from torch's matrix
-            # product, so a shorter key is enough, and the product may be written over the gate.
-            key = (spec, forced(), gate.shape, gate.stride(), gate.dtype, gate.device)
-            key += () if gate is up else (up.shape, up.stride(), up.get_device())
-            if plan := _decoding_plans.get(key):
-                return plan.run(inputs)[0]
-            operation = ACTIVATE if gate is up else ACTIVATE_OVER_GATE
-    elif saves is Saves.OUTPUT:
+    operation = activate_operation(saves is Saves.FP8)
+    if saves is Saves.OUTPUT:
         operation = RELU_SAVING_OUTPUT
-    elif saves is Saves.AS_TORCH and inputs[0].requires_grad:
-        return None
-    else:
-        operation = activate_operation(saves is Saves.FP8)
-        if saves is Saves.COPY and inputs[0].requires_grad:
-            inputs = (inputs[0].clone(),)
+    elif saves in (Saves.AS_TORCH, Saves.COPY) and is_grad_enabled() and inputs[0].requires_grad:
+        if saves is Saves.AS_TORCH:
+            return None
+        inputs = (inputs[0].clone(),)
     try:
         plan = operation.plan(spec, inputs)
     except (TypeError, ValueError):
         return None
-    return (_decoding_plans.put(key, plan) if key else plan).call(inputs)[0]
+    return plan.call(inputs)[0]
+
+
+def decode(call: Call, inputs: Tensors) -> Tensor | None:
+    """`activate` for new tensors from `F.linear`, when nothing records or watches the call.
+
+    In `generate` the host is the limit. Nothing else can have seen these tensors, so a shorter key
+    is enough for them, and the product may be written over the gate.
+    """
+    gate, up = inputs[0], inputs[-1]
+    if type(gate) is not Tensor or type(up) is not Tensor or gate.is_nested:
+        return activate(call, inputs)
+    shape = gate.shape
+    if not (gate.is_contiguous() and up.is_contiguous() and up.shape == shape):
+        return activate(call, inputs)
+    key = (call.spec, gate is up, forced(), shape, gate.dtype, gate.device)
+    plan = _decoding_plans.get(key)
+    if plan is None:
+        operation = ACTIVATE if gate is up else ACTIVATE_OVER_GATE
+        try:
+            plan = _decoding_plans.put(key, operation.plan(call.spec, inputs))
+        except (TypeError, ValueError):
+            return None
+    return plan.run(inputs)[0]
 
 
 def activate_and_project(
@@ -84,7 +93,7 @@ def activate_and_project(
     """Also do the work of `linear(product, *parameters)`."""
     tensors = inputs + parameters
     # Our operation calls F.linear. If that is a patch around `linear`, it has been traced already.
-    if linear is not F.linear or not _are_suitable(call, inputs):
+    if not (is_grad_enabled() and linear is F.linear and _are_suitable(call, inputs)):
         return None
     try:
         plan = plan_gated_linear(call.spec, tensors, call.saves is Saves.FP8)

@@ -17,7 +17,7 @@ from . import experts, reasons
 from .attachment import Attachment, attachment_of
 from .layers import adopted_forward
 from .program import Program
-from .recognition import FusingOptions, Outcome, Refusal, recognise
+from .recognition import FusingOptions, Outcome, Refusal, examine, recognise
 from .report import Report
 from .runner import Runner
 
@@ -55,14 +55,15 @@ def fuse(
             continue
         names = tuple(name for name, child in module.named_children() if id(child) in excluded)
         runner = Runner(FusingOptions(saves_fp8, names), warned)
-        known = recognise(module, _class_method(module, method), runner.options)
-        if isinstance(known.outcome, Program) and not _replacement(module, method):
+        function = _class_method(module, method)
+        outcome = runner.outcome(module, function)
+        if isinstance(outcome, Program) and not _replacement(module, method):
             if previous := attachment_of(module):
                 previous.detach()
-            runner.remember(known)
+            runner.remember(recognise(module, function, runner.options))
             Attachment(module, method, runner).attach()
             if method == "forward":
-                absorbed |= _skipped_children(module, known.outcome)
+                absorbed |= _skipped_children(module, outcome)
     return _survey(model, "", excluded)
 
 
@@ -162,7 +163,7 @@ def _examine(module: nn.Module, method: str) -> tuple[Outcome, bool]:
         return Refusal(f"its {method} has been reset since `fuse`, by kernelize perhaps"), True
     else:  # It is either untouched, or `kernelize` has given it one of our layers.
         function = function if own is None else adopted_forward(module, own)
-        outcome, is_active = recognise(module, function, FusingOptions()).outcome, own is not None
+        outcome, is_active = examine(module, function, FusingOptions()), own is not None
     if is_active and isinstance(outcome, Program) and any(modules.GLOBAL_HOOKS):
         return Refusal("a global module hook is set"), True
     return outcome, is_active

@@ -12,7 +12,7 @@ from .._host import modules
 from .facts import FUNCTION, MISSING, MODULE, Access, Fact, FactKind, traceable_forward
 from .source import Source
 
-Guard = Callable[[nn.Module], bool]
+Guard = Callable[[nn.Module, bool], bool]  # It takes the module, and whether autograd is on.
 
 
 def write_guard(
@@ -44,7 +44,8 @@ def write_guard(
         elif fact.kind is FactKind.IDENTITY:
             test = f"{source.read(fact, parent)} is {own}"
         elif fact.registry:  # An ordinary attribute of the same name would hide it.
-            lines.append(f"{own} = {state}[{fact.registry!r}][{key!r}]")
+            registry = f"{state}{fact.registry}"
+            lines += [f"{registry} = {state}[{fact.registry!r}]", f"{own} = {registry}[{key!r}]"]
             test = f"({_test_of(fact, own, type(value), name)}) and {key!r} not in {state}"
         else:
             lines.append(f"{own} = {source.read(fact, parent)}")
@@ -54,7 +55,7 @@ def write_guard(
             lines.append(f"d{index} = {own}.__dict__")
     body = ["try:", *[f"    {line}" for line in dict.fromkeys(lines)]]
     body += ["except (AttributeError, LookupError, ValueError):", "    return False", "return True"]
-    return source.define("holds(self)", body)
+    return source.define("holds(self, recording)", body)
 
 
 def _test_of(fact: Fact, own: str, kind: type, name: Callable[[Any], str]) -> str:

@@ -9,7 +9,7 @@ from typing import Any, Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from .._core.ownership import is_ours
 from .._core.spec import Spec
@@ -83,6 +83,8 @@ def _fuses_adopter(default: Method) -> Any:
         function = _own_forward(self, default)
         if is_dynamo_compiling():
             return call_under_dynamo(self, function, FusingOptions(), x)
+        if is_exporting():  # torch.export gets the module's own code, and forbids new attributes.
+            return function(self, x)
         if self.__dict__.get(_RUNNER) is None:
             self.__dict__[_RUNNER] = Runner(FusingOptions())
         return self.__dict__[_RUNNER].call(self, function, x)

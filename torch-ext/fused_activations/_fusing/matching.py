@@ -185,6 +185,12 @@ class Matcher:
         inside = set(group.members)
         if any(set(self.users[i]) - inside for i in (*group.sources, *group.members[:-1])):
             raise Unproven("also uses a value from inside its activation")
+        # Our call comes later than the steps that it replaces, so nothing may be written meanwhile.
+        users = [i for i in self.users[group.members[-1]] if self.steps[i].op != "dtype"]
+        if not users:
+            raise Unproven("does not use its activation")
+        if any(self.steps[i].mutates for i in set(range(group.members[0], users[0])) - inside):
+            raise Unproven("works in place while it computes its activation")
         writes = [self.steps[i].inputs()[0] for i in inside if self.steps[i].mutates]
         views = {i for i in inside if self.steps[i].op == "getitem"}
         exposed = not all(map(self.is_fresh, group.sources))

@@ -4,7 +4,7 @@ For Llama's MLP it comes to this, where the names c0, c1 and so on are constants
 
     v2 = linear(v0, gate_proj's weight, None)
     v5 = linear(v0, up_proj's weight, None)
-    v8 = activate_and_project(call, (v2, v5), linear, (down_proj's weight,)) if recording else None
+    v8 = activate_and_project(call, (v2, v5), linear, (down_proj's weight,))
     if v8 is None:
         v6 = activate(call, (v2, v5))
         if v6 is None:
@@ -20,7 +20,7 @@ import re
 from typing import Any, Callable, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from . import calls
 from .calls import Call, Saves
@@ -32,7 +32,7 @@ from .tracing import Tracer
 
 
 class Program(NamedTuple):
-    run: Callable[[nn.Module, Tensor], Tensor]
+    run: Callable[..., Tensor]  # It takes the module, x, and whether `calls.decode` applies.
     details: str  # This says what runs and what it keeps, for the report.
     called_children: frozenset[str]  # It does the work of any other child itself.
 
@@ -45,7 +45,9 @@ class _Statement(NamedTuple):
 def write_program(function: Any, tracer: Tracer, saves_fp8: bool) -> Program:
     source, paths = Source(function, tracer.facts), tracer.paths()
     writers = [_PathWriter(source, tracer, steps, saves_fp8) for steps in paths]
-    run = source.define("fused(self, v0)", _merge([w.statements() for w in writers], set()))
+    run = source.define(
+        "fused(self, v0, decoding=False)", _merge([w.statements() for w in writers], set())
+    )
     details = "; or, with other dtypes, ".join(sorted({writer.details() for writer in writers}))
     called = [step.target for path in paths for step in path if step.op == "child"]
     return Program(run, details, frozenset(tracer.fact(index).read.key for index in called))
@@ -92,12 +94,13 @@ class _PathWriter:
         fresh = all(map(matcher.is_fresh, group.sources))
         in_place = any(steps[i].mutates for i in group.members)
         saves = _what_to_save(group, steps, fresh, saves_fp8)
-        self._call = Call(group.spec, saves, fresh, in_place)
+        self._call = Call(group.spec, saves, in_place)
+        # Two projections of one input have one dtype and device, which `decode` relies on.
+        one_input = len({steps[i].inputs()[0] for i in group.sources if fresh}) == 1
+        self._decodes = one_input and not in_place
 
         # Our call waits until its result is first needed, so that it can join a linear layer.
         users = [i for i in matcher.users[group.members[-1]] if steps[i].op != "dtype"]
-        if not users:
-            raise Unproven("does not use its activation")
         self._user = users[0]
         takes_it = steps[users[0]].inputs()[0] == group.members[-1] and not steps[users[0]].kwargs
         joins = users == [users[0]] and takes_it and matcher.is_fresh(users[0])
@@ -126,10 +129,14 @@ class _PathWriter:
 
     def _our_call(self) -> list[str]:
         name, (_, sources, members) = self._source.constant, self._group
-        arguments = f"{name(self._call)}, {self._text(tuple(map(Slot, sources)))}"
+        inputs = self._text(tuple(map(Slot, sources)))
+        arguments = f"{name(self._call)}, {inputs}"
         own_steps = [self._repeat(index) for index in members]
         result = f"v{members[-1]}"
-        lines = [f"{result} = {name(calls.activate)}({arguments})", f"if {result} is None:"]
+        call = f"{name(calls.activate)}({arguments})"
+        if self._decodes:
+            call = f"{name(calls.decode)}({arguments}) if decoding else {call}"
+        lines = [f"{result} = {call}", f"if {result} is None:"]
         lines = _indented(lines, own_steps)
         if not self._joins:
             return lines
@@ -137,7 +144,7 @@ class _PathWriter:
         arguments += f", {name(linear.target)}, {self._text(tuple(map(Slot, linear.inputs()[1:])))}"
         lines += [" = ".join([*(f"v{i}" for i in sources), "None"]), self._repeat(self._user)]
         joined = f"{name(calls.activate_and_project)}({arguments})"
-        joined = f"{out} = {joined} if {name(torch.is_grad_enabled)}() else None"
+        joined = f"{out} = {joined} if not decoding else None"
         return _indented([joined, f"if {out} is None:"], lines)
 
     def _repeat(self, index: int) -> str:

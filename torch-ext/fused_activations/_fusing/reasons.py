@@ -14,7 +14,7 @@ from torch import nn
 
 from .._host import modules
 from .facts import traceable_forward, why_it_must_be_called
-from .recognition import FusingOptions, Refusal, recognise
+from .recognition import FusingOptions, Refusal, examine
 
 LIGER = "it runs Liger's kernel. Turn that off with swiglu=False (for GeGLU, geglu=False)"
 _ACTIVATION_WORDS = {"act", "activation", "activations"}
@@ -32,7 +32,7 @@ def in_users_words(module: nn.Module, function: Any, refusal: Refusal) -> str:
         if _is_activation(name, child):
             why = why_it_must_be_called(child)
             if why is None:
-                outcome = recognise(child, traceable_forward(child), FusingOptions()).outcome
+                outcome = examine(child, traceable_forward(child), FusingOptions())
                 in_place = isinstance(outcome, Refusal) and "in place" in outcome.reason
                 why = outcome.reason if isinstance(outcome, Refusal) and not in_place else None
             if why:

@@ -47,6 +47,12 @@ def recognise(module: nn.Module, function: Any, options: FusingOptions) -> Recog
     )
 
 
+def examine(module: nn.Module, function: Any, options: FusingOptions) -> Outcome:
+    """The same outcome, for a caller who needs no guard."""
+    tracer = Tracer(function, partial(look_up, [module, function]), options.excluded)
+    return _outcome(function, tracer, options)
+
+
 def _outcome(function: Any, tracer: Tracer, options: FusingOptions) -> Outcome:
     try:
         program = write_program(function, tracer, options.saves_fp8)
@@ -75,7 +81,8 @@ def recognise_under_dynamo(
         name, wanted = _trace_with(function, options.saves_fp8, options.excluded, findings)
         if wanted is None:
             return getattr(_compiled_programs, name) if name else None
-        findings += (look_up(values, wanted[0], Access(wanted[1]), wanted[2]),)  # type: ignore[assignment]
+        place, access, key = wanted
+        findings += (look_up(values, place, getattr(Access, access), key),)  # type: ignore[assignment]
 
 
 # Dynamo can follow a function only if it can find it again, to guard on it. It finds them here.
@@ -84,7 +91,9 @@ _compiled_programs = ModuleType("compiled_programs")
 
 @constant
 def _trace_with(function: Any, saves_fp8: bool, excluded: Any, findings: Any) -> tuple[Any, Any]:
-    types: Any = tuple(type(value) for _, value, _ in findings)  # These tell 1 from 1.0 and from True.
+    types: Any = tuple(
+        type(value) for _, value, _ in findings
+    )  # These tell 1 from 1.0 and from True.
     return _cached_trace(function, FusingOptions(saves_fp8, excluded), findings, types)
 
 
@@ -96,7 +105,7 @@ def _cached_trace(function: Any, options: FusingOptions, findings: Any, types: A
     def next_finding(place: int, access: Access, key: Any) -> Finding:
         for finding in known:  # A trace always makes its reads in the same order.
             return finding
-        raise MissingFact(place, access.value, key)
+        raise MissingFact(place, access.name, key)
 
     try:
         outcome = _outcome(function, Tracer(function, next_finding, options.excluded), options)

@@ -21,6 +21,7 @@ from .recognition import (
     Outcome,
     Recognition,
     Refusal,
+    examine,
     recognise,
     recognise_under_dynamo,
 )
@@ -48,26 +49,29 @@ class Runner:
 
     def call(self, module: nn.Module, function: Any, x: Tensor) -> Tensor:
         """Compute `function(module, x)`, with our code wherever that is known to give the same."""
-        if is_dynamo_compiling():
+        watched = may_be_watched()
+        if watched and is_dynamo_compiling():
             return call_under_dynamo(module, function, None if self.stopped else self.options, x)
-        run = function
-        is_ordinary = not (has_torch_function((x,)) or may_be_watched()) or _is_unobserved(x)
+        run, recording = function, is_grad_enabled()
+        is_ordinary = not (watched or has_torch_function((x,))) or _is_unobserved(x)
         if is_ordinary and CAN_INSPECT and not (self.stopped or any(GLOBAL_HOOKS)):
             self._calls += 1
-            for known in self._known:
-                if known.function is function and known.holds(module):
+            for traced, holds, outcome in self._known:  # noqa: B007
+                if traced is function and holds(module, recording):
                     break
             else:
-                known = self._retrace(module, function)
-            if type(known.outcome) is Program:
-                run = known.outcome.run
-        if is_grad_enabled() and (hooks := saved_tensor_hooks()):
+                outcome = self._retrace(module, function).outcome
+            if type(outcome) is Program:
+                run = outcome.run
+                if not (watched or recording):
+                    return run(module, x, True)
+        if recording and (hooks := saved_tensor_hooks()):
             run = as_in_forward(hooks, self, run)
         return run(module, x)
 
     def outcome(self, module: nn.Module, function: Any) -> Outcome:
         """What the next call would run. Asking changes nothing."""
-        return self.stopped or recognise(module, function, self.options).outcome
+        return self.stopped or examine(module, function, self.options)
 
     def for_copy(self) -> Runner:
         """Guards hold for any module that passes them, so a copy starts with what we know."""

@@ -49,7 +49,7 @@ def sandboxed(
 @lru_cache(maxsize=4096)
 def _objection(code: CodeType) -> str | None:
     steps = list(dis.get_instructions(code))
-    for previous, step in zip(steps, steps[1:]):
+    for previous, step in zip(steps[:1] + steps, steps):
         for reason, starts in _REFUSED.items():
             if step.opname.startswith(starts):
                 return reason

@@ -210,17 +210,17 @@ class Tracer:
 
     def call_torch(self, name: str, target: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Record a call of a function of torch's, or of the method that `target` names."""
-        if "out" in kwargs or not any(
-            type(x) is Symbol for x in _leaves((*args, *kwargs.values()))
-        ):
+        # A call without a symbol, such as torch.rand(()), could have any effect at all.
+        on_symbols = any(type(x) is Symbol for x in _leaves((*args, *kwargs.values())))
+        if "out" in kwargs or name == "tensor" or not on_symbols:
             raise Unproven(f"calls {name}")
         if name == "dropout" and target is F.dropout:
             settings = dict(zip(("input", "p", "training"), args), **kwargs)
             p, training = settings.get("p", 0.5), settings.get("training", True)
             if isinstance(p, (int, float)) and (p == 0 or (training is False and 0 <= p <= 1)):
                 return settings["input"]  # torch, too, returns the very same tensor.
-        # In torch.nn.functional, a True among the positional arguments may well be `inplace`.
-        flagged = kwargs.get("inplace") or (name in ("relu", "silu") and True in args[1:])
+        position = _inplace_position(target)
+        flagged = args[position] if position < len(args) else kwargs.get("inplace")
         mutates = name.endswith("_") or bool(flagged)
         result = self.record(meaning(name, kwargs), target, args, kwargs, mutates)
         step = self._steps[-1]
@@ -264,6 +264,13 @@ def _absent(name: str) -> None:
 def _instance_test(classes: tuple[type, ...]) -> Callable[[object], bool]:
     """It is cached so that every path through a method gets the very same function."""
     return lambda value: isinstance(value, classes)
+
+
+def _inplace_position(target: Any) -> int:
+    """Where a function of torch.nn.functional takes `inplace`, or else a position beyond any."""
+    code = getattr(target, "__code__", None)
+    names = code.co_varnames[: code.co_argcount] if code else ()
+    return names.index("inplace") if "inplace" in names else _STEP_LIMIT
 
 
 def _torch_name(function: Any) -> str | None:

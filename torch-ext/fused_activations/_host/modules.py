@@ -40,7 +40,7 @@ def registry_of(module: nn.Module, name: str) -> str:
 
 
 def has_contents(module: nn.Module) -> bool:
-    return bool(module._parameters or module._buffers or module._modules)
+    return len(module._parameters) + len(module._buffers) + len(module._modules) > 0
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -71,13 +71,15 @@ def quick_tests(kind: type, state: str, name: Callable[[Any], str]) -> tuple[str
     """The source of two tests: that a class's calls are unpatched, and that a module is bare.
 
     `state` is the source for the module's `__dict__`, and `name` gives the source for a constant.
+    Backward hooks count only if the variable `recording` is true.
     """
     calls = (
         f"{name(kind)}.__call__ is {name(_CALL)}",
         f"{name(kind)}._call_impl is {name(_CALL_IMPL)}",
     )
-    attached = " or ".join(f"{state}[{hooks!r}]" for hooks in _HOOKS)
-    return " and ".join(calls), f"not ('forward' in {state} or {attached})"
+    pre, post, *backward = (f"{state}[{hooks!r}]" for hooks in _HOOKS)
+    attached = f"'forward' in {state} or {pre} or {post} or recording and ({' or '.join(backward)})"
+    return " and ".join(calls), f"not ({attached})"
 
 
 # accelerate hooks a module by taking over `forward`, and moves the previous one to `_old_forward`.
