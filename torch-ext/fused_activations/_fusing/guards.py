@@ -55,7 +55,7 @@ def write_guard(
             lines.append(f"d{index} = {own}.__dict__")
     body = ["try:", *[f"    {line}" for line in dict.fromkeys(lines)]]
     body += ["except (AttributeError, LookupError, ValueError):", "    return False", "return True"]
-    return source.define("holds(self, recording)", body)
+    return source.function("holds(self, recording)", body)
 
 
 def _test_of(fact: Fact, own: str, kind: type, name: Callable[[Any], str]) -> str:

@@ -45,7 +45,7 @@ class _Statement(NamedTuple):
 def write_program(function: Any, tracer: Tracer, saves_fp8: bool) -> Program:
     source, paths = Source(function, tracer.facts), tracer.paths()
     writers = [_PathWriter(source, tracer, steps, saves_fp8) for steps in paths]
-    run = source.define(
+    run = source.function(
         "fused(self, v0, decoding=False)", _merge([w.statements() for w in writers], set())
     )
     details = "; or, with other dtypes, ".join(sorted({writer.details() for writer in writers}))

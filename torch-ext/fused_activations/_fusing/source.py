@@ -49,7 +49,7 @@ class Source:
             return f"{parent}.__closure__[{key}].cell_contents"
         return f"type({parent})"
 
-    def define(self, signature: str, body: list[str]) -> Any:
+    def function(self, signature: str, body: list[str]) -> Any:
         text = "\n    ".join([f"def {signature}:", *body])
         defined: dict[str, Any] = {}
         exec(compile(text, "<fused-activations>", "exec"), self._constants, defined)
