@@ -147,6 +147,14 @@ def test_the_forward_keeps_its_signature_and_its_class():
         fused(x=x)
 
 
+def test_a_script_may_have_globals_named_like_builtins():
+    namespace = dict.fromkeys(["type", "len", "list", "getattr"], "mine")
+    exec("def forward(self, x): return x * x.sigmoid()", namespace)
+    module, x = with_forward(namespace["forward"]), example()
+    assert fa.fuse(module).fused == [""]
+    torch.testing.assert_close([module(x), module(x=x)], [x * x.sigmoid()] * 2)
+
+
 def traces_during(function):
     runner = private("_fusing.runner")
     with mock.patch.object(runner, "recognise", wraps=runner.recognise) as recognise:

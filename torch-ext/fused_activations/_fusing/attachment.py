@@ -138,15 +138,16 @@ def _entry(original: Any) -> FunctionType:
     """The function that takes the place of a class's method, and looks like that method."""
     name, code = original.__name__, getattr(original, "__code__", None)
     keywords = list(code.co_varnames[1:2]) if code else []
+    get, type_of = getattr, type  # The original's globals may have other things by these names.
 
     def entry(attachment: Attachment, /, *args: Any, **kwargs: Any) -> Tensor:
         module = attachment.reference()
         if module is None:
             module = attachment.module()
-        function = getattr(type(module), attachment.method)
-        if len(args) == 1 and not kwargs:
+        function = get(type_of(module), attachment.method)
+        if args and not (args[1:] or kwargs):
             return attachment.runner.call(module, function, args[0])
-        if not args and list(kwargs) == keywords and function is original:
+        if not args and [*kwargs] == keywords and function is original:
             return attachment.runner.call(module, function, kwargs[keywords[0]])
         return function(module, *args, **kwargs)
 

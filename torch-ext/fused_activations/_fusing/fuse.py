@@ -21,6 +21,8 @@ from .recognition import FusingOptions, Outcome, Refusal, examine, recognise
 from .report import Report
 from .runner import Runner
 
+_NOT_APPLIED = "it could be fused, but `fuse` has not been applied to it"
+
 
 def fuse(
     model: nn.Module, *, cache_quantized_input: bool = False, exclude: Iterable[str] = ()
@@ -64,7 +66,7 @@ def fuse(
             Attachment(module, method, runner).attach()
             if method == "forward":
                 absorbed |= _skipped_children(module, outcome)
-    return _survey(model, "", excluded)
+    return _survey(model, _NOT_APPLIED, excluded)
 
 
 def unfuse(model: nn.Module) -> None:
@@ -104,7 +106,7 @@ def explain(model: nn.Module) -> Report:
     _check_model(model)
     if not modules.CAN_INSPECT:
         return Report(skipped={"": "this torch does not show us whether a module has hooks"})
-    return _survey(model, "it could be fused, but `fuse` has not been applied to it", set())
+    return _survey(model, _NOT_APPLIED, set())
 
 
 def _check_model(model: nn.Module) -> None:
