@@ -63,14 +63,18 @@ def test_the_names_and_the_mapping():
         assert layer.has_backward and layer.can_torch_compile
 
 
-def test_compiling_adds_no_names_to_a_public_module():
+def test_compiling_adds_no_names_to_a_public_module(backend):
     """Dynamo stores constants among the globals of the function that it compiles."""
-    before = [set(vars(module)) for module in (fa, fa.layers, fa.te)]
+
+    def names():  # The first launch imports the kernels, which adds their folder to `fa`.
+        return [set(vars(module)) - {"_kernels"} for module in (fa, fa.layers, fa.te)]
+
+    before = names()
     mlp, x = build("llama").model.layers[0].mlp, randn(2, 16)
     compiled(fa.layers.GatedMLP.forward, backend="eager")(mlp, x)
     for function in fa.layers.SiLU().forward, fa.te.ClampedSwiGLU().forward, fa.silu:
         compiled(function, backend="eager")(x)
-    assert [set(vars(module)) for module in (fa, fa.layers, fa.te)] == before
+    assert names() == before
 
 
 @pytest.mark.parametrize("name", FORMULAS)

@@ -69,10 +69,15 @@ def from_a_cell():
 
 
 @pytest.mark.parametrize("compiling", [False, True])
-@pytest.mark.parametrize("source", ["global", "cell", "attribute", "item", "default", "function"])
+@pytest.mark.parametrize(
+    "source", ["global", "cell", "attribute", "item", "default", "function", "code"]
+)
 def test_whatever_is_read_from_outside_may_change(source, compiling, monkeypatch):
     def by_default(x, beta=1.0):
         return x * torch.sigmoid(beta * x)
+
+    def reloaded(x, beta=1.0):
+        return x * torch.sigmoid(2 * beta * x)
 
     function, change = {
         "global": (
@@ -90,6 +95,7 @@ def test_whatever_is_read_from_outside_may_change(source, compiling, monkeypatch
         ),
         "default": (by_default, partial(setattr, by_default, "__defaults__", (2.0,))),
         "function": (lambda x: F.mish(x), partial(monkeypatch.setattr, F, "mish", torch.tanh)),
+        "code": (by_default, partial(setattr, by_default, "__code__", reloaded.__code__)),
     }[source]
     fused, plain = twins(MLP(function))
     assert fa.explain(fused).fused == ([] if source == "function" else [""])
@@ -123,6 +129,72 @@ def test_what_differs_from_call_to_call(kind):
         random.seed(0)
         results.append([step(twin, x), step(twin, x)])
     torch.testing.assert_close(*results)
+
+
+class Counting(nn.Linear):
+    def __init__(self):
+        super().__init__(4, WIDTH)
+        self.calls, self.record = 1, SimpleNamespace(calls=[1])
+
+    def forward(self, x):
+        self.calls += 1
+        self.record.calls[0] += 1
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("read", [lambda child: child.calls, lambda child: child.record.calls[0]])
+def test_a_child_may_change_what_is_read_from_it_after_its_call(read):
+    def forward(self, x):
+        product = self.act_fn(self.gate_proj(x)) * self.up_proj(x)
+        return self.down_proj(product * read(self.up_proj))
+
+    module = with_forward(forward, MLP, up_proj=Counting())
+    assert_alike(*twins(module.to(DEVICE, torch.float64)))
+
+
+def add_if_any(out, extra):
+    return out if extra is None else out + extra
+
+
+def with_optional_adapter(self, x):
+    out, extra = MLP.forward(self, x), self.adapter(x)
+    if extra is not None:
+        out = out + extra
+    return out
+
+
+ASKS_FOR_NONE = {
+    "a variable": with_optional_adapter,
+    "in a helper": lambda self, x: add_if_any(MLP.forward(self, x), self.adapter(x)),
+    "as a value": lambda self, x: MLP.forward(self, x) * (1 + (self.adapter(x) is None)),
+}
+
+
+@pytest.mark.parametrize("kind", ASKS_FOR_NONE)
+def test_a_child_may_return_none(kind):
+    adapter = with_forward(lambda self, x: None, unused=nn.Identity())
+    assert_alike(*twins(with_forward(ASKS_FOR_NONE[kind], MLP, adapter=adapter)))
+
+
+def test_a_test_for_none_before_any_child_is_called_is_no_obstacle():
+    def forward(self, x, **options):
+        return MLP.forward(self, x if options.get("scale") is None else 2 * x)
+
+    module = with_forward(forward, MLP)
+    module.up_proj = nn.Sequential(module.up_proj)
+    assert fa.fuse(module).fused == [""] and wide_tensors(module) == 2
+
+
+ASKS_A_DTYPE = {
+    "its truth": lambda x: 2.0 if x.dtype.is_complex else 3.0,
+    "its equality": lambda x: 2.0 if x.dtype.is_floating_point == 1 else 3.0,
+}
+
+
+@pytest.mark.parametrize("kind", ASKS_A_DTYPE)
+def test_an_attribute_of_a_dtype_is_not_taken_for_a_tensors_method(kind):
+    factor = ASKS_A_DTYPE[kind]
+    assert_alike(*twins(with_forward(lambda self, x: MLP.forward(self, x) * factor(x), MLP)))
 
 
 class FakeQuantization(TorchFunctionMode):
@@ -166,9 +238,21 @@ def test_whatever_intercepts_a_call_is_honoured(kind, when):
     assert wide_tensors(fused) == 2
 
 
-def test_a_patch_of_an_activation_applies_once():
-    fused, plain = twins(MLP(nn.GELU()))
-    with patched(F, "gelu"):
+PATCHED_BELOW = {
+    "F.gelu": (nn.GELU(), F, "gelu"),
+    "torch.relu": (nn.ReLU(), torch, "relu"),
+    "torch.relu_": (nn.ReLU(inplace=True), torch, "relu_"),
+    "Tensor.sigmoid": (F.sigmoid, torch.Tensor, "sigmoid"),
+    "Tensor.tanh": (F.tanh, torch.Tensor, "tanh"),
+}
+
+
+@pytest.mark.parametrize("kind", PATCHED_BELOW)
+def test_a_patch_of_what_an_activation_calls_applies_once(backend, kind):
+    activation, owner, name = PATCHED_BELOW[kind]
+    fused, plain = twins(MLP(activation))
+    assert fa.explain(fused).fused == [""]
+    with patched(owner, name):
         assert_alike(fused, plain)
 
 

@@ -44,9 +44,7 @@ class Read(NamedTuple):
 
 
 class FactKind(Enum):
-    LITERAL = (
-        "literal"  # The fact's value is the thing itself: a number, a string, a dtype or None.
-    )
+    LITERAL = "literal"  # The fact's value is the number, string, dtype or None itself.
     IDENTITY = "identity"  # The same holds for a function, a class or a Python module.
     TENSOR = "tensor"  # The fact's value says whether the tensor is plain.
     OBJECT = "object"  # The fact's value is the object's class. Anything more takes another read.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from types import FunctionType
 from typing import Any, Callable
 
 from torch import Tensor, nn
@@ -24,6 +25,8 @@ def write_guard(
     names = {MODULE: "self", FUNCTION: name(function)}
     lines = [_require(f"type(self) is {name(type(values[MODULE]))}"), "d0 = self.__dict__"]
     lines += [_require(f"{name(Tensor)}.{m} is {name(getattr(Tensor, m))}") for m in methods]
+    functions = [value for value in values if isinstance(value, FunctionType)]
+    lines += [_require(f"{name(f)}.__code__ is {name(f.__code__)}") for f in functions]  # Reloads.
     for index, fact in enumerate(facts, 2):
         (place, access, key), value = fact.read, values[index]
         parent, state = names[place], f"d{place}"  # A module's `__dict__` is slow to reach.

@@ -30,6 +30,8 @@ from .source import Source
 from .symbols import Slot, Step, Unproven
 from .tracing import Tracer
 
+_SAVE_THEIR_OPERANDS = ("silu", "gelu", "gelu_tanh", "pow", "square", "erf", "activate")
+
 
 class Program(NamedTuple):
     run: Callable[..., Tensor]  # It takes the module, x, and whether `calls.decode` applies.
@@ -185,15 +187,6 @@ def _what_to_save(group: Group, steps: list[Step], fresh: bool, saves_fp8: bool)
     if len(members) == 1 and members[0].op in ("relu", "sigmoid", "tanh"):
         return Saves.OUTPUT if members[0].op == "relu" else Saves.AS_TORCH
     for step in members:
-        saves_operands = step.op in (
-            "silu",
-            "gelu",
-            "gelu_tanh",
-            "pow",
-            "square",
-            "erf",
-            "activate",
-        )
-        if saves_operands or (step.op == "mul" and len(step.inputs()) == 2):
+        if step.op in _SAVE_THEIR_OPERANDS or (step.op == "mul" and len(step.inputs()) == 2):
             fresh = fresh or group.sources[0] in step.inputs()
     return Saves.INPUTS if fresh else Saves.COPY

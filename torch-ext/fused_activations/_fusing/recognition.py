@@ -91,14 +91,14 @@ _compiled_programs = ModuleType("compiled_programs")
 
 @constant
 def _trace_with(function: Any, saves_fp8: bool, excluded: Any, findings: Any) -> tuple[Any, Any]:
-    types: Any = tuple(
-        type(value) for _, value, _ in findings
-    )  # These tell 1 from 1.0 and from True.
-    return _cached_trace(function, FusingOptions(saves_fp8, excluded), findings, types)
+    # For the cache, types tell 1 from 1.0 and True, and code tells a function from its reload.
+    values = [function, *(value for _, value, _ in findings)]
+    kinds = tuple(v.__code__ if isinstance(v, FunctionType) else type(v) for v in values)
+    return _cached_trace(function, FusingOptions(saves_fp8, excluded), findings, kinds)
 
 
 @lru_cache(maxsize=4096)  # The layers of a model have the same facts.
-def _cached_trace(function: Any, options: FusingOptions, findings: Any, types: Any) -> Any:
+def _cached_trace(function: Any, options: FusingOptions, findings: Any, kinds: Any) -> Any:
     """Either the program's name or None, or else the read that is needed next."""
     known = iter(findings)
 

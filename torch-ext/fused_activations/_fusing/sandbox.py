@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dis
+import inspect
+import traceback
 from functools import lru_cache
 from types import CellType, CodeType, FunctionType
 from typing import Any, Callable
@@ -44,6 +46,30 @@ def sandboxed(
     copy = FunctionType(code, _Globals(read_global), None, tuple(defaults), cells)
     copy.__kwdefaults__ = {k: stand_in.__kwdefaults__[k] for k in function.__kwdefaults__ or ()}
     return copy
+
+
+def may_yet_test_for_none() -> bool:
+    """Whether one of the sandboxed functions that are running has such a test ahead of it."""
+    return any(
+        type(frame.f_globals) is _Globals and frame.f_lasti < last_test_for_none(frame.f_code)
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
+
+
+@lru_cache(maxsize=4096)
+def last_test_for_none(code: CodeType) -> int:
+    """The offset of the last `is None` on a value that the code has computed or been given, or -1.
+
+    A symbol cannot notice such a test, and so it would always pass for something other than None.
+    """
+    steps = [step for step in dis.get_instructions(code) if step.opname != "LOAD_CONST"]
+    offsets = [
+        step.offset
+        for operand, step in zip(steps, steps[1:])
+        if (step.opname == "IS_OP" or step.opname.endswith("_NONE"))
+        and operand.opname not in ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF")
+    ]
+    return max(offsets, default=-1)
 
 
 @lru_cache(maxsize=4096)

@@ -68,6 +68,12 @@ def refuse(reason: str) -> Callable[..., NoReturn]:
     return method
 
 
+class _Method(partial[Any]):
+    """A symbol's method. The real value may be a dtype, for which `is_complex` is not a method."""
+
+    __bool__ = __eq__ = __ne__ = __hash__ = refuse("tests an attribute of a tensor or a dtype")
+
+
 class Symbol:
     """The result of a step. After an in-place call, it stands for the result of that one.
 
@@ -82,7 +88,7 @@ class Symbol:
             return self.of_trace.record("dtype", None, (self,))
         if name.startswith("_") or not callable(getattr(Tensor, name, None)):
             raise Unproven(f"uses .{name}")
-        return partial(self.of_trace.call_torch, name, name, self)
+        return _Method(self.of_trace.call_torch, name, name, self)
 
     def __getitem__(self, index: Any) -> Symbol:
         return self.of_trace.record("getitem", operator.getitem, (self, index))

@@ -17,12 +17,13 @@ from torch import Tensor, nn
 
 from .._pointwise.functional import activate
 from .facts import FUNCTION, LITERALS, MODULE, Access, Fact, FactKind, Finding, Read
-from .sandbox import sandboxed
+from .sandbox import last_test_for_none, may_yet_test_for_none, sandboxed
 from .symbols import Slot, Step, Symbol, Unproven, meaning, refuse
 
 _PURE_BUILTINS = ("abs", "bool", "float", "getattr", "hasattr", "int", "len", "max", "min", "str")
 _STEP_LIMIT = 256
 _PATH_LIMIT = 8
+_MAY_BE_NONE = "tests for None after it calls a child, which could return None"
 
 
 class MissingFact(BaseException):
@@ -106,6 +107,9 @@ class Tracer:
         """What the method gets for a read."""
         index = self._index_of(read)
         fact = self.fact(index)
+        is_fixed = fact.kind not in (FactKind.TENSOR, FactKind.OBJECT)  # The program rereads those.
+        if is_fixed and read.access is not Access.FORWARD and self._may_have_changed(read.parent):
+            raise Unproven("reads a setting of a child after calling it, which could change it")
         if fact.kind is FactKind.LITERAL:
             return fact.value
         if fact.kind is FactKind.TENSOR:
@@ -115,6 +119,17 @@ class Tracer:
         if fact.kind is FactKind.ABSENT:
             return self._builtin(read.key) if read.access is Access.GLOBAL else _absent(read.key)
         return Ref(self, index)
+
+    def _called_children(self) -> list[int]:
+        return [step.target for step in self._steps if step.op == "child"]
+
+    def _may_have_changed(self, index: int) -> bool:
+        """Whether the value is, or belongs to, a child that has run since the guard did."""
+        if index in (MODULE, FUNCTION) or self.fact(index).kind is not FactKind.OBJECT:
+            return False
+        return index in self._called_children() or self._may_have_changed(
+            self.fact(index).read.parent
+        )
 
     def _index_of(self, read: Read) -> int:
         """The index of the read's value. A function or a module keeps the index it first had."""
@@ -166,6 +181,8 @@ class Tracer:
         elif target is activate:
             return self.record("activate", target, args, kwargs)
         elif name := _torch_name(target):
+            if isinstance(target, FunctionType):
+                self._note_what_it_calls(index, name)
             return self.call_torch(name, target, *args, **kwargs)
         elif isinstance(target, FunctionType):
             return self._follow(index, args, kwargs)
@@ -173,10 +190,23 @@ class Tracer:
             return target(*args, **kwargs)
         raise Unproven(f"calls {fact.read.key}")
 
+    def _note_what_it_calls(self, index: int, name: str) -> None:
+        """Three of torch.nn.functional's activations pass on to a name that users can patch."""
+        if name in ("sigmoid", "tanh"):
+            self.methods.add(name)
+        elif name == "relu":
+            torch = self.read(Read(index, Access.GLOBAL, "torch"))
+            for inner in "relu", "relu_":
+                if _torch_name(self.fact(_place(getattr(torch, inner))[1]).value) != inner:
+                    raise Unproven(f"calls torch.{inner}, which has been patched")
+
     def _follow(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        function = self._function if index == FUNCTION else self.fact(index).value
+        if last_test_for_none(function.__code__) >= 0 and self._called_children():
+            raise Unproven(_MAY_BE_NONE)
         try:
             return sandboxed(
-                self._function if index == FUNCTION else self.fact(index).value,
+                function,
                 Ref(self, index),
                 lambda name: self.read(Read(index, Access.GLOBAL, name)),
                 lambda position: self.read(Read(index, Access.CELL, position)),
@@ -206,6 +236,8 @@ class Tracer:
             self._steps[:] = before
             for symbol, position in zip(symbols, positions):
                 symbol.of_step = position
+        if may_yet_test_for_none():
+            raise Unproven(_MAY_BE_NONE)
         return self.record("child", index, args, kwargs)
 
     def call_torch(self, name: str, target: Any, /, *args: Any, **kwargs: Any) -> Any:
