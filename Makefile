@@ -40,5 +40,5 @@ publish: $(SETUP)
 
 .venv/installed: requirements-dev.txt requirements-test.txt
 	python3 -m venv .venv
-	.venv/bin/python -m pip install --quiet -r requirements-dev.txt
+	.venv/bin/python -m pip install --quiet --no-compile -r requirements-dev.txt
 	touch $@

@@ -106,6 +106,16 @@ def test_whatever_is_read_from_outside_may_change(source, compiling, monkeypatch
     assert not torch.allclose(before[0], plain(x))
 
 
+def test_it_compiles_when_every_size_and_number_is_symbolic(backend):
+    module = with_forward(lambda self, x: MLP.forward(self, x) * self.scale, MLP, scale=0.5)
+    fused, plain = twins(module)
+    call = compiled(fused, dynamic=True)
+    for rows, stance in (5, "default"), (7, "fail_on_recompile"):
+        x = example(rows, 4)
+        with torch.compiler.set_stance(stance):
+            torch.testing.assert_close(step(fused, x, call), step(plain, x))
+
+
 FACTORS = {
     "torch.rand": lambda self: torch.rand(()).item(),
     "random.random": lambda self: random.random(),
@@ -254,6 +264,15 @@ def test_a_patch_of_what_an_activation_calls_applies_once(backend, kind):
     assert fa.explain(fused).fused == [""]
     with patched(owner, name):
         assert_alike(fused, plain)
+
+
+@pytest.mark.parametrize("kind", ["torch.relu", "Tensor.tanh"])
+def test_a_patch_that_comes_between_two_compilations(kind):
+    activation, owner, name = PATCHED_BELOW[kind]
+    modules, x = twins(MLP(activation)), example()
+    for context in contextlib.nullcontext(), patched(owner, name):
+        with context:
+            torch.testing.assert_close(*(step(m, x, compiled(m, backend="eager")) for m in modules))
 
 
 def test_a_function_mode_is_honoured_when_compiled_and_a_default_device_is_no_obstacle():

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from operator import attrgetter
 from types import FunctionType
 from typing import Any, Callable
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 
 from .._core.tensors import are_plain
 from .._host import modules
@@ -17,16 +19,16 @@ Guard = Callable[[nn.Module, bool], bool]  # It takes the module, and whether au
 
 
 def write_guard(
-    function: Any, facts: list[Fact], values: list[Any], methods: Iterable[str]
+    function: Any, facts: list[Fact], values: list[Any], implied: Iterable[str]
 ) -> Guard:
-    """`values` are what the facts were read from, and `methods` are Tensor's that we may skip."""
+    """`values` are what the facts were read from, and `implied` is the tracer's."""
     source = Source(function, facts)
     name = source.constant
     names = {MODULE: "self", FUNCTION: name(function)}
     lines = [_require(f"type(self) is {name(type(values[MODULE]))}"), "d0 = self.__dict__"]
-    lines += [_require(f"{name(Tensor)}.{m} is {name(getattr(Tensor, m))}") for m in methods]
-    functions = [value for value in values if isinstance(value, FunctionType)]
-    lines += [_require(f"{name(f)}.__code__ is {name(f.__code__)}") for f in functions]  # Reloads.
+    lines += [_require(f"{name(torch)}.{n} is {name(attrgetter(n)(torch))}") for n in implied]
+    functions = [f for f in values if isinstance(f, FunctionType)]  # Reloaders swap their code.
+    lines += [_require(f"{name(f)}.__code__ is {name(f.__code__)}") for f in functions]
     for index, fact in enumerate(facts, 2):
         (place, access, key), value = fact.read, values[index]
         parent, state = names[place], f"d{place}"  # A module's `__dict__` is slow to reach.

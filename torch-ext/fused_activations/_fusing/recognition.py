@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from functools import lru_cache, partial
-from types import FunctionType, ModuleType
+from operator import attrgetter
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, Callable, NamedTuple, Union
 
 import torch
@@ -41,31 +42,37 @@ def recognise(module: nn.Module, function: Any, options: FusingOptions) -> Recog
     """What `function(module, x)` computes now, and a guard that notices when that may change."""
     values = [module, function]
     tracer = Tracer(function, partial(look_up, values), options.excluded)
-    outcome = _outcome(function, tracer, options)
+    outcome = _unless_patched(_outcome(function, tracer, options), tracer.implied)
     return Recognition(
-        function, write_guard(function, tracer.facts, values, tracer.methods), outcome
+        function, write_guard(function, tracer.facts, values, tracer.implied), outcome
     )
 
 
 def examine(module: nn.Module, function: Any, options: FusingOptions) -> Outcome:
     """The same outcome, for a caller who needs no guard."""
     tracer = Tracer(function, partial(look_up, [module, function]), options.excluded)
-    return _outcome(function, tracer, options)
+    return _unless_patched(_outcome(function, tracer, options), tracer.implied)
 
 
 def _outcome(function: Any, tracer: Tracer, options: FusingOptions) -> Outcome:
     try:
-        program = write_program(function, tracer, options.saves_fp8)
+        return write_program(function, tracer, options.saves_fp8)
     except Unproven as reason:
         return Refusal(f"its {getattr(function, '__name__', 'forward')} {reason}")
-    patched = sorted(name for name in tracer.methods if _is_patched(getattr(Tensor, name)))
-    return Refusal(f"torch.Tensor.{patched[0]} has been patched") if patched else program
 
 
-def _is_patched(method: Any) -> bool:
-    if isinstance(method, FunctionType):
-        return method.__globals__.get("__name__", "").partition(".")[0] != torch.__name__
-    return not hasattr(method, "__objclass__")  # The methods that are written in C have this.
+def _unless_patched(outcome: Outcome, implied: set[str]) -> Outcome:
+    patched = sorted(name for name in implied if not _is_torchs(attrgetter(name)(torch)))
+    if patched and isinstance(outcome, Program):
+        return Refusal(f"torch.{patched[0]} has been patched")
+    return outcome
+
+
+def _is_torchs(function: Any) -> bool:
+    if isinstance(function, FunctionType):
+        return function.__globals__.get("__name__", "").partition(".")[0] == torch.__name__
+    # The methods that are written in C have __objclass__.
+    return isinstance(function, BuiltinFunctionType) or hasattr(function, "__objclass__")
 
 
 def recognise_under_dynamo(
@@ -91,15 +98,25 @@ _compiled_programs = ModuleType("compiled_programs")
 
 @constant
 def _trace_with(function: Any, saves_fp8: bool, excluded: Any, findings: Any) -> tuple[Any, Any]:
+    """Either the program's name or None, or else the read that is needed next."""
     # For the cache, types tell 1 from 1.0 and True, and code tells a function from its reload.
     values = [function, *(value for _, value, _ in findings)]
-    kinds = tuple(v.__code__ if isinstance(v, FunctionType) else type(v) for v in values)
-    return _cached_trace(function, FusingOptions(saves_fp8, excluded), findings, kinds)
+    kinds: Any = tuple(v.__code__ if isinstance(v, FunctionType) else type(v) for v in values)
+    traced = _cached_trace(function, FusingOptions(saves_fp8, excluded), findings, kinds)
+    if isinstance(traced, MissingFact):
+        return None, traced.args
+    outcome = _unless_patched(*traced)
+    if not isinstance(outcome, Program):
+        return None, None
+    name = f"program_{id(outcome.run)}"
+    setattr(_compiled_programs, name, outcome.run)
+    return name, None
 
 
 @lru_cache(maxsize=4096)  # The layers of a model have the same facts.
-def _cached_trace(function: Any, options: FusingOptions, findings: Any, kinds: Any) -> Any:
-    """Either the program's name or None, or else the read that is needed next."""
+def _cached_trace(
+    function: Any, options: FusingOptions, findings: Any, kinds: Any
+) -> MissingFact | tuple[Outcome, set[str]]:
     known = iter(findings)
 
     def next_finding(place: int, access: Access, key: Any) -> Finding:
@@ -107,12 +124,8 @@ def _cached_trace(function: Any, options: FusingOptions, findings: Any, kinds: A
             return finding
         raise MissingFact(place, access.name, key)
 
+    tracer = Tracer(function, next_finding, options.excluded)
     try:
-        outcome = _outcome(function, Tracer(function, next_finding, options.excluded), options)
+        return _outcome(function, tracer, options), tracer.implied
     except MissingFact as missing:
-        return None, missing.args
-    if not isinstance(outcome, Program):
-        return None, None
-    name = f"program_{id(outcome.run)}"
-    setattr(_compiled_programs, name, outcome.run)
-    return name, None
+        return missing.with_traceback(None)  # Its frames would keep Dynamo's alive.

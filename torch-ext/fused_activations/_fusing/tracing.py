@@ -24,6 +24,11 @@ _PURE_BUILTINS = ("abs", "bool", "float", "getattr", "hasattr", "int", "len", "m
 _STEP_LIMIT = 256
 _PATH_LIMIT = 8
 _MAY_BE_NONE = "tests for None after it calls a child, which could return None"
+_CALLED_BY_FUNCTIONAL = {
+    "relu": {"relu", "relu_"},
+    "sigmoid": {"Tensor.sigmoid"},
+    "tanh": {"Tensor.tanh"},
+}
 
 
 class MissingFact(BaseException):
@@ -71,7 +76,7 @@ class Tracer:
         self, function: Any, look_up: Callable[..., Finding], excluded: tuple[str, ...]
     ) -> None:
         self.facts: list[Fact] = []
-        self.methods: set[str] = set()  # The methods of Tensor that the steps stand for.
+        self.implied: set[str] = set()  # The steps also go through these names under `torch`.
         self._function, self._look_up, self._excluded = function, look_up, excluded
         self._indices: dict[Read, int] = {}
         self._steps: list[Step] = []
@@ -181,24 +186,12 @@ class Tracer:
         elif target is activate:
             return self.record("activate", target, args, kwargs)
         elif name := _torch_name(target):
-            if isinstance(target, FunctionType):
-                self._note_what_it_calls(index, name)
             return self.call_torch(name, target, *args, **kwargs)
         elif isinstance(target, FunctionType):
             return self._follow(index, args, kwargs)
         elif isinstance(target, BuiltinFunctionType) and target.__module__ == "math":
             return target(*args, **kwargs)
         raise Unproven(f"calls {fact.read.key}")
-
-    def _note_what_it_calls(self, index: int, name: str) -> None:
-        """Three of torch.nn.functional's activations pass on to a name that users can patch."""
-        if name in ("sigmoid", "tanh"):
-            self.methods.add(name)
-        elif name == "relu":
-            torch = self.read(Read(index, Access.GLOBAL, "torch"))
-            for inner in "relu", "relu_":
-                if _torch_name(self.fact(_place(getattr(torch, inner))[1]).value) != inner:
-                    raise Unproven(f"calls torch.{inner}, which has been patched")
 
     def _follow(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         function = self._function if index == FUNCTION else self.fact(index).value
@@ -267,7 +260,7 @@ class Tracer:
             raise Unproven("is too long")
         keywords = {name: _encode(value) for name, value in (kwargs or {}).items()}
         self._steps.append(Step(op, target, _encode(args), keywords, mutates, self._caller))
-        self.methods |= _tensor_methods(target)
+        self.implied |= _implied_names(target)
         if not mutates:
             return Symbol(self, len(self._steps) - 1)
         if not args or type(args[0]) is not Symbol:
@@ -319,14 +312,16 @@ def _torch_name(function: Any) -> str | None:
     return "linear" if place == ("deepspeed.runtime.zero.linear", "zero3_linear_wrap") else None
 
 
-def _tensor_methods(target: Any) -> set[str]:
-    """The methods of Tensor through which a step with this target could go."""
+def _implied_names(target: Any) -> set[str]:
+    """The public names under `torch` that a step with this target calls without reading them."""
     if isinstance(target, str):
-        return {target}
+        return {f"Tensor.{target}"}
+    if isinstance(target, FunctionType):
+        return _CALLED_BY_FUNCTIONAL.get(target.__name__, set())
     if getattr(target, "__module__", None) != "_operator":
         return set()
     names = f"__{target.__name__}__", f"__r{target.__name__}__"
-    return {name for name in names if hasattr(Tensor, name)}
+    return {f"Tensor.{name}" for name in names if hasattr(Tensor, name)}
 
 
 def _leaves(value: Any) -> list[Any]:
