@@ -116,6 +116,23 @@ def test_it_compiles_when_every_size_and_number_is_symbolic(backend):
             torch.testing.assert_close(step(fused, x, call), step(plain, x))
 
 
+def test_its_own_numbers_do_not_make_dynamo_start_again():
+    def forward(self, x):
+        gate, up = self.gate_proj(x).clamp(max=0.25), self.up_proj(x) + 1.5
+        return self.down_proj(self.act_fn(gate) * up) * 0.5
+
+    def counting(graph, inputs):
+        attempts.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    attempts, x = [], example()
+    fused, plain = twins(with_forward(forward, MLP))
+    call = compiled(fused, dynamic=True, backend=counting)
+    torch.testing.assert_close(call(x), plain(x))
+    assert len(attempts) == 1
+    assert "fused_activations" in attempts[0].code
+
+
 FACTORS = {
     "torch.rand": lambda self: torch.rand(()).item(),
     "random.random": lambda self: random.random(),

@@ -16,12 +16,14 @@ For Llama's MLP it comes to this, where the names c0, c1 and so on are constants
 
 from __future__ import annotations
 
+import math
 import re
 from typing import Any, Callable, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._core.spec import Options, Spec
 from . import calls
 from .calls import Call, Saves
 from .facts import FactKind
@@ -44,9 +46,15 @@ class _Statement(NamedTuple):
     taken: bool | None = None  # For a branch, whose line is its test, the way that this path goes.
 
 
-def write_program(function: Any, tracer: Tracer, saves_fp8: bool) -> Program:
+def write_program(function: Any, tracer: Tracer, saves_fp8: bool, for_dynamo: bool) -> Program:
+    """With `for_dynamo`, the program spells out its `Call` instead of reading it from a constant.
+
+    Under `dynamic=True`, Dynamo makes a symbol of each float that it reads from a constant, and
+    starts again when the symbol turns out to be fixed. It renames a generated function's constants
+    each time, and so would start again dozens of times.
+    """
     source, paths = Source(function, tracer.facts), tracer.paths()
-    writers = [_PathWriter(source, tracer, steps, saves_fp8) for steps in paths]
+    writers = [_PathWriter(source, tracer, steps, saves_fp8, for_dynamo) for steps in paths]
     run = source.function(
         "fused(self, v0, decoding=False)", _merge([w.statements() for w in writers], set())
     )
@@ -87,8 +95,10 @@ def _indented(head: list[str], body: list[str]) -> list[str]:
 class _PathWriter:
     """The statements for one way through the method."""
 
-    def __init__(self, source: Source, tracer: Tracer, steps: list[Step], saves_fp8: bool) -> None:
-        self._source, self._steps = source, steps
+    def __init__(
+        self, source: Source, tracer: Tracer, steps: list[Step], saves_fp8: bool, for_dynamo: bool
+    ) -> None:
+        self._source, self._steps, self._for_dynamo = source, steps, for_dynamo
         facts = {i: tracer.fact(s.target) for i, s in enumerate(steps) if s.op == "tensor"}
         plain = {i for i, fact in facts.items() if fact.kind is FactKind.TENSOR and fact.value}
         matcher = Matcher(steps, plain)
@@ -132,7 +142,7 @@ class _PathWriter:
     def _our_call(self) -> list[str]:
         name, (_, sources, members) = self._source.constant, self._group
         inputs = self._text(tuple(map(Slot, sources)))
-        arguments = f"{name(self._call)}, {inputs}"
+        arguments = f"{self._text(self._call)}, {inputs}"
         own_steps = [self._repeat(index) for index in members]
         result = f"v{members[-1]}"
         call = f"{name(calls.activate)}({arguments})"
@@ -175,7 +185,10 @@ class _PathWriter:
         if type(value) in (tuple, list):
             items = "".join(f"{self._text(item)}, " for item in value)
             return f"({items})" if type(value) is tuple else f"[{items}]"
-        if type(value) in (type(None), type(...), bool, int, str, slice):
+        if self._for_dynamo and isinstance(value, (Call, Spec, Options)):
+            return f"{self._source.constant(type(value))}{self._text(tuple(value))}"
+        is_finite_float = type(value) is float and math.isfinite(value)
+        if is_finite_float or type(value) in (type(None), type(...), bool, int, str, slice):
             return repr(value)
         return self._source.constant(value)
 

@@ -54,9 +54,11 @@ def examine(module: nn.Module, function: Any, options: FusingOptions) -> Outcome
     return _unless_patched(_outcome(function, tracer, options), tracer.implied)
 
 
-def _outcome(function: Any, tracer: Tracer, options: FusingOptions) -> Outcome:
+def _outcome(
+    function: Any, tracer: Tracer, options: FusingOptions, for_dynamo: bool = False
+) -> Outcome:
     try:
-        return write_program(function, tracer, options.saves_fp8)
+        return write_program(function, tracer, options.saves_fp8, for_dynamo)
     except Unproven as reason:
         return Refusal(f"its {getattr(function, '__name__', 'forward')} {reason}")
 
@@ -126,6 +128,6 @@ def _cached_trace(
 
     tracer = Tracer(function, next_finding, options.excluded)
     try:
-        return _outcome(function, tracer, options), tracer.implied
+        return _outcome(function, tracer, options, for_dynamo=True), tracer.implied
     except MissingFact as missing:
         return missing.with_traceback(None)  # Its frames would keep Dynamo's alive.
