@@ -9,12 +9,13 @@ from __future__ import annotations
 from enum import Enum
 from typing import Any, Callable, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled
 from torch.nn import Parameter
 
 from .._core.spec import Spec
-from .._core.tensors import Tensors
+from .._core.tensors import Tensors, autocast_dtype
 from .._host.distributed import are_dtensors, is_pending
 from .._mlp.gated_linear import plan_gated_linear
 from .._pointwise.autograd import ACTIVATE, ACTIVATE_OVER_GATE, RELU_SAVING_OUTPUT
@@ -44,12 +45,24 @@ class Call(NamedTuple):
     spec: Spec
     saves: Saves
     in_place: bool  # Whether the steps work in place, and so neither broadcast nor promote.
+    widens: bool  # Whether the result must have the dtype of a power of the gate.
+
+
+def dtype_of_power(x: Tensor) -> torch.dtype:
+    """A GPU's autocast takes `pow` and `square` to float32, and with them all that follows."""
+    if autocast_dtype(x.device) is None:
+        return x.dtype
+    return torch.empty(0, dtype=x.dtype, device=x.device).pow(2).dtype
 
 
 def activate(call: Call, inputs: Tensors) -> Tensor | None:
-    spec, saves, _ = call
+    spec, saves, in_place, widens = call
     if not _are_suitable(call, inputs):
         return None
+    if widens and (dtype := dtype_of_power(inputs[0])) is not inputs[0].dtype:
+        if in_place:
+            return None
+        inputs = (inputs[0].to(dtype), *inputs[1:])
     operation = activate_operation(saves is Saves.FP8)
     if saves is Saves.OUTPUT:
         operation = RELU_SAVING_OUTPUT

@@ -105,18 +105,22 @@ class _PathWriter:
         self._group = group = matcher.find()
         fresh = all(map(matcher.is_fresh, group.sources))
         in_place = any(steps[i].mutates for i in group.members)
-        saves = _what_to_save(group, steps, fresh, saves_fp8)
-        self._call = Call(group.spec, saves, in_place)
-        # Two projections of one input have one dtype and device, which `decode` relies on.
-        one_input = len({steps[i].inputs()[0] for i in group.sources if fresh}) == 1
-        self._decodes = one_input and not in_place
 
         # Our call waits until its result is first needed, so that it can join a linear layer.
-        users = [i for i in matcher.users[group.members[-1]] if steps[i].op != "dtype"]
-        self._user = users[0]
-        takes_it = steps[users[0]].inputs()[0] == group.members[-1] and not steps[users[0]].kwargs
-        joins = users == [users[0]] and takes_it and matcher.is_fresh(users[0])
-        self._joins = joins and group.is_gated()
+        # Until then the result's dtype is foretold, which steps that work in place would upset.
+        users = matcher.users[group.members[-1]]
+        self._user = user = next(i for i in users if in_place or steps[i].op != "dtype")
+        takes_it = steps[user].inputs()[0] == group.members[-1] and not steps[user].kwargs
+        feeds_linear = user == users[-1] and takes_it and matcher.is_fresh(user)
+        self._joins = feeds_linear and group.is_gated()
+
+        self._has_power = any(steps[i].op in ("pow", "square") for i in group.members)
+        widens = self._has_power and not feeds_linear  # Autocast narrows a linear layer's input.
+        saves = _what_to_save(group, steps, fresh, saves_fp8)
+        self._call = Call(group.spec, saves, in_place, widens)
+        # Two projections of one input have one dtype and device, which `decode` relies on.
+        one_input = len({steps[i].inputs()[0] for i in group.sources if fresh}) == 1
+        self._decodes = one_input and not (in_place or widens)
 
     def details(self) -> str:
         spec, saves = self._call.spec, self._call.saves
@@ -168,8 +172,7 @@ class _PathWriter:
         if op == "tensor":
             value = self._source.path(target)
         elif op == "dtype" and args[0] == Slot(self._group.members[-1]) and index < self._user:
-            first, last = self._group.sources[0], self._group.sources[-1]  # It is still to come.
-            value = f"{self._source.constant(torch.promote_types)}(v{first}.dtype, v{last}.dtype)"
+            value = self._foretold_dtype()
         elif op == "dtype":
             value = f"{given[0]}.dtype"
         elif isinstance(target, str):
@@ -178,6 +181,12 @@ class _PathWriter:
             callee = self._source.path(target) if op == "child" else self._source.constant(target)
             value = f"{callee}({', '.join(given)})"
         return f"v{index} = {value}"
+
+    def _foretold_dtype(self) -> str:
+        """An expression for the dtype of the group's result, which is still to be computed."""
+        name, gate, up = self._source.constant, self._group.sources[0], self._group.sources[-1]
+        first = f"{name(calls.dtype_of_power)}(v{gate})" if self._has_power else f"v{gate}.dtype"
+        return f"{name(torch.promote_types)}({first}, v{up}.dtype)"
 
     def _text(self, value: Any) -> str:
         if isinstance(value, Slot):

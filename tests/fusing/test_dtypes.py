@@ -1,0 +1,103 @@
+"""A fused module's values have the dtypes that its twin's do, wherever they can be seen."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from transformers.activations import NewGELUActivation, ReLUSquaredActivation
+
+from support import DEVICE, compiled, fa
+from twins import MLP, assert_alike, example, step, twins, wide_tensors, with_forward
+
+
+@pytest.fixture
+def autocast():
+    """A GPU's autocast takes powers to float32. The CPU's is made to do the same here."""
+
+    def power(x, exponent):
+        with torch.autocast("cpu", enabled=False):
+            return x.float().pow(exponent)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("pow.Tensor_Scalar", power, "AutocastCPU")
+        yield torch.autocast(DEVICE, torch.float16)
+
+
+def product(self, x):
+    return self.act_fn(self.gate_proj(x)) * self.up_proj(x)
+
+
+def branches_on_the_dtype(self, x):
+    hidden = product(self, x)
+    return self.down_proj(hidden) * (2 if hidden.dtype == torch.float32 else 3)
+
+
+def branches_first(self, x):
+    hidden = product(self, x)
+    if hidden.dtype == torch.float32:
+        return self.down_proj(hidden) * 2
+    return self.down_proj(hidden)
+
+
+def multiplies_in_place(self, x):
+    hidden = self.up_proj(x).mul_(self.act_fn(self.gate_proj(x)))
+    if hidden.dtype == torch.float32:
+        return self.down_proj(hidden) * 2
+    return self.down_proj(hidden)
+
+
+FORWARDS = {
+    "the activation alone": lambda self, x: self.act_fn(self.gate_proj(x)),
+    "the product": product,
+    "dropout": lambda self, x: self.down_proj(F.dropout(product(self, x), 0.5)),
+    "the whole MLP": MLP.forward,
+    "a dtype that is read later": branches_on_the_dtype,
+    "a dtype that is read first": branches_first,
+    "a product in place": multiplies_in_place,
+}
+
+
+@pytest.mark.parametrize("activation", [NewGELUActivation, ReLUSquaredActivation, nn.SiLU])
+@pytest.mark.parametrize("kind", FORWARDS)
+def test_under_an_autocast_that_widens_powers(backend, autocast, kind, activation):
+    module = with_forward(FORWARDS[kind], MLP, act_fn=activation()).float()
+    fused, plain = twins(module)
+    assert fa.explain(fused).fused
+    x = example().float()
+    actual, expected = (step(twin, x / 2, autocast(twin)) for twin in (fused, plain))
+    assert_close_in_float16(actual, expected)
+
+
+def assert_close_in_float16(actual, expected):
+    """The twin rounds each of its steps, so the error is relative to the largest value."""
+    for ours, theirs in zip(actual, expected, strict=True):
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0.01 * theirs.abs().max().item())
+
+
+def test_a_widened_power_compiles(autocast):
+    fused, plain = twins(with_forward(product, MLP, act_fn=ReLUSquaredActivation()).float())
+    x = example().float() / 2
+    actual = step(fused, x, autocast(compiled(fused, backend="aot_eager")))
+    assert_close_in_float16(actual, step(plain, x, autocast(plain)))
+
+
+def test_a_widened_square_does_not_overflow(backend, autocast):
+    fused, _ = twins(ReLUSquaredActivation())
+    x = torch.tensor([300.0], dtype=torch.float16, device=DEVICE)
+    assert autocast(fused)(x).item() == 90000
+
+
+def test_nothing_is_widened_for_a_linear_layer_that_would_narrow_it_again(backend, autocast):
+    fused, _ = twins(MLP(NewGELUActivation()).half())
+    with autocast:
+        assert wide_tensors(fused, example().half()) == 2
+
+
+def test_the_dtype_of_the_product_may_be_read_after_its_projection(backend):
+    def forward(self, x):
+        hidden = product(self, x)
+        return self.down_proj(hidden).to(hidden.dtype)
+
+    fused, plain = twins(with_forward(forward, MLP))
+    assert fa.explain(fused).fused == [""]
+    assert_alike(fused, plain)
