@@ -134,7 +134,7 @@ def test_deepspeed_zero_3():
     os.environ.update(LOCAL_RANK=str(rank), WORLD_SIZE="2")
     torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
     # Without this, DeepSpeed compiles an optional extension for shared memory, which takes minutes.
-    deepspeed.comm.torch.build_shm_op = lambda: None
+    importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
     gc.freeze()  # DeepSpeed collects garbage many times on starting, which this makes quick.
     config = {"train_micro_batch_size_per_gpu": 5}
     config["zero_optimization"] = {"stage": 3, "stage3_param_persistence_threshold": 0}
