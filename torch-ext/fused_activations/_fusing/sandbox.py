@@ -66,7 +66,7 @@ def last_test_for_none(code: CodeType) -> int:
     offsets = [
         step.offset
         for operand, step in zip(steps, steps[1:])
-        if (step.opname == "IS_OP" or step.opname.endswith("_NONE"))
+        if (step.opname == "IS_OP" or step.opname.endswith(("IF_NONE", "IF_NOT_NONE")))
         and operand.opname not in ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF")
     ]
     return max(offsets, default=-1)
