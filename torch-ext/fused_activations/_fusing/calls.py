@@ -77,11 +77,12 @@ def activate(call: Call, inputs: Tensors) -> Tensor | None:
     return plan.call(inputs)[0]
 
 
-def decode(call: Call, inputs: Tensors) -> Tensor | None:
+def decode(call: Call, inputs: Tensors, spec_text: str) -> Tensor | None:
     """`activate` for new tensors from `F.linear`, when nothing records or watches the call.
 
     In `generate` the host is the limit. Nothing else can have seen these tensors, so a shorter key
-    is enough for them, and the product may be written over the gate.
+    is enough for them, and the product may be written over the gate. The key holds the spec as
+    text, because a string remembers its hash.
     """
     gate, up = inputs[0], inputs[-1]
     if type(gate) is not Tensor or type(up) is not Tensor or gate.is_nested:
@@ -89,7 +90,7 @@ def decode(call: Call, inputs: Tensors) -> Tensor | None:
     shape = gate.shape
     if not (gate.is_contiguous() and up.is_contiguous() and up.shape == shape):
         return activate(call, inputs)
-    key = (call.spec, gate is up, forced(), shape, gate.dtype, gate.device)
+    key = (spec_text, gate is up, forced(), shape, gate.dtype, gate.device)
     plan = _decoding_plans.get(key)
     if plan is None:
         operation = ACTIVATE if gate is up else ACTIVATE_OVER_GATE

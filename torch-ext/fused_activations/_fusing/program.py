@@ -18,6 +18,7 @@ from __future__ import annotations
 
 import math
 import re
+import sys
 from typing import Any, Callable, NamedTuple
 
 import torch
@@ -151,7 +152,8 @@ class _PathWriter:
         result = f"v{members[-1]}"
         call = f"{name(calls.activate)}({arguments})"
         if self._decodes:
-            call = f"{name(calls.decode)}({arguments}) if decoding else {call}"
+            spec_text = name(sys.intern(repr(self._call.spec)))
+            call = f"{name(calls.decode)}({arguments}, {spec_text}) if decoding else {call}"
         lines = [f"{result} = {call}", f"if {result} is None:"]
         lines = _indented(lines, own_steps)
         if not self._joins:

@@ -37,6 +37,9 @@ def prepare(form: Form, tensors: Tensors, activation: ActivationDef | None = Non
         return lambda tensors: (op.default(*reversed(tensors), spec.dim),)
     activation = activation or ACTIVATIONS[spec.activation]
     if form.kind is Kind.VALUE:
+        if len(tensors) == 2 and spec.options == NO_OPTIONS:  # For one token, each step counts.
+            value = activation.value
+            return lambda inputs: (_product(value(inputs[0]), inputs[1], not may_be_watched()),)
         return partial(_forward, spec, activation, True)
     return partial(_backward, form, activation, True)
 
