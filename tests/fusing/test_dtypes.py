@@ -1,12 +1,16 @@
 """A fused module's values have the dtypes that its twin's do, wherever they can be seen."""
 
+import operator
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from transformers.activations import NewGELUActivation, ReLUSquaredActivation
 
-from support import DEVICE, compiled, fa
+from support import DEVICE, compiled, fa, private
 from twins import MLP, assert_alike, example, step, twins, wide_tensors, with_forward
 
 
@@ -21,6 +25,20 @@ def autocast():
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("pow.Tensor_Scalar", power, "AutocastCPU")
         yield torch.autocast(DEVICE, torch.float16)
+
+
+def test_of_all_that_is_recognised_cudas_own_autocast_widens_only_powers(request):
+    algebra, calls = private("_fusing.algebra"), private("_fusing.calls")
+    special = {"gelu_tanh": partial(F.gelu, approximate="tanh"), "gelu": F.gelu, "silu": F.silu}
+    # Without a GPU, `torch.autocast` declines to turn on. Its rules do apply to fake tensors.
+    torch.set_autocast_enabled("cuda", True)
+    request.addfinalizer(lambda: torch.set_autocast_enabled("cuda", False))
+    with FakeTensorMode():
+        x = torch.empty(3, dtype=torch.float16, device="cuda")
+        results = {name: (special.get(name) or getattr(torch, name))(x) for name in algebra.UNARY}
+        results |= {name: getattr(operator, name)(x, 2) for name in algebra.BINARY}
+        assert calls.dtype_of_power(x) is results["pow"].dtype is torch.float32
+    assert {name for name, y in results.items() if y.dtype is not x.dtype} == {"pow", "square"}
 
 
 def product(self, x):
