@@ -4,6 +4,8 @@ PYTHON := .venv/bin/python
 SETUP := .venv/installed
 endif
 WORKERS ?= 2
+# Many tests start a process. Without cached bytecode, each one would compile torch from source.
+unexport PYTHONDONTWRITEBYTECODE
 LOCAL_BUILD := LOCAL_KERNELS="org/fused-activations=$(CURDIR)/build"
 
 .PHONY: demo poisson build test lint bench sanitize publish
