@@ -67,6 +67,8 @@ def test_dropout_of_0_costs_nothing():
 
 @pytest.mark.parametrize("kind, kept", [("geglu", 3), ("swiglu", 3), ("gelu-approximate", 2)])
 def test_diffusers_feed_forwards(backend, kind, kept):
+    if kind != "swiglu":  # In 0.41 these branch on the device, which `fuse` does not follow.
+        pytest.importorskip("diffusers", "0.43")
     attention = pytest.importorskip("diffusers.models.attention")
     module = attention.FeedForward(4, inner_dim=WIDTH, dropout=0.1, activation_fn=kind)
     fused, plain = twins(module.to(DEVICE, torch.float64))
