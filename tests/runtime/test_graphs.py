@@ -207,10 +207,7 @@ def test_a_fused_model_compiles_as_one_graph(kind):
 def test_a_fused_model_trains_compiled_for_every_length(backend):
     plain, fused = (build("llama", use_cache=False, num_hidden_layers=1) for _ in range(2))
     fa.fuse(fused)
-    fused = compiled(fused)
-    fused.register_forward_pre_hook(
-        lambda _, args, kwargs: torch._dynamo.mark_dynamic(kwargs["input_ids"], 1), with_kwargs=True
-    )
+    fused = compiled(fused, dynamic=True)
     for length, stance in (5, "default"), (7, "fail_on_recompile"):
         with torch.compiler.set_stance(stance):
             assert_same(results(fused, length), results(plain, length))
