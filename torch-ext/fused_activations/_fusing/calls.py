@@ -45,7 +45,7 @@ class Call(NamedTuple):
     spec: Spec
     saves: Saves
     in_place: bool  # Whether the steps work in place, and so neither broadcast nor promote.
-    widens: bool  # Whether the result must have the dtype of a power of the gate.
+    widens: bool  # Whether the steps include a power, and other code can see the result's dtype.
 
 
 def dtype_of_power(x: Tensor) -> torch.dtype:

@@ -21,7 +21,11 @@ Guard = Callable[[nn.Module, bool], bool]  # It takes the module, and whether au
 def write_guard(
     function: Any, facts: list[Fact], values: list[Any], implied: Iterable[str]
 ) -> Guard:
-    """`values` are what the facts were read from, and `implied` is the tracer's."""
+    """`values` are what the facts were read from.
+
+    `implied` holds the names under `torch` that the traced code calls without reading them, such
+    as `Tensor.__mul__` for a `*`. The guard fails if one of them is replaced.
+    """
     source = Source(function, facts)
     name = source.constant
     names = {MODULE: "self", FUNCTION: name(function)}

@@ -108,7 +108,8 @@ class _PathWriter:
         in_place = any(steps[i].mutates for i in group.members)
 
         # Our call waits until its result is first needed, so that it can join a linear layer.
-        # Until then the result's dtype is foretold, which steps that work in place would upset.
+        # Code that only reads the result's dtype gets a prediction. Steps that work in place do not
+        # promote dtypes as the prediction assumes, so with them such a read counts as a need.
         users = matcher.users[group.members[-1]]
         self._user = user = next(i for i in users if in_place or steps[i].op != "dtype")
         takes_it = steps[user].inputs()[0] == group.members[-1] and not steps[user].kwargs
@@ -174,7 +175,7 @@ class _PathWriter:
         if op == "tensor":
             value = self._source.path(target)
         elif op == "dtype" and args[0] == Slot(self._group.members[-1]) and index < self._user:
-            value = self._foretold_dtype()
+            value = self._predicted_dtype()
         elif op == "dtype":
             value = f"{given[0]}.dtype"
         elif isinstance(target, str):
@@ -184,7 +185,7 @@ class _PathWriter:
             value = f"{callee}({', '.join(given)})"
         return f"v{index} = {value}"
 
-    def _foretold_dtype(self) -> str:
+    def _predicted_dtype(self) -> str:
         """An expression for the dtype of the group's result, which is still to be computed."""
         name, gate, up = self._source.constant, self._group.sources[0], self._group.sources[-1]
         first = f"{name(calls.dtype_of_power)}(v{gate})" if self._has_power else f"v{gate}.dtype"

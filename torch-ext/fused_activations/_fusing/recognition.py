@@ -130,4 +130,4 @@ def _cached_trace(
     try:
         return _outcome(function, tracer, options, for_dynamo=True), tracer.implied
     except MissingFact as missing:
-        return missing.with_traceback(None)  # Its frames would keep Dynamo's alive.
+        return missing.with_traceback(None)  # A cached traceback would keep its frames alive.
