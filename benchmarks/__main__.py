@@ -6,6 +6,7 @@ import argparse
 import importlib
 import json
 import platform
+import warnings
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ MEASURED_BY = {
     "benchmarks.md": "speed",
     "accuracy.md": "errors",
     "derivatives.md": "pinn",
+    "mlps.md": "mlps",
     "models.md": "models",
     "production.md": "serving",
 }
@@ -28,7 +30,9 @@ PARTS = [part for parts in report.PAGES.values() for part in parts]
 def setting(part: str) -> str:
     if part == "cpu":
         return f"{torch.get_num_threads()} {platform.machine()} threads, torch {torch.__version__}"
-    peers = ["liger-kernel"] + ["transformers"] * (part in report.PAGES["models.md"])
+    peers = ["liger-kernel"] + ["transformers"] * (
+        part in report.PAGES["models.md"] | report.PAGES["mlps.md"]
+    )
     versions = [f"torch {torch.__version__}", f"Triton {version('triton')}"]
     versions += [f"{peer} {version(peer)}" for peer in peers]
     return ", ".join([torch.cuda.get_device_name(), *versions])
@@ -42,6 +46,7 @@ def measure(part: str) -> dict[str, Any]:
     (page,) = (page for page, parts in report.PAGES.items() if part in parts)
     rows = getattr(importlib.import_module(f".{MEASURED_BY[page]}", __package__), part)
     # A fallback must fail rather than be measured.
+    warnings.filterwarnings("error", "fused-activations")
     with fa.use_backend("torch" if part == "cpu" else "triton"):
         return {"setting": setting(part), "rows": list(rows())}
 

@@ -10,6 +10,7 @@ from typing import Any, Callable
 
 import torch
 from liger_kernel.transformers.swiglu import LigerSwiGLUMLP
+from liger_kernel.transformers.tiled_mlp import LigerTiledSwiGLUMLP
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -27,12 +28,12 @@ NEW_TOKENS = 4  # Short runs take turns often, which evens out the host's swings
 CONTENDERS = ("eager", "ours", "cache", "Liger", "compile", "ours, compile")
 
 
-def llama(layers: int) -> Any:
+def llama(layers: int, hidden: int = HIDDEN, wide: int = WIDE) -> Any:
     """With random weights."""
     config = LlamaConfig(
         vocab_size=128256,
-        hidden_size=HIDDEN,
-        intermediate_size=WIDE,
+        hidden_size=hidden,
+        intermediate_size=wide,
         num_hidden_layers=layers,
         num_attention_heads=32,
         num_key_value_heads=8,
@@ -44,15 +45,15 @@ def llama(layers: int) -> Any:
 
 def variant(mlp: Any, name: str) -> nn.Module:
     """A contender's MLP, on the same weights."""
-    if name == "Liger":
+    if "Liger" in name:
         with torch.device("meta"):
-            own = LigerSwiGLUMLP(mlp.config)
+            own = (LigerTiledSwiGLUMLP if "tiled" in name else LigerSwiGLUMLP)(mlp.config)
         own.gate_proj, own.up_proj, own.down_proj = mlp.gate_proj, mlp.up_proj, mlp.down_proj
         return own
     own = copy.copy(mlp)
     fusing = name not in ("eager", "compile")
-    if fusing and not fa.fuse(own, cache_quantized_input=name == "cache").fused:
-        raise RuntimeError("fuse skipped Llama's MLP")
+    if fusing and not fa.fuse(own, keep={"cache": "fp8", "input": "input"}.get(name)).fused:
+        raise RuntimeError("fuse skipped the MLP")
     if "compile" in name:
         own.compile(fullgraph=True)
     return own
@@ -125,7 +126,11 @@ def longest(step: Callable[[int], None]) -> int:
 
 
 def generation() -> Iterator[Row]:
-    model = llama(32).eval()
+    for name, sizes in ("1B", (16, 2048, 8192)), ("8B", (32, HIDDEN, WIDE)):
+        yield {"what": f"`generate` on {name}, ms per token"} | per_token(llama(*sizes).eval())
+
+
+def per_token(model: Any) -> dict[str, float]:
     use, prompt = switch(model), torch.randint(1000, (1, 8), device="cuda")
     new = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
 
@@ -135,8 +140,7 @@ def generation() -> Iterator[Row]:
 
     calls: dict[str, Call] = {n: partial(generate, n) for n in ("eager", "ours", "Liger")}
     times = interleaved({name: wall_time(call, calls=1) for name, call in calls.items()}, 100)
-    per_token = {name: time / 1e3 / NEW_TOKENS for name, time in times.items()}
-    yield {"what": "`generate`, ms per token"} | per_token
+    return {name: time / 1e3 / NEW_TOKENS for name, time in times.items()}
 
 
 def capacity() -> Iterator[Row]:

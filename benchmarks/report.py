@@ -200,7 +200,50 @@ def whole_model_table(title: str, rows: Rows) -> str:
 
     names = [name for name in MLPS if name in rows[0]]
     cells = ([row["what"], *(cell(row[name]) for name in names)] for row in rows)
-    return table(f"All 32 layers: {title}", ["", *(MLPS[name] for name in names)], cells)
+    return table(f"Whole models: {title}", ["", *(MLPS[name] for name in names)], cells)
+
+
+PEERS = {"ours": "`fuse`", "Liger": "Liger", "compile": "torch.compile"}
+
+
+def mlp_training_table(rows: Rows) -> str:
+    def cells(row: dict[str, Any]) -> list[str]:
+        time, peak = row["eager"]
+        peers = [
+            f"{time / row[n][0]:.3f}×, {row[n][1] / peak:.2f}" if n in row else "" for n in PEERS
+        ]
+        return [row["case"], shape_of(row), f"{time / 1e3:.2f} ms, {peak / 1e6:.0f} MB", *peers]
+
+    title = "A training step: speed and peak memory, against eager's"
+    return table(title, ["", "size", "eager", *PEERS.values()], map(cells, rows))
+
+
+def mlp_decoding_table(rows: Rows) -> str:
+    cells = (
+        [shape_of(row), f"{row['eager']:.1f}", *(f"{row['eager'] / row[n]:.2f}×" for n in PEERS)]
+        for row in rows
+    )
+    title = "Decoding from a CUDA graph: speed against eager's"
+    return table(title, ["size", "eager, µs", *PEERS.values()], cells)
+
+
+def mlp_prefill_table(rows: Rows) -> str:
+    cells = ([shape_of(row), f"{row['bare']:.0f}", f"{row['ours']:.0f}"] for row in rows)
+    heading = ["size", "cuBLAS's two products alone", "ours, with the gate"]
+    return table("The two projections without gradients: µs", heading, cells)
+
+
+def mlp_sizes_table(rows: Rows) -> str:
+    def cell(row: dict[str, Any]) -> str:
+        return " / ".join(
+            f"{row[m]['separate'] / row[m]['ours']:.2f}" for m in ("inference", "training")
+        )
+
+    counts = dict.fromkeys(row["shape"][0] for row in rows)
+    cells = ([f"{n:,}", *(cell(row) for row in rows if row["shape"][0] == n)] for n in counts)
+    layers = dict.fromkeys("×".join(map(str, row["shape"][1:])) for row in rows)
+    title = "Fewer tokens: speed against separate calls, inference / training"
+    return table(title, ["tokens", *layers], cells)
 
 
 def fp8_table(rows: Rows) -> str:
@@ -239,6 +282,12 @@ PAGES: dict[str, dict[str, Callable[[Rows], str]]] = {
     },
     "accuracy.md": {"accuracy": accuracy_tables, "cache": cache_table},
     "derivatives.md": {"training": training_tables, "derivatives": derivatives_table},
+    "mlps.md": {
+        "mlp_training": mlp_training_table,
+        "mlp_decoding": mlp_decoding_table,
+        "mlp_prefill": mlp_prefill_table,
+        "mlp_sizes": mlp_sizes_table,
+    },
     "models.md": {
         "layer": layer_table,
         "generation": partial(whole_model_table, "serving"),

@@ -57,6 +57,12 @@ TAIL = tl.constexpr(1000.0)
 
 
 @triton.jit
+def constant(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """A scalar with all the digits that `dtype` holds. Gluon's kernels cannot call `tl.full`."""
+    return (tl.cast(1, dtype) * value).to(dtype)
+
+
+@triton.jit
 def bounded(x: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(x, -TAIL), TAIL)
 
@@ -73,9 +79,9 @@ def reciprocal(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def polynomial(s: tl.tensor, COEFFICIENTS: tl.constexpr, TERMS: tl.constexpr) -> tl.tensor:
-    total = tl.full(s.shape, COEFFICIENTS[TERMS - 1], s.dtype)
+    total = constant(COEFFICIENTS[TERMS - 1], s.dtype)
     for i in tl.static_range(2, TERMS + 1):
-        total = tl.fma(total, s, tl.full(s.shape, COEFFICIENTS[TERMS - i], s.dtype))
+        total = tl.fma(total, s, constant(COEFFICIENTS[TERMS - i], s.dtype))
     return total
 
 
@@ -113,7 +119,7 @@ def self_gated(x: tl.tensor, gate: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def sigmoid(x: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
-    return sigmoid_of(x, (tl.full((), 1, x.dtype),), MAX_ORDER)
+    return sigmoid_of(x, (constant(1, x.dtype),), MAX_ORDER)
 
 
 @triton.jit
@@ -169,14 +175,14 @@ def silu(x: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def quick_gelu(x: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
-    return self_gated(x, sigmoid_of(x * 1.702, (tl.full((), 1.702, x.dtype),), MAX_ORDER))
+    return self_gated(x, sigmoid_of(x * 1.702, (constant(1.702, x.dtype),), MAX_ORDER))
 
 
 @triton.jit
 def gelu_tanh(x: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
     z = x * polynomial(x * x, (GELU_LINEAR, GELU_CUBIC), 2)
     first = polynomial(tl.minimum(x * x, TAIL * TAIL), (GELU_LINEAR, 3 * GELU_CUBIC), 2)
-    third = tl.full(x.shape, 6 * GELU_CUBIC, x.dtype)
+    third = constant(6 * GELU_CUBIC, x.dtype)
     return self_gated(x, sigmoid_of(z, (first, bounded(x) * third, third), MAX_ORDER))
 
 

@@ -15,6 +15,8 @@ import math
 import triton
 import triton.language as tl
 
+from .formulas import constant
+
 # The kernels pass the options as a tuple: the gate's two bounds, up's two bounds, the negated
 # up_offset, gate_scale and scale. An unused option is replaced by its value here, so that the
 # compiler removes the arithmetic on it. The offset is negated and subtracted because the compiler
@@ -31,9 +33,9 @@ def options_in_use(given: tl.tuple, USED: tl.constexpr, COMPUTE: tl.constexpr) -
     options = ()  # type: tl.tuple
     for i in tl.static_range(len(given)):
         if USED[i]:
-            options += (tl.full((), -given[i] if i == UP_OFFSET else given[i], COMPUTE),)
+            options += (constant(-given[i] if i == UP_OFFSET else given[i], COMPUTE),)
         else:
-            options += (tl.full((), NEUTRAL_OPTIONS[i], COMPUTE),)
+            options += (constant(NEUTRAL_OPTIONS[i], COMPUTE),)
     return options
 
 
@@ -55,7 +57,7 @@ def gate_factor(
     if len(results) > MAX_ORDER + 1:
         growth = results[MAX_ORDER + 1]
     else:
-        growth = tl.full(gate.shape, 1, gate.dtype)
+        growth = constant(1, gate.dtype)
     series, power = (results[0],), gate_scale  # type: tl.tuple, tl.tensor
     for n in tl.static_range(1, MAX_ORDER + 1):
         series += (tl.where(clamped, 0.0, results[n]) * power,)
@@ -118,13 +120,13 @@ def backward(
 def backward_and_forward(
     inputs: tl.tuple, options: tl.tuple, FORMULA: tl.constexpr, UP_CLAMPED: tl.constexpr
 ) -> tl.tuple:
-    """Both gradients and then the value, which may be stored over the incoming gradient."""
-    results = backward(inputs, options, FORMULA, UP_CLAMPED)
-    results += forward((inputs[0], inputs[1]), options, FORMULA, False)
-    # The value does not depend on the gradient, and the thread that stores an element need not be
-    # the one that loads it. So all loads must be done before any store.
-    tl.debug_barrier()
-    return results
+    """The results of `backward`, and then the value."""
+    operands = (inputs[0],)  # type: tl.tuple
+    IS_GATED: tl.constexpr = len(inputs) == 3
+    if IS_GATED:
+        operands += (inputs[1],)
+    gradients = backward(inputs, options, FORMULA, UP_CLAMPED)
+    return gradients + forward(operands, options, FORMULA, False)
 
 
 @triton.jit
@@ -147,7 +149,7 @@ def sums_of_terms(
         up_slope = tl.where(clamped, 0.0, tl.full(up.shape, 1, up.dtype))
     results = ()  # type: tl.tuple
     for i in tl.static_range(2, len(FORM)):
-        total = tl.full(growth.shape, 0, growth.dtype)
+        total = tl.full(inputs[0].shape, 0, growth.dtype)
         for j in tl.static_range(0, len(FORM[i]), 2):
             term = series[FORM[i][j]]
             for k in tl.static_range(1, len(inputs)):

@@ -62,6 +62,7 @@ def apply_rule(
     FORMULA: tl.constexpr,
     COMPUTE: tl.constexpr,
     LANES: tl.constexpr,
+    OVERWRITES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Load and widen `length` elements, apply the rule, and round and store its results."""
@@ -77,6 +78,8 @@ def apply_rule(
             tiles += (tile.to(COMPUTE),)
 
     results = RULE(tiles, options, FORMULA, RULE_ARGUMENT)
+    if OVERWRITES:  # The thread that stores an element need not be the one that loads it.
+        tl.debug_barrier()
 
     for i in tl.static_range(len(inputs), len(strides)):
         output, result = outputs[i - len(inputs)], results[STORED[i - len(inputs)]]
@@ -111,6 +114,7 @@ def fused_activation(
     COMPUTE: tl.constexpr,
     LANES: tl.constexpr,
     INT64: tl.constexpr,
+    OVERWRITES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Apply RULE, with the activation's FORMULA, to every element.
@@ -120,6 +124,7 @@ def fused_activation(
     - RULE_ARGUMENT is passed on as the rule's last argument.
     - Output i gets the rule's result STORED[i]. The compiler removes the work for the others.
     - COMPUTE is the type of the arithmetic, and INT64 selects 64-bit indices.
+    - OVERWRITES says that an output is also an input.
     """
     given = (gate_low, gate_high, up_low, up_high, up_offset, gate_scale, scale)
     options = options_in_use(given, OPTIONS_USED, COMPUTE)
@@ -133,10 +138,10 @@ def fused_activation(
     if count - start >= BLOCK:
         apply_rule(
             inputs, outputs, sizes, strides, start, BLOCK,
-            options, RULE, RULE_ARGUMENT, STORED, FORMULA, COMPUTE, LANES, BLOCK,
+            options, RULE, RULE_ARGUMENT, STORED, FORMULA, COMPUTE, LANES, OVERWRITES, BLOCK,
         )  # fmt: skip
     else:
         apply_rule(
             inputs, outputs, sizes, strides, start, count - start,
-            options, RULE, RULE_ARGUMENT, STORED, FORMULA, COMPUTE, LANES, BLOCK,
+            options, RULE, RULE_ARGUMENT, STORED, FORMULA, COMPUTE, LANES, OVERWRITES, BLOCK,
         )  # fmt: skip

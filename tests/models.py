@@ -1,6 +1,7 @@
 """Small transformers models, and how to tell that our code ran in them."""
 
 import contextlib
+import sys
 from unittest import mock
 
 import pytest
@@ -89,14 +90,12 @@ def our_calls():
 
     def spy(self, request, tensors):
         plan = make_plan(self, request, tensors)
-        if self.name != "gated_linear":
-            specs.append(request)
-        elif plan.needs_custom_autograd:  # Otherwise it goes on to call the activation.
-            specs.append(plan.settings.activation.spec)
+        callers = [sys._getframe(depth).f_code.co_name for depth in (1, 2)]
+        if "expression" not in callers:  # That would be a part of a call that is listed already.
+            specs.append(request[0] if self.is_composite else request)
         return plan
 
-    plans = private("_fusing.calls")._decoding_plans
-    with mock.patch.object(operation, "plan", spy), mock.patch.object(plans, "get", {}.get):
+    with mock.patch.object(operation, "plan", spy):
         yield specs
 
 

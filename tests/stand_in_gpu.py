@@ -31,13 +31,16 @@ def _allocator(device):
 class StandInGPU:
     """It serves CPU tensors. With `serves_cpu=False`, the package examines it as a real GPU."""
 
-    def __init__(self, target="sm_90", serves_cpu=True):
+    def __init__(self, target="sm_90", serves_cpu=True, shared_memory=232448):
         self.target = TARGETS[target]
         self.device = self.stream = 0
         self.binaries = []
         self.launches = []
         self.utils = SimpleNamespace(
-            get_device_properties=lambda device: {"max_shared_mem": 2**16},
+            get_device_properties=lambda device: {
+                "max_shared_mem": shared_memory,
+                "multiprocessor_count": 132,
+            },
             load_binary=self._load_binary,
             unload_module=lambda module: None,
         )

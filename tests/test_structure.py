@@ -82,7 +82,8 @@ def private_words(tree):
 
 @every_file
 def test_private_names_of_torch_and_triton_appear_only_in_the_host_folder(path):
-    if path[0] not in ("_host", "_pickles"):  # The latter lists our own former modules.
+    # Pickles list our own former modules. Kernels cannot import `_host`, so Gluon has its own file.
+    if path[0] not in ("_host", "_pickles") and path != ("_kernels", "gluon_names"):
         assert private_words(FILES[path]) == set()
 
 

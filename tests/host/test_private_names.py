@@ -37,6 +37,7 @@ ESSENTIAL = [
 HOOKS = ["_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"]
 OTHERS = [
     "torch._C:_FunctionBase",
+    "torch._C:_storage_Use_Count",
     "torch._C._functorch:get_interpreter_stack",
     "torch._C._functorch:TransformType",
     "torch._C._functorch:unwrap_if_dead",
@@ -67,7 +68,7 @@ def test_these_are_all_the_names_that_the_package_looks_up():
     looked_up = set(re.findall(r'"(torch[\w.]*:\w+)[.\w]*"', source))
     assert looked_up == {
         name for name in ESSENTIAL + OTHERS + FOR_CUDA if "_global" not in name
-    } | {"torch.nn:Module"}
+    } | {"torch.nn:Module", "torch._C:StorageBase"}
 
 
 def rename(name):

@@ -9,6 +9,7 @@ from ._fusing.fuse import explain, fuse, unfuse
 from ._fusing.hub import kernel_mapping
 from ._fusing.report import Report
 from ._jets.laplacian import laplacian
+from ._mlp.functional import gated_mlp, mlp
 from ._mlp.gated_linear import gated_linear
 from ._pointwise.functional import (
     activate,
@@ -58,6 +59,7 @@ __all__ = [
     "gated",
     "gated_fp8",
     "gated_linear",
+    "gated_mlp",
     "gated_packed",
     "gelu",
     "gelu_mul",
@@ -65,6 +67,7 @@ __all__ = [
     "kernel_mapping",
     "laplacian",
     "layers",
+    "mlp",
     "sigmoid",
     "silu",
     "silu_mul",

@@ -37,9 +37,9 @@ def floating(name: str, x: Tensor) -> None:
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {x.dtype}")
 
 
-def device(name: str, x: Tensor, expected: torch.device) -> None:
+def device(name: str, x: Tensor, expected: torch.device, of: str = "gate") -> None:
     if x.device != expected:
-        raise ValueError(f"{name} must be on gate's device, {expected}, got {x.device}")
+        raise ValueError(f"{name} must be on {of}'s device, {expected}, got {x.device}")
 
 
 def operands(names: tuple[str, ...], inputs: tuple[Tensor, ...]) -> None:

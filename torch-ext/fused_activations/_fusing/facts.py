@@ -34,7 +34,9 @@ class Access(Enum):
     TYPE = "type"
     GLOBAL = "global"
     CELL = "cell"  # A variable of a function's closure, by its position.
-    FORWARD = "forward"  # The function that may be traced in place of calling a child, or None.
+    # The function that may be traced in place of calling a child, or None. The key says whether the
+    # child may have children of its own.
+    FORWARD = "forward"
 
 
 class Read(NamedTuple):
@@ -80,7 +82,7 @@ def look_up(values: list[Any], place: int, access: Access, key: Any) -> Finding:
     elif access is Access.CELL:
         value = parent.__closure__[key].cell_contents
     else:
-        value = traceable_forward(parent)
+        value = traceable_forward(parent, key)
     values.append(value)
 
     if value is MISSING:
@@ -100,9 +102,9 @@ def _is_property(parent: object, name: str) -> bool:
     return isinstance(getattr(type(parent), name, None), property)
 
 
-def traceable_forward(child: nn.Module) -> Any:
+def traceable_forward(child: nn.Module, may_have_children: bool = False) -> Any:
     """The function that a call of `child` comes down to, or None if it has to be called."""
-    if why_it_must_be_called(child):
+    if why_it_must_be_called(child, may_have_children):
         return None
     own = modules.instance_method(child, "forward")
     forward = own if own is not None and hasattr(own, "plain") else type(child).forward
@@ -111,9 +113,10 @@ def traceable_forward(child: nn.Module) -> Any:
     return forward.plain if hasattr(forward, "plain") else forward  # Our layers have a plain twin.
 
 
-def why_it_must_be_called(child: nn.Module) -> str | None:
+def why_it_must_be_called(child: nn.Module, may_have_children: bool = False) -> str | None:
     stateless = not modules.has_contents(child)
-    if not (stateless or (isinstance(child, nn.Linear) and not modules.children(child))):
+    is_linear = isinstance(child, nn.Linear) or type(child).__name__ == "Conv1D"
+    if not (stateless or (may_have_children if modules.children(child) else is_linear)):
         return "it has parameters, buffers or children"
     if modules.is_intercepted(child, stateless):
         return "it has hooks"

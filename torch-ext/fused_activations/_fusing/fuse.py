@@ -13,7 +13,8 @@ from torch import nn
 from .._core import checks
 from .._core.ownership import is_ours
 from .._host import modules
-from . import experts, reasons
+from .._mlp.settings import Keep, read_keep
+from . import methods, reasons
 from .attachment import Attachment, attachment_of
 from .layers import adopted_forward
 from .program import Program
@@ -25,17 +26,23 @@ _NOT_APPLIED = "it could be fused, but `fuse` has not been applied to it"
 
 
 def fuse(
-    model: nn.Module, *, cache_quantized_input: bool = False, exclude: Iterable[str] = ()
+    model: nn.Module,
+    *,
+    cache_quantized_input: bool = False,
+    keep: str | None = None,
+    exclude: Iterable[str] = (),
 ) -> Report:
-    """Fuse a model's gated MLPs, experts' gates and activations in place, and report on them.
+    """Fuse a model's MLPs, experts' gates and activations in place, and report on them.
 
     A module is fused only where its code is known to compute one of our functions. For backward, a
-    fused MLP then saves its input and its two projections, but not the activation or the product.
+    fused MLP then saves its input and its projections, but not the activation or the product.
     Nothing is fused if DISABLE_KERNEL_MAPPING=1 is set, which is the `kernels` package's switch.
 
     Args:
         model: Any module. Its state_dict and its classes do not change.
-        cache_quantized_input: Whether the gated modules save their projections as FP8.
+        cache_quantized_input: True means keep="fp8".
+        keep: What the MLPs save, as for `gated_mlp`. The default is "projections". The report says
+            where "input" is not possible, because a projection has to be called as a module.
         exclude: fnmatch patterns of module paths to leave alone, with all that is under them.
 
     Example:
@@ -43,7 +50,7 @@ def fuse(
         ['2']
     """
     _check_model(model)
-    saves_fp8 = checks.flag("cache_quantized_input", cache_quantized_input)
+    kept = _what_to_keep(cache_quantized_input, keep)
     excluded = _excluded_modules(model, exclude)
     if not modules.CAN_INSPECT:
         return explain(model)
@@ -52,11 +59,11 @@ def fuse(
     warned: set[str] = set()
     absorbed: set[int] = set()  # Fused modules do not call these children.
     for module in model.modules():
-        method = experts.method_to_fuse(module)
+        method = methods.method_to_fuse(module)
         if id(module) in excluded or id(module) in absorbed or _is_our_own(module, method):
             continue
-        names = tuple(name for name, child in module.named_children() if id(child) in excluded)
-        runner = Runner(FusingOptions(saves_fp8, names), warned)
+        names = tuple(n for n, c in module.named_children() if excluded and _holds_any(c, excluded))
+        runner = Runner(FusingOptions(kept, names), warned)
         function = _class_method(module, method)
         outcome = runner.outcome(module, function)
         if isinstance(outcome, Program) and not _replacement(module, method):
@@ -64,7 +71,7 @@ def fuse(
                 previous.detach()
             runner.remember(recognise(module, function, runner.options))
             Attachment(module, method, runner).attach()
-            if method == "forward":
+            if method != methods.GATE:
                 absorbed |= _skipped_children(module, outcome)
     return _survey(model, _NOT_APPLIED, excluded)
 
@@ -114,6 +121,19 @@ def _check_model(model: nn.Module) -> None:
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
 
 
+def _what_to_keep(cache_quantized_input: bool, keep: str | None) -> Keep:
+    saves_fp8 = checks.flag("cache_quantized_input", cache_quantized_input)
+    if keep is None:
+        return Keep.FP8 if saves_fp8 else Keep.PROJECTIONS
+    if saves_fp8 and read_keep(keep) is not Keep.FP8:
+        raise ValueError(f'cache_quantized_input=True means keep="fp8", but keep is {keep!r}')
+    return read_keep(keep)
+
+
+def _holds_any(module: nn.Module, ids: set[int]) -> bool:
+    return any(id(inner) in ids for inner in module.modules())
+
+
 def _excluded_modules(model: nn.Module, exclude: Iterable[str]) -> set[int]:
     """Their ids. A module that has several paths is excluded if any of them is."""
     several = isinstance(exclude, Iterable) and not isinstance(exclude, str)
@@ -132,12 +152,12 @@ def _survey(model: nn.Module, why_not_fused: str, excluded: set[int]) -> Report:
     report = Report()
     absorbed: set[int] = set()
     for path, module in model.named_modules():
-        method = experts.method_to_fuse(module)
+        method = methods.method_to_fuse(module)
         if id(module) in absorbed or _is_our_own(module, method):
             continue
         outcome, is_active = _examine(module, method)
-        if isinstance(outcome, Program) and experts.calls_its_gate(module, method):
-            if method != "forward" or is_active or id(module) not in excluded:
+        if isinstance(outcome, Program) and methods.calls_its_gate(module, method):
+            if method == methods.GATE or is_active or id(module) not in excluded:
                 absorbed |= _skipped_children(module, outcome)
             if is_active:
                 report.fused.append(path)
@@ -145,8 +165,8 @@ def _survey(model: nn.Module, why_not_fused: str, excluded: set[int]) -> Report:
             else:
                 report.skipped[path] = "it is excluded" if id(module) in excluded else why_not_fused
         elif isinstance(outcome, Program):
-            report.skipped[path] = experts.EAGER
-        elif is_active or method != "forward" or reasons.looks_fusable(path, module):
+            report.skipped[path] = methods.EAGER
+        elif is_active or method == methods.GATE or reasons.looks_fusable(path, module):
             function = _class_method(module, method)
             replaced = _replacement(module, method)
             report.skipped[path] = replaced or reasons.in_users_words(module, function, outcome)
@@ -190,8 +210,7 @@ def _replacement(module: nn.Module, method: str) -> str | None:
 
 
 def _skipped_children(module: nn.Module, program: Program) -> set[int]:
-    """The ids of the simple children, such as the activation, that the program does not call."""
-    unused = [
-        child for name, child in module.named_children() if name not in program.called_children
-    ]
-    return {id(child) for child in unused if not modules.has_contents(child)}
+    """The ids of the modules whose work the program does, and of unused simple children."""
+    unused = [child for name, child in module.named_children() if name not in program.called]
+    traced = [inner for path, inner in module.named_modules() if path in program.traced]
+    return {id(child) for child in unused if not modules.has_contents(child)} | {*map(id, traced)}

@@ -39,7 +39,7 @@ def write_guard(
         names[index] = own = name(value) if fact.kind is FactKind.IDENTITY else f"t{index}"
         if access is Access.FORWARD:
             kind = type(values[place])
-            test = f"{name(traceable_forward)}({parent}) is {name(value)}"
+            test = f"{name(traceable_forward)}({parent}, {key}) is {name(value)}"
             if value is kind.forward:  # In the usual case, two quicker tests are enough.
                 unpatched, bare = modules.quick_tests(kind, state, name)
                 lines.append(_require(f"{name(kind)}.forward is {own} and {unpatched}"))

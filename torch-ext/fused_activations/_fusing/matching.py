@@ -15,7 +15,8 @@ _HALVES = {(0, 1): "gate_first", (1, 0): "gate_last"}
 _EVEN = [(..., slice(None, None, 2)), (..., slice(0, None, 2))]
 _ODD = (..., slice(1, None, 2))
 _STRUCTURAL = {"input", "tensor", "child", "linear", "dropout", "dtype", "branch", "return"}
-_STRUCTURAL |= {"chunk", "getitem", "clamp"}
+_STRUCTURAL |= {"chunk", "getitem", "clamp", "t"}
+_MAY_FOLLOW = ("linear", "child", "dropout", "return")  # These may take a unary activation.
 _GROUP_LIMIT = 24  # No way of writing an activation takes more steps.
 
 
@@ -34,7 +35,13 @@ class Matcher:
     """`plain_tensors` are the indices of the steps that read a tensor of no subclass."""
 
     def __init__(self, steps: list[Step], plain_tensors: set[int]) -> None:
-        self.steps, self._plain_tensors = steps, plain_tensors
+        transposes = {
+            i for i, s in enumerate(steps) if s.op == "t" and s.inputs()[0] in plain_tensors
+        }
+        self.steps, self._plain_tensors = steps, plain_tensors | transposes
+        # These children's steps read no tensor and call no other child, as an activation's do.
+        busy = {step.caller for step in steps if step.op in ("tensor", "child")}
+        self._stateless = {step.caller for step in steps} - busy - {None}
         self.users: list[list[int]] = [[] for _ in steps]
         self._from_input: list[bool] = []
         for index, step in enumerate(steps):
@@ -65,6 +72,12 @@ class Matcher:
         step = self.steps[index]
         operands = step.inputs()[1:]
         return step.op == "linear" and len(operands) > 0 and set(operands) <= self._plain_tensors
+
+    def is_plain_linear(self, index: int, of: int | None = None) -> bool:
+        """Whether our operations can do the step's work. `of` is the step that must be its input."""
+        step = self.steps[index]
+        is_input = self.is_fresh(index) and of in (None, step.inputs()[0])
+        return is_input and not step.kwargs and isinstance(step.args[1], Slot)
 
     def _is_unknown(self, index: int) -> bool:
         return not self._is_pointwise(index) and self.steps[index].op not in _STRUCTURAL
@@ -158,27 +171,38 @@ class Matcher:
         return Group(spec, (gate, up), tuple(sorted(members)))
 
     def _unary(self, root: int) -> Group:
-        """Either the whole method is an activation, or one is written out after a projection."""
+        """Either the whole method is an activation, or one follows a projection."""
         function, members = self._expand(root)
         if len(function.inputs()) != 1:
             raise Unproven(_NOT_GATED)
         (source,) = function.inputs()
         name, *scales = algebra.identify(function, algebra.variable(source))
-        steps, users = [self.steps[i] for i in members], [self.steps[i] for i in self.users[root]]
+        users = [self.steps[i] for i in self.users[root]]
         if self.steps[source].op == "input":
             wanted = len(self.steps) == len(members) + 2
         else:
-            # A child that is an activation is fused by itself, unless it works in place. torch's
-            # own sigmoid, tanh and relu are one kernel each, and keep as little as ours would.
-            delegated = all(step.caller is not None and not step.mutates for step in steps)
-            trivial = len(steps) == 1 and steps[0].op in ("sigmoid", "tanh", "relu")
-            wanted = self.steps[source].op in ("linear", "child") and not (delegated or trivial)
-            wanted = wanted and all(u.op in ("linear", "child", "dropout", "return") for u in users)
+            wanted = self.steps[source].op in ("linear", "child") and self._pays(source, members)
+            wanted = wanted and all(u.op in _MAY_FOLLOW for u in users)
         if not wanted:
             raise Unproven(_NOT_GATED)
         if scales != [1, 1]:
             raise Unproven("is a scaled activation")
         return Group(SPECS[name], (source,), tuple(sorted(members)))
+
+    def _pays(self, source: int, members: set[int]) -> bool:
+        """Whether to fuse a unary activation in this method, and not as a child or not at all."""
+        steps, root = [self.steps[i] for i in members], max(members)
+        follows = self.is_plain_linear(source)
+        precedes = len(self.users[root]) == 1 and self.is_plain_linear(self.users[root][0], root)
+        # Any other activation among the children would run its own code here, instead of ours.
+        others = [i for i in range(len(self.steps)) if i not in members and self._is_pointwise(i)]
+        is_alone = not any(self.steps[i].caller in self._stateless for i in others)
+        if len(steps) == 1 and steps[0].op in ("sigmoid", "tanh", "relu"):
+            # torch's own are one kernel each, and keep as little as ours would.
+            return steps[0].op == "relu" and follows and precedes and is_alone
+        # A child is fused by itself, unless it works in place or can join a linear layer.
+        is_child = all(step.caller in self._stateless and not step.mutates for step in steps)
+        return not is_child or (is_alone and (follows or precedes))
 
     def _checked(self, group: Group) -> Group:
         """Refuse a group whose inner values, or whose writing in place, someone could notice."""

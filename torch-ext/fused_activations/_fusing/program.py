@@ -2,15 +2,17 @@
 
 For Llama's MLP it comes to this, where the names c0, c1 and so on are constants:
 
-    v2 = linear(v0, gate_proj's weight, None)
-    v5 = linear(v0, up_proj's weight, None)
-    v8 = activate_and_project(call, (v2, v5), linear, (down_proj's weight,))
+    v8 = project_and_activate(call, (False, False), linear, (v0, the three weights))
     if v8 is None:
-        v6 = activate(call, (v2, v5))
-        if v6 is None:
-            v3 = silu(v2)
-            v6 = mul(v3, v5)
-        v8 = linear(v6, down_proj's weight, None)
+        v2 = linear(v0, gate_proj's weight, None)
+        v5 = linear(v0, up_proj's weight, None)
+        v8 = activate_and_project(call, (v2, v5), linear, (down_proj's weight,))
+        if v8 is None:
+            v6 = activate(call, (v2, v5))
+            if v6 is None:
+                v3 = silu(v2)
+                v6 = mul(v3, v5)
+            v8 = linear(v6, down_proj's weight, None)
     return v8
 """
 
@@ -18,16 +20,17 @@ from __future__ import annotations
 
 import math
 import re
-import sys
+from collections.abc import Iterable
 from typing import Any, Callable, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._core.spec import Options, Spec
+from .._mlp.settings import Keep
 from . import calls
 from .calls import Call, Saves
-from .facts import FactKind
+from .facts import Access, FactKind
 from .matching import Group, Matcher
 from .source import Source
 from .symbols import Slot, Step, Unproven
@@ -37,9 +40,10 @@ _SAVE_THEIR_OPERANDS = ("silu", "gelu", "gelu_tanh", "pow", "square", "erf", "ac
 
 
 class Program(NamedTuple):
-    run: Callable[..., Tensor]  # It takes the module, x, and whether `calls.decode` applies.
+    run: Callable[..., Tensor]  # It takes the module and x.
     details: str  # This says what runs and what it keeps, for the report.
-    called_children: frozenset[str]  # It does the work of any other child itself.
+    called: frozenset[str]  # These are the paths of the modules under its own that it calls,
+    traced: frozenset[str]  # and of those whose work it does itself.
 
 
 class _Statement(NamedTuple):
@@ -47,7 +51,7 @@ class _Statement(NamedTuple):
     taken: bool | None = None  # For a branch, whose line is its test, the way that this path goes.
 
 
-def write_program(function: Any, tracer: Tracer, saves_fp8: bool, for_dynamo: bool) -> Program:
+def write_program(function: Any, tracer: Tracer, keep: Keep, for_dynamo: bool) -> Program:
     """With `for_dynamo`, the program spells out its `Call` instead of reading it from a constant.
 
     Under `dynamic=True`, Dynamo makes a symbol of each float that it reads from a constant, and
@@ -55,13 +59,15 @@ def write_program(function: Any, tracer: Tracer, saves_fp8: bool, for_dynamo: bo
     each time, and so would start again dozens of times.
     """
     source, paths = Source(function, tracer.facts), tracer.paths()
-    writers = [_PathWriter(source, tracer, steps, saves_fp8, for_dynamo) for steps in paths]
-    run = source.function(
-        "fused(self, v0, decoding=False)", _merge([w.statements() for w in writers], set())
-    )
+    writers = [_PathWriter(source, tracer, steps, keep, for_dynamo) for steps in paths]
+    projects = all(writer.projects for writer in writers)
+    for writer in writers:  # The paths must agree up to their branches.
+        writer.projects = projects
+    run = source.function("fused(self, v0)", _merge([w.statements() for w in writers], set()))
     details = "; or, with other dtypes, ".join(sorted({writer.details() for writer in writers}))
-    called = [step.target for path in paths for step in path if step.op == "child"]
-    return Program(run, details, frozenset(tracer.fact(index).read.key for index in called))
+    called = {tracer.path(step.target) for path in paths for step in path if step.op == "child"}
+    reached = {tracer.path(f.read.parent) for f in tracer.facts if f.read.access is Access.FORWARD}
+    return Program(run, details, frozenset(called), frozenset(reached - called))
 
 
 def _merge(paths: list[list[_Statement]], alive: set[str]) -> list[str]:
@@ -93,49 +99,67 @@ def _indented(head: list[str], body: list[str]) -> list[str]:
     return head + [f"    {line}" for line in body]
 
 
+def _attempt(result: int, call: str, otherwise: list[str]) -> list[str]:
+    return _indented([f"v{result} = {call}", f"if v{result} is None:"], otherwise)
+
+
 class _PathWriter:
     """The statements for one way through the method."""
 
     def __init__(
-        self, source: Source, tracer: Tracer, steps: list[Step], saves_fp8: bool, for_dynamo: bool
+        self, source: Source, tracer: Tracer, steps: list[Step], keep: Keep, for_dynamo: bool
     ) -> None:
         self._source, self._steps, self._for_dynamo = source, steps, for_dynamo
         facts = {i: tracer.fact(s.target) for i, s in enumerate(steps) if s.op == "tensor"}
         plain = {i for i, fact in facts.items() if fact.kind is FactKind.TENSOR and fact.value}
         matcher = Matcher(steps, plain)
         self._group = group = matcher.find()
-        fresh = all(map(matcher.is_fresh, group.sources))
         in_place = any(steps[i].mutates for i in group.members)
+        fresh = all(map(matcher.is_fresh, group.sources))
+        saves = _what_to_save(group, steps, fresh)
 
         # Our call waits until its result is first needed, so that it can join a linear layer.
         # Code that only reads the result's dtype gets a prediction. Steps that work in place do not
         # promote dtypes as the prediction assumes, so with them such a read counts as a need.
         users = matcher.users[group.members[-1]]
         self._user = user = next(i for i in users if in_place or steps[i].op != "dtype")
-        takes_it = steps[user].inputs()[0] == group.members[-1] and not steps[user].kwargs
-        feeds_linear = user == users[-1] and takes_it and matcher.is_fresh(user)
-        self._joins = feeds_linear and group.is_gated()
+        feeds_linear = user == users[-1] and matcher.is_plain_linear(user, group.members[-1])
+        self._joins = feeds_linear and (saves is Saves.INPUTS or (saves is Saves.OUTPUT and fresh))
 
         self._has_power = any(steps[i].op in ("pow", "square") for i in group.members)
         widens = self._has_power and not feeds_linear  # Autocast narrows a linear layer's input.
-        saves = _what_to_save(group, steps, fresh, saves_fp8)
-        self._call = Call(group.spec, saves, in_place, widens)
-        # Two projections of one input have one dtype and device, which `decode` relies on.
-        one_input = len({steps[i].inputs()[0] for i in group.sources if fresh}) == 1
-        self._decodes = one_input and not (in_place or widens)
+        keep = keep if group.is_gated() or self._joins else Keep.PROJECTIONS
+        self._call = Call(group.spec, saves, keep, in_place, widens)
+
+        # The projections can wait for our call too, unless their operands could change meanwhile.
+        meanwhile = [steps[i] for i in range(min(group.sources), user) if i not in group.members]
+        linears = [steps[i] for i in (*group.sources, *[user] * self._joins)]
+        self.projects = (
+            all(map(matcher.is_plain_linear, group.sources))
+            and len({steps[i].inputs()[0] for i in group.sources}) == 1
+            and all(step.target is linears[0].target for step in linears)
+            and not any(step.mutates or step.op == "child" for step in meanwhile)
+            and (self._joins or (saves is Saves.INPUTS and not widens))
+        )
 
     def details(self) -> str:
-        spec, saves = self._call.spec, self._call.saves
-        if not self._group.is_gated():
-            return f"{spec.activation}; keeps {saves.value}"
-        kept = saves.value if saves is Saves.FP8 else "gate and up"
+        gated, keep = self._group.is_gated(), self._call.keep
+        name = f"{'gated ' * gated}{self._call.spec.activation}"
+        if not (gated or self.projects or self._joins):
+            return f"{name}; keeps {self._call.saves.value}"
+        kept = ("gate and up" if gated else "its projection") + " in FP8" * (keep is Keep.FP8)
+        if self.projects and self._joins:
+            kept = "only its input" if keep is Keep.INPUT else kept
+            return f"{name} with all the projections; keeps {kept}"
         if self._joins:
-            return f"gated {spec.activation} with the down projection; keeps {kept}"
-        return f"gated {spec.activation}; keeps {kept}, and the next layer may keep their product"
+            return f"{name} with the down projection; keeps {kept}"
+        name += f" with the projection{'s' * gated} before it" * self.projects
+        return f"{name}; keeps {kept}, and the next layer may keep {'their product' if gated else 'its result'}"
 
     def statements(self) -> list[_Statement]:
         statements = []
-        replaced = {0, *self._group.members, *([self._user] if self._joins else [])}
+        replaced = {0, *self._group.members, *[self._user] * self._joins}
+        replaced |= {*self._group.sources} if self.projects else set()
         for index, step in enumerate(self._steps):
             if index == self._user:
                 statements.append(_Statement(tuple(self._our_call())))
@@ -146,25 +170,35 @@ class _PathWriter:
         return statements
 
     def _our_call(self) -> list[str]:
+        """From the activation alone outwards, each call falls back on the lines before it."""
         name, (_, sources, members) = self._source.constant, self._group
-        inputs = self._text(tuple(map(Slot, sources)))
-        arguments = f"{self._text(self._call)}, {inputs}"
+        call, inputs = self._text(self._call), self._slots(sources)
+        result, down = members[-1], self._steps[self._user].inputs()[1:] if self._joins else []
         own_steps = [self._repeat(index) for index in members]
-        result = f"v{members[-1]}"
-        call = f"{name(calls.activate)}({arguments})"
-        if self._decodes:
-            spec_text = name(sys.intern(repr(self._call.spec)))
-            call = f"{name(calls.decode)}({arguments}, {spec_text}) if decoding else {call}"
-        lines = [f"{result} = {call}", f"if {result} is None:"]
-        lines = _indented(lines, own_steps)
-        if not self._joins:
-            return lines
-        out, linear = f"v{self._user}", self._steps[self._user]
-        arguments += f", {name(linear.target)}, {self._text(tuple(map(Slot, linear.inputs()[1:])))}"
-        lines += [" = ".join([*(f"v{i}" for i in sources), "None"]), self._repeat(self._user)]
-        joined = f"{name(calls.activate_and_project)}({arguments})"
-        joined = f"{out} = {joined} if not decoding else None"
-        return _indented([joined, f"if {out} is None:"], lines)
+        lines = _attempt(result, f"{name(calls.activate)}({call}, {inputs})", own_steps)
+        if self._joins:
+            result, linear = self._user, name(self._steps[self._user].target)
+            lines += [" = ".join([*(f"v{i}" for i in sources), "None"]), self._repeat(result)]
+            arguments = f"{call}, {inputs}, {linear}, {self._slots(down)}"
+            lines = _attempt(result, f"{name(calls.activate_and_project)}({arguments})", lines)
+        if self.projects:
+            operands = [self._steps[i].inputs() for i in sources]  # Each is x, a weight, any bias.
+            tensors = [
+                operands[0][0],
+                *[o[1] for o in operands],
+                *[b for o in operands for b in o[2:]],
+            ]
+            biased, linear = (
+                tuple([len(o) == 3 for o in operands]),
+                name(self._steps[sources[0]].target),
+            )
+            arguments = f"{call}, {biased}, {linear}, {self._slots([*tensors, *down])}"
+            lines = [*map(self._repeat, sorted(sources)), *lines]
+            lines = _attempt(result, f"{name(calls.project_and_activate)}({arguments})", lines)
+        return lines
+
+    def _slots(self, indices: Iterable[int]) -> str:
+        return self._text(tuple(map(Slot, indices)))
 
     def _repeat(self, index: int) -> str:
         """The line that does what a step did."""
@@ -188,7 +222,9 @@ class _PathWriter:
     def _predicted_dtype(self) -> str:
         """An expression for the dtype of the group's result, which is still to be computed."""
         name, gate, up = self._source.constant, self._group.sources[0], self._group.sources[-1]
-        first = f"{name(calls.dtype_of_power)}(v{gate})" if self._has_power else f"v{gate}.dtype"
+        if self.projects:
+            return f"{name(calls.dtype_after)}(v{self._steps[gate].inputs()[0]}, True, {self._has_power})"
+        first = f"{name(calls.dtype_after)}(v{gate}, False, {self._has_power})"
         return f"{name(torch.promote_types)}({first}, v{up}.dtype)"
 
     def _text(self, value: Any) -> str:
@@ -205,9 +241,9 @@ class _PathWriter:
         return self._source.constant(value)
 
 
-def _what_to_save(group: Group, steps: list[Step], fresh: bool, saves_fp8: bool) -> Saves:
+def _what_to_save(group: Group, steps: list[Step], fresh: bool) -> Saves:
     if group.is_gated():
-        return Saves.FP8 if saves_fp8 else Saves.INPUTS
+        return Saves.INPUTS
     members = [steps[i] for i in group.members]
     if len(members) == 1 and members[0].op in ("relu", "sigmoid", "tanh"):
         return Saves.OUTPUT if members[0].op == "relu" else Saves.AS_TORCH

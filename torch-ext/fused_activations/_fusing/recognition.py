@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._host.dynamo import constant
+from .._mlp.settings import Keep
 from .facts import Access, Finding, look_up
 from .guards import Guard, write_guard
 from .program import Program, write_program
@@ -19,7 +20,7 @@ from .tracing import MissingFact, Tracer
 
 
 class FusingOptions(NamedTuple):
-    saves_fp8: bool = False
+    keep: Keep = Keep.PROJECTIONS
     excluded: tuple[str, ...] = ()  # These children must be called, whatever they are.
 
 
@@ -58,7 +59,7 @@ def _outcome(
     function: Any, tracer: Tracer, options: FusingOptions, for_dynamo: bool = False
 ) -> Outcome:
     try:
-        return write_program(function, tracer, options.saves_fp8, for_dynamo)
+        return write_program(function, tracer, options.keep, for_dynamo)
     except Unproven as reason:
         return Refusal(f"its {getattr(function, '__name__', 'forward')} {reason}")
 
@@ -87,7 +88,7 @@ def recognise_under_dynamo(
     """
     values, findings = [module, function], ()
     while True:
-        name, wanted = _trace_with(function, options.saves_fp8, options.excluded, findings)
+        name, wanted = _trace_with(function, options.keep.value, options.excluded, findings)
         if wanted is None:
             return getattr(_compiled_programs, name) if name else None
         place, access, key = wanted
@@ -99,12 +100,12 @@ _compiled_programs = ModuleType("compiled_programs")
 
 
 @constant
-def _trace_with(function: Any, saves_fp8: bool, excluded: Any, findings: Any) -> tuple[Any, Any]:
+def _trace_with(function: Any, keep: str, excluded: Any, findings: Any) -> tuple[Any, Any]:
     """Either the program's name or None, or else the read that is needed next."""
     # For the cache, types tell 1 from 1.0 and True, and code tells a function from its reload.
     values = [function, *(value for _, value, _ in findings)]
     kinds: Any = tuple(v.__code__ if isinstance(v, FunctionType) else type(v) for v in values)
-    traced = _cached_trace(function, FusingOptions(saves_fp8, excluded), findings, kinds)
+    traced = _cached_trace(function, FusingOptions(Keep(keep), excluded), findings, kinds)
     if isinstance(traced, MissingFact):
         return None, traced.args
     outcome = _unless_patched(*traced)

@@ -63,8 +63,6 @@ class Runner:
                 outcome = self._retrace(module, function).outcome
             if type(outcome) is Program:
                 run = outcome.run
-                if not (watched or recording):
-                    return run(module, x, True)
         if recording and (hooks := saved_tensor_hooks()):
             run = as_in_forward(hooks, self, run)
         return run(module, x)

@@ -16,7 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._pointwise.functional import activate
+from .conv1d import operands_of_conv1d
 from .facts import FUNCTION, LITERALS, MODULE, Access, Fact, FactKind, Finding, Read
+from .methods import FEED_FORWARD
 from .sandbox import last_test_for_none, may_yet_test_for_none, sandboxed
 from .symbols import Slot, Step, Symbol, Unproven, meaning, refuse
 
@@ -107,6 +109,11 @@ class Tracer:
 
     def fact(self, index: int) -> Fact:
         return self.facts[index - 2]
+
+    def path(self, index: int) -> str:
+        """The names through which the module reaches the value, joined by dots."""
+        parent, _, key = self.fact(index).read
+        return str(key) if parent in (MODULE, FUNCTION) else f"{self.path(parent)}.{key}"
 
     def read(self, read: Read) -> Any:
         """What the method gets for a read."""
@@ -213,7 +220,8 @@ class Tracer:
         """Trace a simple child's forward. Any other child will really be called."""
         read = self.fact(index).read
         excluded = read.parent == MODULE and read.key in self._excluded
-        forward = None if excluded else self.read(Read(index, Access.FORWARD))
+        is_part = read.parent == MODULE and self._function.__name__ == FEED_FORWARD
+        forward = None if excluded else self.read(Read(index, Access.FORWARD, is_part))
         symbols = [x for x in (*args, *kwargs.values()) if type(x) is Symbol]
         if forward is not None:
             before, outer = list(self._steps), self._caller
@@ -221,7 +229,7 @@ class Tracer:
             try:
                 result = forward(Ref(self, index), *args, **kwargs)
                 if type(result) is Symbol:
-                    return result
+                    return self._as_linear(len(before), result)
             except Unproven:
                 pass
             finally:
@@ -232,6 +240,18 @@ class Tracer:
         if may_yet_test_for_none():
             raise Unproven(_MAY_BE_NONE)
         return self.record("child", index, args, kwargs)
+
+    def _as_linear(self, start: int, result: Symbol) -> Symbol:
+        """If a child's steps are those of a Conv1D with plain tensors, make them one linear step."""
+        found = operands_of_conv1d(self._steps, start)
+        if not found or result.of_step != len(self._steps) - 1 or _torch_name(F.linear) != "linear":
+            return result
+        facts = [self._steps[i].target for i in found[1:]]
+        if not all(self.fact(index).value for index in facts):
+            return result
+        del self._steps[start:]
+        weight, bias = (self.record("tensor", index) for index in facts)
+        return self.record("linear", F.linear, (Symbol(self, found[0].step), weight.t(), bias))
 
     def call_torch(self, name: str, target: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Record a call of a function of torch's, or of the method that `target` names."""

@@ -14,7 +14,7 @@ from typing import Any, Callable
 import torch
 
 from .private import find
-from .versions import OLDEST_TRITON, dotted, release
+from .versions import OLDEST_GLUON, OLDEST_TRITON, dotted, release
 
 _OLDEST_NVIDIA = (8, 0)  # Triton supports no older compute capability.
 
@@ -108,6 +108,35 @@ def max_warps(device: torch.device) -> int:
     return 1024 // getattr(_target(device), "warp_size", 32)
 
 
+@cache
+def hopper_processors(device: torch.device) -> int:
+    """How many multiprocessors it has, or 0 unless it is a Hopper GPU that Gluon can serve."""
+    import triton
+
+    target = _target(device)
+    is_hopper = target is not None and (target.backend, target.arch) == ("cuda", 90)
+    if not is_hopper or release(triton.__version__) < OLDEST_GLUON:
+        return 0
+    return _properties(device)["multiprocessor_count"]
+
+
+@cache
+def shared_memory(device: torch.device) -> int:
+    """The most bytes of it that a program can have."""
+    return 2**16 if _is_interpreted() else _properties(device)["max_shared_mem"]
+
+
+def can_multiply(dtype: torch.dtype) -> bool:
+    """Whether `tl.dot` takes the dtype. The interpreter takes bfloat16's bits for integers."""
+    return dtype is not torch.bfloat16 or not _is_interpreted()
+
+
+def multiplies_into_float32(device: torch.device) -> bool:
+    """Whether `torch.addmm` takes an `out_dtype` there."""
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    return is_nvidia and torch.cuda.get_device_capability(device) >= _OLDEST_NVIDIA
+
+
 def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
     """A function from (shape, strides, dtype) to an empty tensor. `device` must be current.
 
@@ -127,6 +156,12 @@ def _is_interpreted() -> bool:
     from .._kernels.tiling import probe
 
     return not isinstance(probe, triton.JITFunction)
+
+
+def _properties(device: torch.device) -> dict[str, int]:
+    import triton
+
+    return triton.runtime.driver.active.utils.get_device_properties(device.index)
 
 
 def _target(device: torch.device) -> Any:

@@ -1,29 +1,31 @@
-"""`gated_linear`: a gated activation and the linear layer after it, without saving the product."""
+"""`gated_linear`: an activation and the linear layer after it, without saving what is between."""
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, Callable, NamedTuple, cast
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled
 from torch.autograd import Function
 
 from .._core import checks
 from .._core.gating import Gating, gating_spec
-from .._core.geometry import Dims, broadcast_shape
+from .._core.geometry import Dims
 from .._core.portable import portable
 from .._core.spec import Spec
-from .._core.tensors import Run, Tensors, as_dtype, autocast_dtype
+from .._core.tensors import Run, Tensors, are_plain, as_dtype, autocast_dtype
 from .._host.autograd import direct_apply
+from .._host.saved_tensors import is_unshared, take_saved
+from .._host.torch_state import may_be_watched
 from .._pointwise import forms
 from .._pointwise.autograd import ACTIVATE, DERIVATIVE, Gradients, gradients, spread
 from .._pointwise.forms import Flags, Form
 from .._quantized import fp8_cache
 from .._runtime.modes import EAGER
 from .._runtime.operation import Operation, Plan
+from .backprojection import BACKPROJECT, BackprojectSettings
+from .linear import as_rows, is_transposed, linear_dtype, weight_gradient
 
 
 def gated_linear(
@@ -55,14 +57,16 @@ def gated_linear(
     spec = gating_spec(activation)
     saves_fp8 = checks.flag("cache_quantized_input", cache_quantized_input)
     tensors = (gate, up, weight) if bias is None else (gate, up, weight, bias)
-    return plan_gated_linear(spec, tensors, saves_fp8).call(tensors)[0]
+    return plan_gated_linear(spec, 2, tensors, saves_fp8).call(tensors)[0]
 
 
-def plan_gated_linear(spec: Spec, tensors: Tensors, saves_fp8: bool) -> Plan[LinearSettings]:
-    """A packed input, which takes the place of gate and up, is split along its last dimension."""
+def plan_gated_linear(
+    spec: Spec, input_count: int, tensors: Tensors, saves_fp8: bool
+) -> Plan[LinearSettings]:
+    """A single input has no up, unless the spec splits it along its last dimension."""
     # Autocast is part of the request because it decides which mixtures of dtypes are valid.
     autocast = isinstance(tensors[0], Tensor) and autocast_dtype(tensors[0].device) is not None
-    return GATED_LINEAR.plan((spec, saves_fp8, autocast), tensors)
+    return GATED_LINEAR.plan((spec, input_count, saves_fp8, autocast), tensors)
 
 
 @portable
@@ -76,16 +80,16 @@ class GatedLinear(Operation[LinearSettings]):
 
     is_composite = True
 
-    def check(self, request: tuple[Spec, bool, bool], tensors: Tensors) -> LinearSettings:
-        spec, saves_fp8, _ = request
-        inputs, (weight, *bias) = _split(spec, tensors)
+    def check(self, request: tuple[Spec, int, bool, bool], tensors: Tensors) -> LinearSettings:
+        spec, count, saves_fp8, _ = request
+        inputs, (weight, *bias) = tensors[:count], tensors[count:]
         form = ACTIVATE.check(spec, inputs)
-        shape, dtype = _product_shape(spec, inputs), form.product_dtype(inputs)
+        shape, dtype = forms.value_shape(form, inputs), form.product_dtype(inputs)
         device = inputs[0].device
         for name, x in zip(("weight", "bias"), (weight, *bias)):
             checks.floating(name, x)
             checks.device(name, x, device)
-            if _linear_dtype(x.dtype, device) is not _linear_dtype(dtype, device):
+            if linear_dtype(x.dtype, device) is not linear_dtype(dtype, device):
                 raise TypeError(f"{name} must have the dtype of gate · up, {dtype}, got {x.dtype}")
         if not shape or weight.dim() != 2 or weight.shape[1] != shape[-1]:
             raise ValueError(
@@ -99,24 +103,21 @@ class GatedLinear(Operation[LinearSettings]):
         return LinearSettings(form, saves_fp8)
 
     def expression(self, settings: LinearSettings, tensors: Tensors) -> Tensors:
-        spec = settings.activation.spec
-        inputs, linear = _split(spec, tensors)
-        (product,) = fp8_cache.activate_operation(settings.saves_fp8).call(spec, inputs)
-        return (F.linear(product, *linear),)
+        form, count = settings.activation, len(settings.activation.operand_counts)
+        operation = fp8_cache.activate_operation(settings.saves_fp8)
+        return (F.linear(*operation.call(form.spec, tensors[:count]), *tensors[count:]),)
 
     def prepare(self, plan: Plan[LinearSettings], tensors: Tensors) -> Run:
-        inputs, _ = _split(plan.settings.activation.spec, tensors)
-        return _Steps(ACTIVATE.derive(plan, inputs, _activation_of), len(inputs))
+        count = len(plan.settings.activation.operand_counts)
+        return _Steps(ACTIVATE.derive(plan, tensors[:count], _activation_of), count)
 
     def record(self, plan: Plan[LinearSettings], tensors: Tensors) -> Tensors:
         steps = cast(_Steps, plan.run)
-        activation, count = steps.activation, steps.input_count
-        inputs, linear = tensors[:count], tensors[count:]
+        inputs, linear = tensors[: steps.input_count], tensors[steps.input_count :]
         if not (inputs[0].requires_grad or inputs[-1].requires_grad):
             # With gate and up frozen, saving their product takes one tensor instead of two.
             return plan.run(tensors)
-        placeholder = _apply_save(*tensors, activation, plan.settings.saves_fp8)
-        return (_apply_forward(placeholder, activation, inputs, linear),)
+        return (record_gated_linear(steps.activation, inputs, linear, plan.settings.saves_fp8),)
 
 
 @dataclass
@@ -138,22 +139,29 @@ def _activation_of(settings: LinearSettings) -> Form:
     return settings.activation
 
 
-def _split(spec: Spec, items: Any) -> tuple[Any, Any]:
-    """Separate what belongs to the activation's inputs from what belongs to the linear layer."""
-    count = 1 if spec.layout else 2
-    return items[:count], items[count:]
+def record_gated_linear(
+    activation: Plan[Form],
+    inputs: Tensors,
+    linear: Tensors,
+    saves_fp8: bool,
+    product: Tensor | None = None,
+) -> Tensor:
+    """The differentiable result. `product` is the activation's value, if that is already known."""
+    stand_in = _apply_save(*inputs, *linear, activation, saves_fp8)
+
+    def compute() -> Tensor:
+        # Autocast would cache its own conversions, which have no graph here, for later calls.
+        converted = [as_dtype(x, stand_in.dtype) for x in linear]
+        return F.linear(activation.run(inputs)[0] if product is None else product, *converted)
+
+    return apply_forward(stand_in, compute)
 
 
-def _product_shape(spec: Spec, inputs: Tensors) -> Dims:
-    shape = tuple(inputs[0].shape)
-    if spec.layout:
-        return (*shape[:-1], shape[-1] // 2)
-    return shape if shape == inputs[1].shape else broadcast_shape(inputs)
-
-
-def _linear_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    """The dtype in which `F.linear` would compute with an operand of this one."""
-    return dtype if dtype is torch.float64 else autocast_dtype(device) or dtype
+def placeholder(input_shape: Dims, weight: Tensor) -> Tensor:
+    """A tensor of one element, with the shape and dtype of a linear layer's result."""
+    shape = (*input_shape[:-1], weight.shape[0])
+    dtype = linear_dtype(weight.dtype, weight.device)
+    return weight.new_empty_strided(shape, (0,) * len(shape), dtype=dtype)
 
 
 class GatedLinearSave(Function):
@@ -166,63 +174,69 @@ class GatedLinearSave(Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
         ctx.activation, ctx.saves_fp8 = args[-2:]
-        spec = ctx.activation.settings.spec
-        inputs, (weight, *_) = _split(spec, args[:-2])
+        form = ctx.activation.settings
+        inputs, weight = args[: len(form.operand_counts)], args[len(form.operand_counts)]
         saved = fp8_cache.compress(ctx.activation, inputs) if ctx.saves_fp8 else inputs
         ctx.save_for_backward(weight, *saved)
-        shape = (*_product_shape(spec, inputs)[:-1], weight.shape[0])
-        dtype = _linear_dtype(weight.dtype, weight.device)
-        return weight.new_empty_strided(shape, (0,) * len(shape), dtype=dtype)
+        return placeholder(forms.value_shape(form, inputs), weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        activation, (weight, *saved) = ctx.activation, ctx.saved_tensors
+        activation, count = ctx.activation, len(ctx.activation.settings.operand_counts)
+        needed, (weight_needed, *rest) = ctx.needs_input_grad[:count], ctx.needs_input_grad[count:]
+        unobserved = not (is_grad_enabled() or activation.in_graph or may_be_watched())
+        weight, *saved = take_saved(ctx) if unobserved else ctx.saved_tensors
         inputs = fp8_cache.restore(activation, saved) if ctx.saves_fp8 else tuple(saved)
-        needed, (weight_needed, *rest) = _split(activation.settings.spec, ctx.needs_input_grad)
-        leading, (outputs, width) = grad.shape[:-1], weight.shape
-        rows = grad.reshape(math.prod(leading), outputs)
+        rows = as_rows(grad).contiguous()
+        overwrites = unobserved and _can_hold_their_gradients(inputs, needed, rows)
         # Convert the weight again as autocast did, so that no converted copy has to be saved.
-        product_grad = rows.mm(as_dtype(weight, grad.dtype)).view(*leading, width)
+        operands = (*inputs, rows, as_dtype(weight, grad.dtype))
+        input_grads, product = _backproject(activation, operands, needed, weight_needed, overwrites)
         weight_grad = None
         if weight_needed:
-            input_grads, product = _gradients_and_product(activation, inputs, product_grad, needed)
-            weight_grad = rows.t().mm(as_dtype(product, grad.dtype).reshape(rows.shape[0], width))
-        else:
-            input_grads = gradients(activation, inputs, needed, (True,), (product_grad,))
+            weight_grad = weight_gradient(rows, as_rows(product), is_transposed(weight))
         # Of the remaining arguments, only the bias can need a gradient.
         return *input_grads, weight_grad, *[rows.sum(0) if flag else None for flag in rest]
 
 
-def _gradients_and_product(
-    activation: Plan[Form], inputs: Tensors, grad: Tensor, needed: Flags
-) -> tuple[Gradients, Tensor]:
-    """The product may be written over `grad`, except in a graph, whose operations must not."""
+def _can_hold_their_gradients(inputs: Tensors, needed: Flags, rows: Tensor) -> bool:
+    """Whether nothing else can read the inputs, and each has the layout of its gradient."""
+    if not are_plain(inputs) or inputs[0].shape != inputs[-1].shape:
+        return False
+    targets = [x for x, flag in zip(inputs, needed) if flag]
+    return all([x.dtype is rows.dtype and x.is_contiguous() and is_unshared(x) for x in targets])
+
+
+def _backproject(
+    activation: Plan[Form], operands: Tensors, needed: Flags, with_product: bool, overwrites: bool
+) -> tuple[Gradients, Any]:
+    """The gradients of the activation's inputs, and its value if `with_product` is set."""
     if not is_grad_enabled():
-        tensors, overwrite = (*inputs, grad), not activation.in_graph
-        both = DERIVATIVE.derive(activation, tensors, forms.reverse_and_value, needed, overwrite)
-        if both.mode is EAGER:
-            results = both.run(tensors)
+        options = (needed, with_product, overwrites)
+        fused = BACKPROJECT.derive(activation, operands, BackprojectSettings, *options)
+        if fused.mode is EAGER:
+            results = fused.run(operands)
             return spread(results, needed), results[-1]
-    (product,) = DERIVATIVE.derive(activation, inputs).call(inputs)
-    return gradients(activation, inputs, needed, (True,), (grad,)), product
+    # The gradients must be differentiable, or batched.
+    inputs, (rows, weight) = operands[:-2], operands[-2:]
+    product_grad = rows.mm(weight).view(forms.value_shape(activation.settings, inputs))
+    input_grads = gradients(activation, inputs, needed, (True,), (product_grad,))
+    if not with_product:
+        return input_grads, None
+    return input_grads, as_dtype(DERIVATIVE.derive(activation, inputs).call(inputs)[0], rows.dtype)
 
 
 class GatedLinearForward(Function):
-    """Computes the result for which the placeholder stands, and passes its gradient straight on.
-
-    The other tensors come in tuples, so that autograd does not treat them as inputs.
-    """
+    """Computes the result for which a placeholder stands, and passes its gradient straight on."""
 
     @staticmethod
-    def forward(ctx: Any, placeholder: Tensor, activation: Any, inputs: Any, linear: Any) -> Tensor:
-        # Autocast would cache its own conversions, which have no graph here, for later calls.
-        linear = [as_dtype(x, placeholder.dtype) for x in linear]
+    def forward(ctx: Any, stand_in: Tensor, compute: Callable[[], Tensor]) -> Tensor:
         # F.linear may return a view, which could not be written to once it has left a Function.
-        return F.linear(activation.run(inputs)[0], *linear).detach()
+        return compute().detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        return grad, None, None, None
+        return grad, None
 
 
-_apply_save, _apply_forward = direct_apply(GatedLinearSave), direct_apply(GatedLinearForward)
+_apply_save, apply_forward = direct_apply(GatedLinearSave), direct_apply(GatedLinearForward)

@@ -64,15 +64,6 @@ class Activate(Derivative):
         return (apply(*tensors, plan),)
 
 
-class ActivateOverGate(Activate):
-    """For a caller without gradients who owns the gate, and has no further use for it."""
-
-    def check(self, spec: Spec, tensors: Tensors) -> Form:
-        form, (gate, up) = super().check(spec, tensors), tensors
-        fits = gate.shape == up.shape and gate.dtype is up.dtype
-        return forms.over_the_gate(form) if fits else form
-
-
 def gradients(
     plan: Plan[Form], inputs: Tensors, needed: Flags, given: Flags, grads: Tensors
 ) -> Gradients:
@@ -185,5 +176,4 @@ _apply_transformed = apply_under_transforms(Transformed)
 
 DERIVATIVE = Derivative("derivative")
 ACTIVATE = Activate("activate", FusedActivation)
-ACTIVATE_OVER_GATE = ActivateOverGate("activate_over_gate", FusedActivation)
 RELU_SAVING_OUTPUT = Activate("relu_saving_output", FusedReLU)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import torch
 
+from .._core.geometry import Dims, broadcast_shape
 from .._core.portable import portable
 from .._core.spec import Spec
 from .._core.tensors import Tensors
@@ -129,12 +130,26 @@ def forward(form: Form, given: Flags) -> Form:
     return Form(form.spec, Kind.GENERAL, form.gated, counts, tuple(tangents))
 
 
-def reverse_and_value(form: Form, needed: Flags, overwrite: bool) -> Form:
-    """A gated value's gradients and then the value, which may overwrite the incoming gradient."""
+def reverse_over(form: Form, needed: Flags, with_value: bool, over_inputs: bool) -> Form:
+    """A value's gradients, for a caller who owns the incoming gradient.
+
+    With `with_value`, the last result is the value itself, which may overwrite that gradient. With
+    `over_inputs`, each gradient may overwrite its input, which must have its shape and dtype.
+    """
     gradients, (value,) = reverse(form, (True,), needed), form.results
-    if overwrite:
-        value = value._replace(like=len(form.operand_counts), overwrites=True)
-    return gradients._replace(kind=Kind.GRADIENTS_AND_VALUE, results=(*gradients.results, value))
+    results = tuple([result._replace(overwrites=over_inputs) for result in gradients.results])
+    if not with_value:
+        return gradients._replace(results=results)
+    value = value._replace(like=len(form.operand_counts), overwrites=True)
+    return gradients._replace(kind=Kind.GRADIENTS_AND_VALUE, results=(*results, value))
+
+
+def value_shape(form: Form, inputs: Tensors) -> Dims:
+    """The shape of a call's value. A packed input must be split along its last dimension."""
+    shape = tuple(inputs[0].shape)
+    if form.spec.layout:
+        return (*shape[:-1], shape[-1] // 2)
+    return shape if shape == inputs[-1].shape else broadcast_shape(inputs)
 
 
 def over_the_gate(form: Form) -> Form:

@@ -32,6 +32,8 @@ def prepare(form: Form, tensors: Tensors) -> Run:
     fits = 1 <= gate.dim() <= 8 and gate.numel() and gate.is_contiguous()
     if not fits or gate.dtype is torch.float64 or form.kind is Kind.GENERAL:
         return on_torch.prepare(form, tensors)
+    if form.kind is not Kind.VALUE and form.results[0].overwrites:
+        return on_torch.in_pieces(prepare, form, tensors)
     if form.kind is Kind.GRADIENTS_AND_VALUE:
         return on_torch.in_two_steps(prepare, form, tensors)
     if spec.layout:

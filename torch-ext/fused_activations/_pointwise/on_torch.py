@@ -30,6 +30,8 @@ def prepare(form: Form, tensors: Tensors, activation: ActivationDef | None = Non
     spec = form.spec
     if form.kind is Kind.GENERAL:
         return partial(terms.evaluate, form)
+    if form.kind is not Kind.VALUE and form.results[0].overwrites:
+        return in_pieces(prepare, form, tensors)
     if form.kind is Kind.GRADIENTS_AND_VALUE:
         return in_two_steps(prepare, form, tensors)
     if spec == Spec("sigmoid", NO_OPTIONS, "gate_last", spec.dim):  # torch fuses this one itself.
@@ -42,6 +44,26 @@ def prepare(form: Form, tensors: Tensors, activation: ActivationDef | None = Non
             return lambda inputs: (_product(value(inputs[0]), inputs[1], not may_be_watched()),)
         return partial(_forward, spec, activation, True)
     return partial(_backward, form, activation, True)
+
+
+def in_pieces(prepare: Callable[[Form, Tensors], Run], form: Form, tensors: Tensors) -> Run:
+    """Write each result over its dense tensor, a few rows at a time so that temporaries are small.
+
+    A piece must be large enough to hide the cost of calling torch. Below that, nothing is written.
+    """
+    results = tuple([result._replace(overwrites=False) for result in form.results])
+    run, grad = prepare(form._replace(results=results), tensors), tensors[-1]
+    pieces = min(8, grad.numel() >> (15 if grad.is_cpu else 22))
+    if pieces < 2 or not all(x.is_contiguous() for x in tensors):
+        return run
+
+    def run_in_pieces(tensors: Tensors) -> Tensors:
+        for piece in zip(*[x.view(-1, x.shape[-1]).chunk(pieces) for x in tensors]):
+            for result, values in zip(results, run(piece)):
+                piece[result.like].copy_(values)
+        return tuple([tensors[result.like or 0] for result in results])
+
+    return run_in_pieces
 
 
 def in_two_steps(prepare: Callable[[Form, Tensors], Run], form: Form, tensors: Tensors) -> Run:

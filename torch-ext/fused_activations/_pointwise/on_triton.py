@@ -63,13 +63,13 @@ def _targets(
     for i, result in enumerate(form.results):
         like = GATE if result.like is None else result.like
         x, source = tensors[like], sources[form.operands(like)[0]]
-        if len(result.sums) == 2:
+        if result.overwrites:
+            overwritten.append(like)
+            views += [sources[operand]._replace(tensor=i) for operand in form.operands(like)]
+        elif len(result.sums) == 2:
             strides = geometry.dense_strides(x.shape, [x.stride()])
             allocated.append(Layout(x.shape, strides, x.dtype))
             views += geometry.halves(form.spec, i, x.shape, strides)[1]
-        elif result.overwrites:
-            overwritten.append(like)
-            views.append(View(i, 0, source.strides))
         else:
             dtype = form.product_dtype(tensors) if result.like is None else x.dtype
             if result.like is not None and x.numel() != math.prod(shape):
@@ -89,13 +89,8 @@ def _launch(form: Form, tensors: Tensors, shape: Dims, sources: list[View]) -> L
     sources, targets = geometry.join_lanes(views[:operands]), geometry.join_lanes(views[operands:])
     lanes = tuple(view.lanes for view in sources + targets)
     block, warps = _tile(form, tensors, dense=len(sizes) == 1)
-    rule, rule_argument = _rule(form)
-
-    # Find each sum among the rule's results. The backward rules return both the gate's gradient
-    # and up's, needed or not, and then the value.
-    places = list(range(len(form.sums())))
-    if form.kind in (Kind.GRADIENTS, Kind.GRADIENTS_AND_VALUE) and not spec.layout:
-        places = [2 if result.like is None else result.like for result in form.results]
+    rule, rule_argument = rule_for(form)
+    places = places_of_sums(form)
     first_sums = accumulate((view.lanes for view in targets[:-1]), initial=0)
     arguments = dict(  # These are in the order of the kernel's parameters.
         sizes=(*sizes[:-1], 1),
@@ -110,6 +105,7 @@ def _launch(form: Form, tensors: Tensors, shape: Dims, sources: list[View]) -> L
         COMPUTE=compute_type(tensors),
         LANES=lanes,
         INT64=max(reach + block, (count + block) * max(lanes)) >= 2**31,
+        OVERWRITES=bool(overwritten),
         BLOCK=block,
     )
     return Launch(
@@ -118,7 +114,19 @@ def _launch(form: Form, tensors: Tensors, shape: Dims, sources: list[View]) -> L
     )  # fmt: skip
 
 
-def _rule(form: Form) -> tuple[Any, object]:
+def places_of_sums(form: Form) -> list[int]:
+    """Where each of the form's sums is among the results of its rule.
+
+    The backward rules return both the gate's gradient and up's, needed or not, and then the value.
+    """
+    if form.kind in (Kind.VALUE, Kind.GENERAL):
+        return list(range(len(form.sums())))
+    with_value = form.kind is Kind.GRADIENTS_AND_VALUE
+    gradients = form.results[: len(form.results) - with_value]
+    return [i for result in gradients for i in form.operands(result.like or 0)] + [2] * with_value
+
+
+def rule_for(form: Form) -> tuple[Any, object]:
     """The rule in kernels-src/rules.py that computes the form, and that rule's last argument."""
     if form.kind is Kind.GENERAL:
         sums = [

@@ -53,9 +53,8 @@ class Pointwise(Operation[Form]):
     def on_npu(self, form: Form, tensors: Tensors) -> Run:
         return on_npu.prepare(form, tensors)
 
-    def for_compiler(self, form: Form) -> Run | None:
-        # If the compiler saw that backward recomputes the value, it would save the forward's.
-        return None if form.kind is Kind.GRADIENTS_AND_VALUE else partial(on_torch.traced, form)
+    def for_compiler(self, form: Form) -> Run:
+        return partial(on_torch.traced, form)
 
     def empty_results(self, form: Form, tensors: Tensors) -> list[Tensor]:
         packed = form.spec.layout

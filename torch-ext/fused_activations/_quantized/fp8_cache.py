@@ -57,8 +57,8 @@ def restore(plan: Plan[Any], saved: Sequence[Tensor]) -> Tensors:
     """Undo `compress`, in a backward."""
     if is_grad_enabled():
         raise RuntimeError(
-            "create_graph=True needs the exact input, but cache_quantized_input=True kept "
-            "only an FP8 copy: turn the cache off to take higher derivatives"
+            'create_graph=True needs the exact input, but cache_quantized_input=True or keep="fp8" '
+            "kept only an FP8 copy: turn the cache off to take higher derivatives"
         )
     return tuple([DEQUANTIZE.convert(plan, pair)[0] for pair in zip(saved[::2], saved[1::2])])
 

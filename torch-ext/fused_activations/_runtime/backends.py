@@ -83,14 +83,18 @@ def announce_fallback(device: torch.device, forced_name: str | None, obstacle: s
     """Raise if Triton was forced. Otherwise warn, once for each kind of obstacle."""
     if forced_name == "triton":
         raise RuntimeError(f"the Triton backend was forced, but cannot run: {obstacle}")
-    kind = obstacle.partition(" (")[0]  # A quoted error follows in brackets, and varies.
-    if device.type not in ("cpu", "meta") and kind not in _warned:
-        _warned.add(kind)
-        warnings.warn(
+    if device.type not in ("cpu", "meta"):
+        warn_once(
             f"fused-activations is using plain PyTorch instead of its kernels: {obstacle}. "
-            f"Set {VARIABLE}=torch to accept that silently.",
-            stacklevel=2,
+            f"Set {VARIABLE}=torch to accept that silently."
         )
+
+
+def warn_once(message: str) -> None:
+    kind = message.partition(" (")[0]  # A quoted error follows in brackets, and varies.
+    if kind not in _warned:
+        _warned.add(kind)
+        warnings.warn(message, stacklevel=3)
 
 
 def backend(x: Tensor) -> str:

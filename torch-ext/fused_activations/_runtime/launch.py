@@ -28,6 +28,7 @@ class Launch:
         overwritten: The indices of the inputs that are written over. They are the last outputs.
         sources: The pointers into the inputs. By default there is one to the start of each.
         targets: The pointers into the outputs, with the same default.
+        descriptors: Triton's tensor descriptors of the first sources. They come before `arguments`.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class Launch:
         overwritten: Sequence[int] = (),
         sources: Sequence[View] = (),
         targets: Sequence[View] = (),
+        descriptors: Sequence[Any] = (),
         **options: object,
     ) -> None:
         self._kernel, self._programs, self._arguments = kernel, programs, tuple(arguments)
@@ -55,6 +57,8 @@ class Launch:
         self._targets = _in_bytes(
             targets, [layout.dtype for layout in allocated] + [dtypes[i] for i in overwritten]
         )
+        # A descriptor would keep its example alive, so only its other fields are kept.
+        self._descriptors = [(type(d), {**vars(d), "base": None}) for d in descriptors]
         self._direct: DirectLaunch | None = None
 
     def run(self, inputs: Tensors) -> Tensors:
@@ -75,9 +79,19 @@ class Launch:
         targets: tuple[int, ...] = ()
         for i, offset in self._targets:
             targets += (outputs[i].data_ptr() + offset,)
-        arguments = (sources, targets) + self._arguments
+        own = self._describe(inputs) + self._arguments if self._descriptors else self._arguments
+        arguments = (sources, targets) + own
         launch(*leading + ((arguments,) if takes_one_tuple else arguments))
         return outputs
+
+    def _describe(self, inputs: Tensors) -> tuple[object, ...]:
+        """This skips the constructor's checks, which the examples have passed."""
+        described: tuple[object, ...] = ()
+        for (kind, fields), (i, offset) in zip(self._descriptors, self._sources):
+            descriptor = object.__new__(kind)
+            vars(descriptor).update(fields, base=_advance(inputs[i], offset))
+            described += (descriptor,)
+        return described
 
     def _run_ordinarily(self, inputs: Tensors) -> Tensors:
         with _ordinary_launch, torch.accelerator.device_index(self._device.index):
@@ -87,7 +101,8 @@ class Launch:
                 launch = self._kernel[(self._programs,)]
                 sources = tuple(_advance(inputs[i], offset) for i, offset in self._sources)
                 targets = tuple(_advance(outputs[i], offset) for i, offset in self._targets)
-                compiled = launch(sources, targets, *self._arguments, **self._options)
+                arguments = self._describe(inputs) + self._arguments
+                compiled = launch(sources, targets, *arguments, **self._options)
                 if self._direct is None:
                     self._direct = learn_direct_launch(compiled, self._programs, self._device)
         return outputs

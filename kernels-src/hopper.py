@@ -1,0 +1,355 @@
+"""A matrix product for Hopper GPUs, which applies a rule to its result on the way to memory.
+
+The product is x @ weight.T, for one weight or for gate's and up's at once. Each program stays on
+one multiprocessor and works through tiles of 128 rows. A tile has 256 columns of one weight, or the
+same 128 columns of each of two. Its warps have two jobs:
+
+- Two groups multiply, each for 64 of the rows. They round the result and hand it over, through
+  shared memory, in blocks of 64 by 64. The second group also starts the loads of the operands.
+- The finishing group applies the rule to each block and stores the results. Meanwhile the others
+  have begun the next tile, so the rule's arithmetic and memory traffic take almost no time.
+
+Operands and blocks each travel through a ring of slots in shared memory, in numbered turns. A ring
+has two barriers for each slot, which signal that it is full and that it is empty again.
+"""
+
+from .gluon_names import async_load, gl, gluon, mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
+from .rules import options_in_use
+
+SLOTS = gl.constexpr(4)  # Two rings of this length fill the shared memory.
+BAND = gl.constexpr(16)  # Tiles go this far down before moving right, to share operands in L2.
+
+
+@gluon.jit
+def new_ring(READERS: gl.constexpr) -> gl.tuple:
+    full = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
+    for slot in gl.static_range(SLOTS):
+        mbarrier.init(full.index(slot), count=1)
+        mbarrier.init(empty.index(slot), count=READERS)
+    return full, empty
+
+
+@gluon.jit
+def slot_of(turn: gl.tensor) -> gl.tensor:
+    return turn & (SLOTS - 1)
+
+
+@gluon.jit
+def wait_until_empty(ring: gl.tuple, turn: gl.tensor) -> gl.tensor:
+    """Returns the turn's slot. In the first round every slot counts as empty."""
+    mbarrier.wait(ring[1].index(slot_of(turn)), ((turn & SLOTS) == 0).to(gl.int32))
+    return slot_of(turn)
+
+
+@gluon.jit
+def wait_until_full(ring: gl.tuple, turn: gl.tensor) -> gl.tensor:
+    mbarrier.wait(ring[0].index(slot_of(turn)), ((turn & SLOTS) != 0).to(gl.int32))
+    return slot_of(turn)
+
+
+@gluon.jit
+def release(ring: gl.tuple, turn: gl.tensor) -> None:
+    mbarrier.arrive(ring[1].index(slot_of(turn)), count=1)
+
+
+@gluon.jit
+def tile_corner(index: gl.tensor, sizes: gl.tuple, WEIGHTS: gl.constexpr) -> gl.tuple:
+    """The first row and column of this program's tile number `index`, which need not exist."""
+    COLUMNS: gl.constexpr = 256 // WEIGHTS
+    tile = gl.program_id(0) + index * gl.num_programs(0)
+    down, across = gl.cdiv(sizes[0], 128), gl.cdiv(sizes[1], COLUMNS)
+    first, within = tile // (BAND * across) * BAND, tile % (BAND * across)
+    height = gl.maximum(gl.minimum(down - first, BAND), 1)
+    return (first + within % height) * 128, within // height * COLUMNS
+
+
+@gluon.jit
+def load_operands(
+    cursor: gl.tuple,
+    sources: gl.tuple,
+    operands: gl.tuple,
+    sizes: gl.tuple,
+    tiles: gl.tensor,
+    TRANSPOSED: gl.constexpr,
+) -> gl.tuple:
+    """Start the loads of one step, and return the cursor of the next. Past an edge they read 0."""
+    turn, index, row, column, k = cursor
+    x, weights = sources
+    x_slots, weight_slots, ring = operands
+    COLUMNS: gl.constexpr = 256 // len(weights)
+    if index < tiles:
+        slot = wait_until_empty(ring, turn)
+        full, target = ring[0].index(slot), weight_slots.index(slot)
+        mbarrier.expect(full, (128 + 256) * 64 * 2)
+        async_load(x, [row, k], full, x_slots.index(slot))
+        for i in gl.static_range(len(weights)):
+            if TRANSPOSED:
+                async_load(weights[i], [k, column], full, target.slice(i * COLUMNS, COLUMNS, 1))
+            else:
+                async_load(weights[i], [column, k], full, target.slice(i * COLUMNS, COLUMNS))
+    k += 64
+    if k >= sizes[2]:
+        index, k = index + 1, gl.to_tensor(0)
+        row, column = tile_corner(index, sizes, len(weights))
+    return turn + 1, index, row, column, k
+
+
+@gluon.jit
+def quarters(total: gl.tensor) -> gl.tuple:
+    """Four runs of 64 columns. They lie in the same threads' registers, so this is free."""
+    left, right = gl.split(total.reshape(64, 2, 128).permute(0, 2, 1))
+    first, second = gl.split(left.reshape(64, 2, 64).permute(0, 2, 1))
+    third, fourth = gl.split(right.reshape(64, 2, 64).permute(0, 2, 1))
+    return first, second, third, fourth
+
+
+@gluon.jit
+def load_biases(
+    inputs: gl.tuple, column: gl.tensor, width: gl.tensor, BIASES: gl.constexpr, like: gl.tensor
+) -> gl.tuple:
+    """The bias of each quarter, or 0 for a weight that has none."""
+    RUNS: gl.constexpr = 4 // len(BIASES)
+    biases = ()  # type: gl.tuple
+    for quarter in gl.static_range(4):
+        if BIASES[quarter // RUNS]:
+            start = column // 8 * 8 + quarter % RUNS * 64
+            columns = start + gl.arange(0, 64, gl.SliceLayout(0, like.type.layout))
+            bias = gl.load(inputs[BIASES[quarter // RUNS]] + columns, columns < width // 8 * 8)
+            biases += (bias[None, :],)
+        else:
+            biases += (gl.to_tensor(-0.0),)  # The compiler removes x + -0, but not x + 0.
+    return biases
+
+
+@gluon.jit
+def rounded(block: gl.tensor, like: gl.tensor) -> gl.tensor:
+    """The opaque move pins the rounding here. If it sank into the next tile's loop, the assembler
+    would see the accumulator being read there, and would stop overlapping the products."""
+    return gl.inline_asm_elementwise(
+        "mov.b32 $0, $1;", "=r,r", [block.to(like.dtype)], like.dtype, is_pure=False, pack=2
+    )
+
+
+@gluon.jit
+def hand_over(pair: gl.tuple, blocks: gl.tuple, turn: gl.tensor) -> None:
+    slots, ring = blocks
+    for i in gl.static_range(2):
+        slot = wait_until_empty(ring, turn + i)
+        slots.index(slot).store(pair[i])
+        mbarrier.arrive(ring[0].index(slot), count=1)
+
+
+@gluon.jit
+def multiply(
+    inputs: gl.tuple,
+    sources: gl.tuple,
+    operands: gl.tuple,
+    blocks: gl.tuple,
+    sizes: gl.tuple,
+    tiles: gl.tensor,
+    GROUP: gl.constexpr,
+    BIASES: gl.constexpr,
+    TRANSPOSED: gl.constexpr,
+    INSTRUCTION: gl.constexpr,
+) -> None:
+    """A tile has eight blocks, and their ring has room for four. So each group hands over one pair
+    at once, and holds the other in registers until it is halfway through the next tile."""
+    ACCUMULATOR: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, INSTRUCTION, 16])
+    WEIGHTS: gl.constexpr = len(BIASES)
+    LOADS: gl.constexpr = GROUP == 1
+    x_slots, weight_slots, ring = operands
+    steps, zero = gl.maximum(gl.cdiv(sizes[2], 64), 1), gl.to_tensor(0)
+    cursor = (zero, zero) + tile_corner(zero, sizes, WEIGHTS) + (zero,)
+    if LOADS:
+        for _step in range(SLOTS):
+            cursor = load_operands(cursor, sources, operands, sizes, tiles, TRANSPOSED)
+    blank = quarters(gl.zeros((64, 256), x_slots.dtype, ACCUMULATOR))[0]
+    held = (blank, blank)
+    for index in range(tiles):
+        total = gl.zeros((64, 256), gl.float32, ACCUMULATOR)
+        for step in range(steps):
+            slot = wait_until_full(ring, index * steps + step)
+            rows, weight = x_slots.index(slot).slice(64 * GROUP, 64), weight_slots.index(slot)
+            if not TRANSPOSED:
+                weight = weight.permute((1, 0))
+            total = warpgroup_mma(rows, weight, total, use_acc=step > 0, is_async=True)
+            total = warpgroup_mma_wait(1, deps=(total,))  # Now the step before this one is done.
+            if step > 0:
+                release(ring, index * steps + step - 1)
+                if LOADS:
+                    cursor = load_operands(cursor, sources, operands, sizes, tiles, TRANSPOSED)
+            if (step == steps // 2) & (index > 0):
+                hand_over(held, blocks, 8 * index - 4 + 2 * GROUP)
+
+        biases = load_biases(inputs, tile_corner(index, sizes, WEIGHTS)[1], sizes[1], BIASES, blank)
+        sums = quarters(warpgroup_mma_wait(0, deps=(total,)))
+        done = ()  # type: gl.tuple
+        for i in gl.static_range(4):
+            done += (rounded(sums[i] + biases[i].to(gl.float32), blank),)
+        release(ring, (index + 1) * steps - 1)
+        if LOADS:
+            cursor = load_operands(cursor, sources, operands, sizes, tiles, TRANSPOSED)
+        # With two weights, a pair is the same columns of gate and up.
+        hand_over((done[0], done[WEIGHTS]), blocks, 8 * index + 2 * GROUP)
+        held = (done[3 - WEIGHTS], done[3])
+    hand_over(held, blocks, 8 * tiles - 4 + 2 * GROUP)
+
+
+@gluon.jit
+def block_corner(turn: gl.tensor, sizes: gl.tuple, WEIGHTS: gl.constexpr) -> gl.tuple:
+    """The three lowest bits of a turn are its place in a pair, its group, and its pair."""
+    row, column = tile_corner(turn // 8, sizes, WEIGHTS)
+    return row + (turn & 2) * 32, column + ((turn & 4) * 32 + (turn & 1) * 64) // WEIGHTS
+
+
+@gluon.jit
+def locate(
+    tensor: gl.tensor,
+    stride: gl.tensor,
+    row: gl.tensor,
+    column: gl.tensor,
+    sizes: gl.tuple,
+    LAYOUT: gl.constexpr,
+) -> gl.tuple:
+    """The pointers to half a block, and a mask of those that exist.
+
+    Each `// 8 * 8` changes nothing, but shows the compiler that it may access 8 elements at once.
+    """
+    rows = gl.arange(0, 32, gl.SliceLayout(1, LAYOUT))[:, None]
+    columns = gl.arange(0, 64, gl.SliceLayout(0, LAYOUT))[None, :]
+    stride, column = stride // 8 * 8, column // 8 * 8
+    start = tensor + row.to(gl.int64) * stride + column
+    mask = (rows < sizes[0] - row) & (columns < (sizes[1] - column) // 8 * 8)
+    return start + (rows * stride + columns), mask
+
+
+@gluon.jit
+def load_saved(
+    saved: gl.tuple, stride: gl.tensor, corner: gl.tuple, sizes: gl.tuple, LAYOUT: gl.constexpr
+) -> gl.tuple:
+    """The upper half of a block from each saved tensor, and then the lower half from each."""
+    halves = ()  # type: gl.tuple
+    for half in gl.static_range(2):
+        for i in gl.static_range(len(saved)):
+            at, mask = locate(saved[i], stride, corner[0] + 32 * half, corner[1], sizes, LAYOUT)
+            halves += (gl.load(at, mask, eviction_policy="evict_first"),)
+    return halves
+
+
+@gluon.jit
+def finish(
+    saved: gl.tuple,
+    outputs: gl.tuple,
+    stride: gl.tensor,
+    blocks: gl.tuple,
+    sizes: gl.tuple,
+    tiles: gl.tensor,
+    options: gl.tuple,
+    RULE: gl.constexpr,
+    RULE_ARGUMENT: gl.constexpr,
+    FORMULA: gl.constexpr,
+    STORED: gl.constexpr,
+    PRODUCT: gl.constexpr,
+    WEIGHTS: gl.constexpr,
+    WARPS: gl.constexpr,
+) -> None:
+    """An output may be a saved tensor, because the thread that stores an element has loaded it."""
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [WARPS, 1], [1, 0])
+    slots, ring = blocks
+    next_corner = block_corner(gl.to_tensor(0), sizes, WEIGHTS)
+    next_saved = load_saved(saved, stride, next_corner, sizes, LAYOUT)
+    for turn in range(0, 8 * tiles, WEIGHTS):
+        row, column = next_corner
+        loaded = next_saved
+        next_corner = block_corner(turn + WEIGHTS, sizes, WEIGHTS)
+        next_saved = load_saved(saved, stride, next_corner, sizes, LAYOUT)
+        for i in gl.static_range(WEIGHTS):
+            wait_until_full(ring, turn + i)
+        for half in gl.static_range(2):  # A whole block at once would need too many registers.
+            narrow = ()  # type: gl.tuple
+            for i in gl.static_range(len(saved)):
+                narrow += (loaded[half * len(saved) + i],)
+            for i in gl.static_range(WEIGHTS):
+                narrow += (slots.index(slot_of(turn + i)).slice(32 * half, 32).load(LAYOUT),)
+            if half == 1:
+                for i in gl.static_range(WEIGHTS):
+                    release(ring, turn + i)
+            wide = ()  # type: gl.tuple
+            for i in gl.static_range(len(narrow)):
+                wide += (narrow[i].to(gl.float32),)
+            results = RULE(wide, options, FORMULA, RULE_ARGUMENT) + narrow
+            for i in gl.static_range(len(outputs)):
+                own_stride = sizes[1] if STORED[i] == PRODUCT else stride
+                at, mask = locate(outputs[i], own_stride, row + 32 * half, column, sizes, LAYOUT)
+                gl.store(
+                    at, results[STORED[i]].to(slots.dtype), mask, eviction_policy="evict_first"
+                )
+
+
+@gluon.jit(do_not_specialize=["tokens", "width", "depth", "stride"])
+def multiply_and_apply(
+    inputs: gl.tuple,
+    outputs: gl.tuple,
+    x: tma.tensor_descriptor,
+    weight: tma.tensor_descriptor,
+    second_weight: tma.tensor_descriptor,
+    tokens: gl.tensor,
+    width: gl.tensor,
+    depth: gl.tensor,
+    stride: gl.tensor,
+    given_options: gl.tuple,
+    OPTIONS_USED: gl.constexpr,
+    RULE: gl.constexpr,
+    RULE_ARGUMENT: gl.constexpr,
+    FORMULA: gl.constexpr,
+    SAVED: gl.constexpr,
+    STORED: gl.constexpr,
+    PRODUCT: gl.constexpr,
+    BIASES: gl.constexpr,
+    TRANSPOSED: gl.constexpr,
+    REGISTERS: gl.constexpr,
+    INSTRUCTION: gl.constexpr,
+    WARPS: gl.constexpr,
+) -> None:
+    """Apply RULE to the last SAVED inputs, followed by the rounded result for each weight.
+
+    - x and the weights are descriptors. x is [tokens, depth], and a weight is [width, depth], or
+      [depth, width] if TRANSPOSED. `second_weight` may be None.
+    - BIASES has, for each weight, the index of its bias among the inputs, or 0 for none.
+    - The results are the rule's own, and then its inputs. Output i gets result STORED[i].
+    - The rows of result PRODUCT are dense. All others, and the saved inputs, have `stride`.
+    """
+    weights = (weight,)  # type: gl.tuple
+    if second_weight is not None:
+        weights += (second_weight,)
+    saved = ()  # type: gl.tuple
+    for i in gl.static_range(len(inputs) - SAVED, len(inputs)):
+        saved += (inputs[i],)
+    WEIGHTS: gl.constexpr = len(weights)
+    sizes, all_tiles = (tokens, width, depth), gl.cdiv(tokens, 128) * gl.cdiv(width, 256 // WEIGHTS)
+    tiles = gl.cdiv(all_tiles - gl.program_id(0), gl.num_programs(0))
+    options = options_in_use(given_options, OPTIONS_USED, gl.float32)
+
+    x_slots = gl.allocate_shared_memory(x.dtype, [SLOTS, 128, 64], x.layout)
+    if TRANSPOSED:
+        weight_slots = gl.allocate_shared_memory(x.dtype, [SLOTS, 64, 256], x.layout)
+    else:
+        weight_slots = gl.allocate_shared_memory(x.dtype, [SLOTS, 256, 64], x.layout)
+    operands = (x_slots, weight_slots, new_ring(2))
+    blocks = (gl.allocate_shared_memory(x.dtype, [SLOTS, 64, 64], x.layout), new_ring(1))
+
+    UPPER: gl.constexpr = 0
+    LOWER: gl.constexpr = 1
+    gl.warp_specialize(
+        [
+            (finish, (saved, outputs, stride, blocks, sizes, tiles, options,
+                      RULE, RULE_ARGUMENT, FORMULA, STORED, PRODUCT, WEIGHTS, WARPS)),
+            (multiply, (inputs, (x, weights), operands, blocks, sizes, tiles,
+                        UPPER, BIASES, TRANSPOSED, INSTRUCTION)),
+            (multiply, (inputs, (x, weights), operands, blocks, sizes, tiles,
+                        LOWER, BIASES, TRANSPOSED, INSTRUCTION)),
+        ],
+        [4, 4],
+        [REGISTERS, REGISTERS],
+    )  # fmt: skip

@@ -1,0 +1,118 @@
+"""Compiles our own matrix products for real GPUs. CI also runs this on the oldest Gluon we use."""
+
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from reference import EVERY_OPTION
+from support import ACTIVATIONS, in_fresh_process, private
+
+triton = pytest.importorskip("triton")
+
+from mlps import operands, ours  # noqa: E402
+from stand_in_gpu import StandInGPU  # noqa: E402
+
+compiling = in_fresh_process(
+    "import warnings; warnings.filterwarnings('error', 'fused-activations')",
+    TRITON_INTERPRET=None,
+    FUSED_ACTIVATIONS_BACKEND="triton",
+    CUDA_VISIBLE_DEVICES="",
+)
+versions = private("_host.versions")
+needs_gluon = pytest.mark.skipif(
+    versions.release(triton.__version__) < versions.OLDEST_GLUON, reason="needs a newer Triton"
+)
+
+
+def binaries(kernel):
+    return list(kernel.device_caches[0][0].values())
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_100", "gfx942"])
+@compiling
+def test_the_few_token_kernel_compiles_once_for_each_bound_and_fits(target):
+    if target == "gfx942" and triton.__version__.startswith("3.4."):
+        return  # That release links AMD kernels with ROCm's own linker.
+    StandInGPU(target, shared_memory=2**16)
+    for tokens in range(1, 65):
+        ours("gated")(
+            *operands("gated", tokens, hidden=1032, width=72, outputs=8, dtype=torch.bfloat16)
+        )
+    compiled = binaries(private("_kernels.few_tokens").project_few_tokens)
+    assert len(compiled) == 5  # For 1, 16, 32 and 64 tokens, and for the down projection.
+    for binary in compiled if "sm" in target else ():
+        assert re.search(r"ld\.global\S*\.v4|cp\.async\.cg", binary.asm["ptx"])
+
+
+def remarks_of_the_assembler(ptx):
+    with tempfile.TemporaryDirectory() as directory:
+        (source := Path(directory) / "kernel.ptx").write_text(ptx)
+        command = [
+            triton.knobs.nvidia.ptxas.path,
+            "-v",
+            "--fmad=false",
+            "--gpu-name=sm_90a",
+            source,
+        ]
+        return subprocess.run(command, cwd=directory, capture_output=True, text=True).stderr
+
+
+def hopper_steps(kind, activation, dtype, biases=True, transposed=False):
+    """Two training steps at different sizes, with the trial that only a GPU can run left out."""
+    hopper = private("_mlp.hopper")
+    hopper._checked = lambda prepare, trial, tensors, binary: prepare(tensors, 132)
+    private("_mlp.on_triton")._suits_hopper = lambda *sizes: True
+    for tokens, width in (1024, 16), (1031, 24):
+        inputs = operands(kind, tokens, hidden=8, width=width, outputs=8, dtype=dtype)
+        inputs = [x.T.contiguous().T if transposed and i else x for i, x in enumerate(inputs)]
+        leaves = [x.requires_grad_() for x in inputs if biases or x.dim() == 2]
+        ours(kind, activation)(*leaves).sum().backward()
+
+
+@needs_gluon
+@pytest.mark.parametrize(
+    "kind, activation, dtype, biases, transposed",
+    [
+        ("gated", "silu", "bfloat16", False, False),
+        ("unary", "gelu", "bfloat16", True, True),
+        ("packed", "every option", "float16", True, False),
+    ],
+)
+@compiling
+def test_the_hopper_kernel_compiles_once_and_its_products_overlap(
+    kind, activation, dtype, biases, transposed
+):
+    gpu = StandInGPU()
+    activation = activation if activation in ACTIVATIONS else EVERY_OPTION
+    hopper_steps(kind, activation, getattr(torch, dtype), biases, transposed)
+    compiled = binaries(private("_kernels.hopper").multiply_and_apply)
+    assert len(gpu.binaries) == len(compiled) == 2
+    for ptx in (binary.asm["ptx"] for binary in compiled):
+        assert set(re.findall(r"st\.global\S*?\.(v\d|b\d+)\b", ptx)) == {"v4"}
+        remarks = remarks_of_the_assembler(ptx)
+        assert "Performance Loss" not in remarks
+        assert activation is EVERY_OPTION or " 0 bytes spill stores" in remarks
+
+
+@needs_gluon
+@compiling
+def test_gluon_can_call_every_formula():
+    """Gluon takes only a part of Triton's language. One small kernel tries them all."""
+    StandInGPU()
+    gl, gluon = private("_kernels.gluon_names").gl, private("_kernels.gluon_names").gluon
+
+    @gluon.jit
+    def kernel(x, RULE: gl.constexpr, FORMULA: gl.constexpr):
+        at = x + gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
+        tile, number = gl.load(at), gl.load(x)
+        options = (number, number, number, number, number, number, number)
+        gl.store(at, RULE((tile, tile, tile), options, FORMULA, True)[0])
+
+    rule, names = private("_kernels.rules").backward_and_forward, [*ACTIVATIONS, "gelu_16"]
+    for name in names:
+        kernel[(1,)](torch.empty(128), rule, getattr(private("_kernels.formulas"), name))
+    assert len(binaries(kernel)) == len(names)

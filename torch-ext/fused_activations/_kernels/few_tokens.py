@@ -1,0 +1,1 @@
+../../../kernels-src/few_tokens.py

@@ -1,0 +1,1 @@
+../../../kernels-src/gluon_names.py

@@ -1,0 +1,59 @@
+"""Works out the arguments of kernels-src/few_tokens.py."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from .._core.geometry import Dims, View, row_major
+from .._core.spec import NO_OPTIONS, Spec
+from .._core.tensors import Run, Tensors
+from .._host.devices import shared_memory
+from .._kernels.few_tokens import project_few_tokens
+from .._runtime.kernel_arguments import formula_for, options_used
+from .._runtime.launch import Launch
+from .settings import MLP
+from .views import projection_views
+
+
+def forward(mlp: MLP, tensors: Tensors) -> Run:
+    sources, biases = projection_views(mlp, tensors)
+    return _launch(mlp.activation.spec, tensors, mlp.product_shape(tensors), biases, sources)
+
+
+def linear(tensors: Tensors) -> Run:
+    x, weight, *bias = tensors
+    return _launch(None, tensors, (*x.shape[:-1], len(weight)), (2 if bias else 0,))
+
+
+def _launch(
+    spec: Spec | None, tensors: Tensors, shape: Dims, biases: Dims, sources: Sequence[View] = ()
+) -> Run:
+    x, tokens, width = tensors[0], math.prod(shape[:-1]), shape[-1]
+    padded, rows, block, stages = _tile(tokens, width, len(biases), shared_memory(x.device))
+    options = spec.options if spec else NO_OPTIONS
+    arguments = dict(  # These are in the order of the kernel's parameters.
+        tokens=tokens,
+        given_options=tuple(options),
+        OPTIONS_USED=options_used(options),
+        FORMULA=spec and formula_for(spec.activation, tensors),
+        BIASES=biases,
+        WIDTH=width,
+        DEPTH=x.shape[-1],
+        TOKENS=padded,
+        ROWS=rows,
+        BLOCK=block,
+    )
+    return Launch(
+        project_few_tokens, -(-width // rows), list(arguments.values()),
+        tensors, [row_major(shape, x.dtype)], sources=sources, num_warps=4, num_stages=stages,
+    ).run  # fmt: skip
+
+
+def _tile(tokens: int, width: int, weights: int, shared_bytes: int) -> tuple[int, int, int, int]:
+    """A program's tokens and rows, the columns of a step, and how many steps load at once."""
+    if tokens == 1:  # A step reads 2048 weights. One row at a time keeps a narrow layer's GPU full.
+        rows = 2 if weights == 1 and width >= 4096 else 1
+        return 1, rows, 2048 // (rows * weights), 1
+    padded = max(16, 1 << (tokens - 1).bit_length())
+    return padded, 64, 64, min(6, shared_bytes // (2 * 64 * (64 * weights + padded)))

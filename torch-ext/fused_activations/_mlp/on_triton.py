@@ -1,0 +1,138 @@
+"""Chooses, by fixed rules, between our own matrix products and the vendor's.
+
+Each function takes example tensors and a function that does the work `separately`, with the vendor's
+product and the pointwise kernel. It returns whichever was faster at such sizes on an H200.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Callable
+
+import torch
+from torch import Tensor
+
+from .._core.geometry import Dims
+from .._core.tensors import Run, Tensors, is_lazy
+from .._host import devices
+from .._host.torch_state import may_be_watched
+from .._pointwise.forms import Form
+from .._runtime.backends import warn_once
+from .._runtime.cache import Cache
+from .linear import is_transposed
+from .settings import MLP
+
+FEW_TOKENS = 64
+_SMALLEST_DEPTH = 512
+_FULLEST = 0.85
+
+_failures: Cache[bool] = Cache(1024)
+
+
+def forward(mlp: MLP, keeps: bool, tensors: Tensors, separately: Run) -> Run:
+    """For the projections and their activation."""
+    x, weights, spec = tensors[0], tensors[1 : 1 + len(mlp.biased)], mlp.activation.spec
+    *leading, width = mlp.product_shape(tensors)
+    tokens, depth, transposed = math.prod(leading), x.shape[-1], is_transposed(weights[0])
+    dense = [t.t() if transposed and 1 <= i <= len(weights) else t for i, t in enumerate(tensors)]
+    if spec.layout == "interleaved" or not _are_dense_halves(dense, width, depth):
+        return separately
+    if tokens <= FEW_TOKENS and not (keeps or transposed) and devices.can_multiply(x.dtype):
+        from . import few_tokens  # This imports Triton, which may not be installed.
+
+        return _Attempt(partial(few_tokens.forward, mlp), separately, ("few", mlp, x.dtype))
+    if not _suits_hopper(x.device, tokens, width * (1 + mlp.activation.gated), depth):
+        return separately
+
+    def prepare(tensors: Tensors) -> Run | None:
+        from . import hopper
+
+        return hopper.checked_forward(mlp, keeps, tensors)
+
+    return _Attempt(prepare, separately, ("forward", mlp, keeps, transposed, x.dtype))
+
+
+def linear(shape: Dims, parameters: Tensors, separately: Run) -> Run:
+    """For the down projection of a new tensor of that shape."""
+    weight = parameters[0]
+    if math.prod(shape[:-1]) != 1 or not _are_dense_halves(parameters, weight.shape[1]):
+        return separately
+    from . import few_tokens
+
+    return _Attempt(few_tokens.linear, separately, ("linear", weight.dtype))
+
+
+def backward(form: Form, tensors: Tensors, separately: Run) -> Run:
+    """For the product of a gradient with the down weight, and then `form`."""
+    *inputs, rows, weight = tensors
+    (tokens, depth), width, transposed = rows.shape, weight.shape[1], is_transposed(weight)
+    dense = [*inputs, rows, weight.t() if transposed else weight]
+    size = tokens * width * (2 if form.spec.layout else 1)  # A broadcast input is smaller.
+    whole = form.spec.layout != "interleaved" and all([x.numel() == size for x in inputs])
+    if not (whole and _are_dense_halves(dense, width, depth)):
+        return separately
+    if not _suits_hopper(rows.device, tokens, width, depth):
+        return separately
+
+    def prepare(tensors: Tensors) -> Run | None:
+        from . import hopper
+
+        return hopper.checked_backward(form, tensors)
+
+    return _Attempt(prepare, separately, ("backward", form, transposed, rows.dtype))
+
+
+def _are_dense_halves(tensors: list[Tensor] | Tensors, *row_lengths: int) -> bool:
+    """Whether all have one 16-bit dtype, and every row starts at a multiple of 16 bytes."""
+    dtype = tensors[0].dtype
+    if dtype not in (torch.bfloat16, torch.float16) or any(n % 8 for n in row_lengths):
+        return False
+    return all(
+        x.dtype is dtype and x.is_contiguous() and x.numel() and x.data_ptr() % 16 == 0
+        for x in tensors
+    ) and not any(map(is_lazy, tensors))
+
+
+def _suits_hopper(device: torch.device, tokens: int, columns: int, depth: int) -> bool:
+    """Our tiles have one size, so they lose if their last round leaves much of the GPU idle."""
+    processors = devices.hopper_processors(device)
+    if not processors or tokens <= FEW_TOKENS or depth < _SMALLEST_DEPTH:
+        return False
+    rounds = -(-(-(-tokens // 128) * -(-columns // 256)) // processors)
+    return tokens * columns >= _FULLEST * rounds * processors * 128 * 256
+
+
+class _Attempt:
+    """Prepares a kernel on its first run. If that fails, the work is done separately for good.
+
+    Args:
+        prepare: From the first tensors to the kernel's run, or to None if it must be asked again.
+        kernel: Names what has to be compiled, so that a failure is not repeated for each shape.
+    """
+
+    def __init__(
+        self, prepare: Callable[[Tensors], Run | None], separately: Run, kernel: object
+    ) -> None:
+        self._prepare, self._separately, self._kernel = prepare, separately, kernel
+        self._run: Run | None = separately if _failures.get(kernel) else None
+
+    def __call__(self, tensors: Tensors) -> Tensors:
+        if may_be_watched():  # Selective checkpointing and FLOP counters must see the products.
+            return self._separately(tensors)
+        if self._run is not None:
+            return self._run(tensors)
+        try:
+            if run := self._prepare(tensors):
+                results, self._run = run(tensors), run
+                return results
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # Compilers and drivers raise errors of many kinds.
+            self._run = self._separately
+            _failures.put(self._kernel, True)
+            warn_once(
+                "fused-activations is using the vendor's matrix product and a separate activation, "
+                f"because its own failed ({type(error).__name__}: {error})"
+            )
+        return self._separately(tensors)

@@ -1,0 +1,112 @@
+"""The first half of an MLP: the projections of x, and their activation."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd import Function
+
+from .._core.portable import portable
+from .._core.tensors import Run, Tensors
+from .._host.autograd import direct_apply
+from .._host.torch_state import may_be_watched
+from .._pointwise import forms, on_torch
+from .._pointwise.autograd import DERIVATIVE, Gradients
+from .._pointwise.forms import Form
+from .._runtime.backends import Backend
+from .._runtime.operation import Operation, Plan
+from . import on_triton
+from .linear import as_rows, input_gradient, is_transposed, weight_gradient
+from .settings import MLP
+
+
+@portable
+class ProjectSettings(NamedTuple):
+    mlp: MLP
+    keeps: bool  # Whether the projections are results too, after their activation.
+
+
+def project(mlp: MLP, tensors: Tensors) -> Tensors:
+    """The projections, each by the vendor's matrix product."""
+    return tuple([F.linear(tensors[0], *linear) for linear in mlp.linears(tensors)])
+
+
+class Project(Operation[ProjectSettings]):
+    """Its tensors have one dtype. It is not differentiable: `RecordedProjections` is."""
+
+    def expression(self, settings: ProjectSettings, tensors: Tensors) -> Tensors:
+        projections = project(settings.mlp, tensors)
+        product = on_torch.expression(settings.mlp.activation, projections)
+        return product + projections if settings.keeps else product
+
+    def prepare(self, plan: Plan[ProjectSettings], tensors: Tensors) -> Run:
+        if plan.in_graph:
+            return super().prepare(plan, tensors)
+        separately = partial(_project_separately, plan)
+        if plan.backend is not Backend.TRITON:
+            return separately
+        return on_triton.forward(*plan.settings, tensors, separately)
+
+    def empty_results(self, settings: ProjectSettings, tensors: Tensors) -> list[Tensor]:
+        mlp, x = settings.mlp, tensors[0]
+        kept = [(*x.shape[:-1], weight.shape[0]) for weight, *_ in mlp.linears(tensors)]
+        return [
+            x.new_empty(shape) for shape in (mlp.product_shape(tensors), *kept * settings.keeps)
+        ]
+
+
+PROJECT = Project("project")
+
+
+def _project_separately(plan: Plan[ProjectSettings], tensors: Tensors) -> Tensors:
+    projections = project(plan.settings.mlp, tensors)
+    # A dispatch mode may have kept the gate, as selective checkpointing does.
+    spare = len(projections) == 2 and not (plan.settings.keeps or may_be_watched())
+    product = DERIVATIVE.derive(plan, projections, _activation_of, spare).run(projections)
+    return product + projections if plan.settings.keeps else product
+
+
+def _activation_of(settings: ProjectSettings, over_the_gate: bool) -> Form:
+    form = settings.mlp.activation
+    return forms.over_the_gate(form) if over_the_gate else form
+
+
+class RecordedProjections(Function):
+    """Returns the activation's value, which is not differentiable, and then the projections.
+
+    Like `F.linear`, it saves x only for the weights' gradients, and the weights only for x's.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Tensors:
+        tensors, plan = args[:-1], args[-1]
+        ctx.mlp = mlp = plan.settings.mlp
+        x, weights = tensors[0], tensors[1 : 1 + len(mlp.biased)]
+        ctx.shape, ctx.transposed = x.shape, [is_transposed(weight) for weight in weights]
+        trained = any([weight.requires_grad for weight in weights])
+        ctx.save_for_backward(x if trained else None, *(weights if x.requires_grad else ()))
+        ctx.set_materialize_grads(False)
+        results = tuple([y.detach() for y in plan.run(tensors)])  # F.linear may return a view.
+        ctx.mark_non_differentiable(results[0])
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, _: None, *grads: Tensor | None) -> Gradients:
+        (x, *weights), needed = ctx.saved_tensors, ctx.needs_input_grad
+        given = {i: as_rows(grad) for i, grad in enumerate(grads) if grad is not None}
+        results: list[Tensor | None] = [None] * len(needed)
+        if given and needed[0]:
+            pairs = [(rows, weights[i]) for i, rows in given.items()]
+            results[0] = input_gradient(pairs).view(ctx.shape)
+        for i, rows in given.items():
+            if needed[1 + i]:
+                results[1 + i] = weight_gradient(rows, as_rows(x), ctx.transposed[i])
+            if (bias := ctx.mlp.bias_indices()[i]) and needed[bias]:
+                results[bias] = rows.sum(0)
+        return tuple(results)
+
+
+apply_projections = direct_apply(RecordedProjections)
