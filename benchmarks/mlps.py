@@ -44,7 +44,8 @@ def steps(case: str, size: tuple[int, ...], mlp: nn.Module, forwards: dict[str, 
             leaf.grad = None
 
     calls = {name: partial(step, forward) for name, forward in forwards.items()}
-    times = interleaved({name: gpu_time(always(call), 2) for name, call in calls.items()}, 15)
+    rounds = 15 if size == LONG else 50
+    times = interleaved({name: gpu_time(always(call), 2) for name, call in calls.items()}, rounds)
     return {"case": case, "shape": size} | {n: [times[n], peak_bytes(c)] for n, c in calls.items()}
 
 

@@ -24,6 +24,7 @@ def project_few_tokens(
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    ROTATE: tl.constexpr,
 ) -> None:
     """Store the activation of the rounded projections, or with no FORMULA the one projection.
 
@@ -41,6 +42,10 @@ def project_few_tokens(
     second = first
     for start in range(0, DEPTH, BLOCK):
         k = start + columns
+        if ROTATE:
+            k = (start // BLOCK + tl.program_id(0) * ROTATE) % (
+                (DEPTH + BLOCK - 1) // BLOCK
+            ) * BLOCK + columns
         inside = k < DEPTH if DEPTH % BLOCK else tl.full((BLOCK,), 1, tl.int1)
         if TOKENS == 1:
             part = tl.load(x + k[None, :], inside[None, :], 0.0)

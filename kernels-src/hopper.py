@@ -19,6 +19,10 @@ from .rules import options_in_use
 SLOTS = gl.constexpr(4)  # Two rings of this length fill the shared memory.
 BAND = gl.constexpr(16)  # Tiles go this far down before moving right, to share operands in L2.
 
+# How a tile's sums are spread over a multiplying group, and a block over the finishing group.
+ACCUMULATOR = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
+VECTORS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+
 
 @gluon.jit
 def new_ring(READERS: gl.constexpr) -> gl.tuple:
@@ -151,11 +155,9 @@ def multiply(
     GROUP: gl.constexpr,
     BIASES: gl.constexpr,
     TRANSPOSED: gl.constexpr,
-    INSTRUCTION: gl.constexpr,
 ) -> None:
     """A tile has eight blocks, and their ring has room for four. So each group hands over one pair
     at once, and holds the other in registers until it is halfway through the next tile."""
-    ACCUMULATOR: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, INSTRUCTION, 16])
     WEIGHTS: gl.constexpr = len(BIASES)
     LOADS: gl.constexpr = GROUP == 1
     x_slots, weight_slots, ring = operands
@@ -210,14 +212,13 @@ def locate(
     row: gl.tensor,
     column: gl.tensor,
     sizes: gl.tuple,
-    LAYOUT: gl.constexpr,
 ) -> gl.tuple:
     """The pointers to half a block, and a mask of those that exist.
 
     Each `// 8 * 8` changes nothing, but shows the compiler that it may access 8 elements at once.
     """
-    rows = gl.arange(0, 32, gl.SliceLayout(1, LAYOUT))[:, None]
-    columns = gl.arange(0, 64, gl.SliceLayout(0, LAYOUT))[None, :]
+    rows = gl.arange(0, 32, gl.SliceLayout(1, VECTORS))[:, None]
+    columns = gl.arange(0, 64, gl.SliceLayout(0, VECTORS))[None, :]
     stride, column = stride // 8 * 8, column // 8 * 8
     start = tensor + row.to(gl.int64) * stride + column
     mask = (rows < sizes[0] - row) & (columns < (sizes[1] - column) // 8 * 8)
@@ -226,15 +227,28 @@ def locate(
 
 @gluon.jit
 def load_saved(
-    saved: gl.tuple, stride: gl.tensor, corner: gl.tuple, sizes: gl.tuple, LAYOUT: gl.constexpr
+    saved: gl.tuple, stride: gl.tensor, corner: gl.tuple, sizes: gl.tuple, EVICT: gl.constexpr
 ) -> gl.tuple:
     """The upper half of a block from each saved tensor, and then the lower half from each."""
     halves = ()  # type: gl.tuple
     for half in gl.static_range(2):
         for i in gl.static_range(len(saved)):
-            at, mask = locate(saved[i], stride, corner[0] + 32 * half, corner[1], sizes, LAYOUT)
-            halves += (gl.load(at, mask, eviction_policy="evict_first"),)
+            at, mask = locate(saved[i], stride, corner[0] + 32 * half, corner[1], sizes)
+            halves += (gl.load(at, mask, eviction_policy=EVICT),)
     return halves
+
+
+@gluon.jit
+def prefetch(saved: gl.tuple, stride: gl.tensor, corner: gl.tuple, sizes: gl.tuple) -> None:
+    """Fetch a tile of each saved tensor into L2. Whole rows of it suit DRAM better than blocks."""
+    rows = corner[0] + gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
+    size = gl.where(rows < sizes[0], 2 * gl.minimum(sizes[1] - corner[1], 256), 0)
+    for i in gl.static_range(len(saved)):
+        address = (saved[i] + rows.to(gl.int64) * stride + corner[1]).to(gl.int64)
+        gl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p prefetch.global.L2 [$1]; setp.gt.s32 p, $2, 128; @p prefetch.global.L2 [$1+128]; setp.gt.s32 p, $2, 256; @p prefetch.global.L2 [$1+256]; setp.gt.s32 p, $2, 384; @p prefetch.global.L2 [$1+384]; }",
+            "=r,l,r", [address, size], gl.int32, is_pure=False, pack=1,
+        )  # fmt: skip
 
 
 @gluon.jit
@@ -252,18 +266,21 @@ def finish(
     STORED: gl.constexpr,
     PRODUCT: gl.constexpr,
     WEIGHTS: gl.constexpr,
-    WARPS: gl.constexpr,
+    PREFETCH: gl.constexpr,
+    EVICT: gl.constexpr,
 ) -> None:
     """An output may be a saved tensor, because the thread that stores an element has loaded it."""
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [WARPS, 1], [1, 0])
     slots, ring = blocks
     next_corner = block_corner(gl.to_tensor(0), sizes, WEIGHTS)
-    next_saved = load_saved(saved, stride, next_corner, sizes, LAYOUT)
+    next_saved = load_saved(saved, stride, next_corner, sizes, EVICT)
     for turn in range(0, 8 * tiles, WEIGHTS):
         row, column = next_corner
         loaded = next_saved
         next_corner = block_corner(turn + WEIGHTS, sizes, WEIGHTS)
-        next_saved = load_saved(saved, stride, next_corner, sizes, LAYOUT)
+        next_saved = load_saved(saved, stride, next_corner, sizes, EVICT)
+        if PREFETCH:
+            if turn % 8 == PREFETCH:
+                prefetch(saved, stride, tile_corner(turn // 8 + 1, sizes, WEIGHTS), sizes)
         for i in gl.static_range(WEIGHTS):
             wait_until_full(ring, turn + i)
         for half in gl.static_range(2):  # A whole block at once would need too many registers.
@@ -271,7 +288,7 @@ def finish(
             for i in gl.static_range(len(saved)):
                 narrow += (loaded[half * len(saved) + i],)
             for i in gl.static_range(WEIGHTS):
-                narrow += (slots.index(slot_of(turn + i)).slice(32 * half, 32).load(LAYOUT),)
+                narrow += (slots.index(slot_of(turn + i)).slice(32 * half, 32).load(VECTORS),)
             if half == 1:
                 for i in gl.static_range(WEIGHTS):
                     release(ring, turn + i)
@@ -281,10 +298,8 @@ def finish(
             results = RULE(wide, options, FORMULA, RULE_ARGUMENT) + narrow
             for i in gl.static_range(len(outputs)):
                 own_stride = sizes[1] if STORED[i] == PRODUCT else stride
-                at, mask = locate(outputs[i], own_stride, row + 32 * half, column, sizes, LAYOUT)
-                gl.store(
-                    at, results[STORED[i]].to(slots.dtype), mask, eviction_policy="evict_first"
-                )
+                at, mask = locate(outputs[i], own_stride, row + 32 * half, column, sizes)
+                gl.store(at, results[STORED[i]].to(slots.dtype), mask, eviction_policy=EVICT)
 
 
 @gluon.jit(do_not_specialize=["tokens", "width", "depth", "stride"])
@@ -309,8 +324,8 @@ def multiply_and_apply(
     BIASES: gl.constexpr,
     TRANSPOSED: gl.constexpr,
     REGISTERS: gl.constexpr,
-    INSTRUCTION: gl.constexpr,
-    WARPS: gl.constexpr,
+    PREFETCH: gl.constexpr,
+    EVICT: gl.constexpr,
 ) -> None:
     """Apply RULE to the last SAVED inputs, followed by the rounded result for each weight.
 
@@ -344,11 +359,11 @@ def multiply_and_apply(
     gl.warp_specialize(
         [
             (finish, (saved, outputs, stride, blocks, sizes, tiles, options,
-                      RULE, RULE_ARGUMENT, FORMULA, STORED, PRODUCT, WEIGHTS, WARPS)),
+                      RULE, RULE_ARGUMENT, FORMULA, STORED, PRODUCT, WEIGHTS, PREFETCH, EVICT)),
             (multiply, (inputs, (x, weights), operands, blocks, sizes, tiles,
-                        UPPER, BIASES, TRANSPOSED, INSTRUCTION)),
+                        UPPER, BIASES, TRANSPOSED)),
             (multiply, (inputs, (x, weights), operands, blocks, sizes, tiles,
-                        LOWER, BIASES, TRANSPOSED, INSTRUCTION)),
+                        LOWER, BIASES, TRANSPOSED)),
         ],
         [4, 4],
         [REGISTERS, REGISTERS],

@@ -50,7 +50,7 @@ def test_a_copy_is_fused_and_runs_on_its_own_state(make):
         twin.act_fn, twin.up_proj = nn.GELU(), other
     assert_alike(first, second)
     assert_alike(fused, plain)
-    assert fa.explain(first).details[""].startswith("gated gelu with the down projection")
+    assert fa.explain(first).details[""].startswith("gated gelu with all the projections")
     fa.unfuse(first)
     assert (fa.explain(first).fused, fa.explain(fused).fused) == ([], [""])
     again = make(make(fused))

@@ -1,4 +1,4 @@
-"""A fused MLP's shortcut without gradients, which must notice all that the general way does."""
+"""A fused MLP without gradients, which must notice all that it does in training."""
 
 import contextlib
 from unittest import mock
@@ -38,7 +38,7 @@ def original(mlp, x):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma", "phi3"])
-def test_it_is_taken_and_gives_the_general_ways_bits(backend, kind):
+def test_it_is_prepared_once_and_gives_the_results_of_training(backend, kind):
     mlp = warmed_up(kind, mlp_bias=True)
     for x in randn(3, 16), randn(16, 3).T, randn(16), randn(2, 1, 16), randn(0, 16):
         for autocast in False, True:
@@ -46,7 +46,7 @@ def test_it_is_taken_and_gives_the_general_ways_bits(backend, kind):
                 with torch.enable_grad():
                     expected, before = mlp(x).detach(), x.clone()
                 assert_identical([mlp(x), x], [expected, before])
-                with mock.patch.object(Operation, "plan", side_effect=AssertionError):
+                with mock.patch.object(Operation, "route", side_effect=AssertionError):
                     assert_identical(mlp(x), expected)
 
 

@@ -37,7 +37,7 @@ def test_of_all_that_is_recognised_cudas_own_autocast_widens_only_powers(request
         x = torch.empty(3, dtype=torch.float16, device="cuda")
         results = {name: (special.get(name) or getattr(torch, name))(x) for name in algebra.UNARY}
         results |= {name: getattr(operator, name)(x, 2) for name in algebra.BINARY}
-        assert calls.dtype_of_power(x) is results["pow"].dtype is torch.float32
+        assert calls.dtype_after(x, False, True) is results["pow"].dtype is torch.float32
     assert {name for name, y in results.items() if y.dtype is not x.dtype} == {"pow", "square"}
 
 

@@ -44,8 +44,8 @@ EXPECTED = {
     "phi3": ("mlp", "silu", "gate_first"),
     "mixtral": ("experts", "silu", "gate_first"),
     "gpt-oss": ("experts", "quick_gelu", "interleaved"),
-    "gpt2": ("act", "gelu_tanh", None),
-    "bert": ("intermediate_act_fn", "gelu", None),
+    "gpt2": ("mlp", "gelu_tanh", None),
+    "bert": ("layer.0", "gelu", None),
     "t5": ("act", "relu", None),
     "t5-gated": ("DenseReluDense", "gelu_tanh", None),
 }

@@ -97,8 +97,8 @@ FORMS = {
     "SwiGLU": (swiglu, {"act": nn.SiLU()}, 2),
     "in place": (swiglu, {"act": nn.SiLU(inplace=True)}, 2),
     "a function": (swiglu, {"act": F.gelu}, 2),
-    "squared relu": (lambda s, x: s.fc2(F.relu(s.up_proj(x)).square()), {}, 2),
-    "a unary function": (lambda s, x: s.fc2(s.drop1(s.act(s.up_proj(x)))), {"act": F.gelu}, 2),
+    "squared relu": (lambda s, x: s.fc2(F.relu(s.up_proj(x)).square()), {}, 1),
+    "a unary function": (lambda s, x: s.fc2(s.drop1(s.act(s.up_proj(x)))), {"act": F.gelu}, 1),
 }
 
 

@@ -276,7 +276,7 @@ def test_shape_churn_causes_no_new_trace():
     module = module_with(usual)
     fa.fuse(module)
     operations = private("_runtime.operation").OPERATIONS.values()
-    caches = [op.plans for op in operations] + [private("_fusing.calls")._decoding_plans]
+    caches = [op.plans for op in operations]
     with contextlib.ExitStack() as stack:
         traced = stack.enter_context(mock.patch.object(private("_fusing.runner"), "recognise"))
         for cache in caches:
@@ -344,7 +344,7 @@ def test_the_report_groups_layers():
     model = nn.ModuleDict({"layers": nn.ModuleList(blocks), "head": nn.Tanh()})
     assert str(fa.fuse(model)).splitlines() == [
         "4 fused, 3 skipped",
-        "  fused   layers.*.* (3): gated silu with the down projection; keeps gate and up",
+        "  fused   layers.*.* (3): gated silu with all the projections; keeps gate and up",
         "  fused   head: tanh; keeps its output, since torch's own runs when a gradient is needed",
         "  skipped layers.*.* (3): its forward calls mish",
     ]

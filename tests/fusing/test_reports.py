@@ -7,11 +7,11 @@ import pytest
 import torch
 from torch import nn
 
-from models import build, our_calls, results
+from models import build, our_calls, results, transformers
 from support import DEVICE, fa, one_warning
 from twins import MLP, assert_alike, example, twins, wide_tensors
 
-JOINED = "gated silu with the down projection; keeps gate and up"
+JOINED = "gated silu with all the projections; keeps gate and up"
 
 
 def two_mlps():
@@ -68,7 +68,7 @@ def test_the_details_follow_what_is_kept():
 
 
 def test_kernelize_after_fuse_may_reset_a_module():
-    model = build("gpt2")
+    model = nn.Sequential(transformers.activations.NewGELUActivation())
     paths = fa.fuse(model).fused
     with kernels.use_kernel_mapping({}, inherit_mapping=False):
         kernels.kernelize(model, mode=kernels.Mode.TRAINING, device=DEVICE)
@@ -137,7 +137,8 @@ def test_experts_are_reported_by_what_runs(implementation):
 
 def test_the_cache_is_not_claimed_where_it_has_no_effect():
     details = fa.fuse(build("bert"), cache_quantized_input=True).details
-    assert set(details.values()) == {"gelu; keeps its input"}
+    assert details["bert.encoder.layer.0"].endswith("keeps its projection in FP8")
+    assert "FP8" not in details["cls.predictions.transform"]
 
 
 def test_a_report_has_no_noise_and_says_why_it_is_empty():

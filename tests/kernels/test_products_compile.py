@@ -43,7 +43,7 @@ def test_the_few_token_kernel_compiles_once_for_each_bound_and_fits(target):
             *operands("gated", tokens, hidden=1032, width=72, outputs=8, dtype=torch.bfloat16)
         )
     compiled = binaries(private("_kernels.few_tokens").project_few_tokens)
-    assert len(compiled) == 5  # For 1, 16, 32 and 64 tokens, and for the down projection.
+    assert len(compiled) == 5  # For 1, 16, 32 and 64 tokens, and for one token's down projection.
     for binary in compiled if "sm" in target else ():
         assert re.search(r"ld\.global\S*\.v4|cp\.async\.cg", binary.asm["ptx"])
 
@@ -68,7 +68,7 @@ def hopper_steps(kind, activation, dtype, biases=True, transposed=False):
     private("_mlp.on_triton")._suits_hopper = lambda *sizes: True
     for tokens, width in (1024, 16), (1031, 24):
         inputs = operands(kind, tokens, hidden=8, width=width, outputs=8, dtype=dtype)
-        inputs = [x.T.contiguous().T if transposed and i else x for i, x in enumerate(inputs)]
+        inputs = [x.t().contiguous().t() if transposed and i else x for i, x in enumerate(inputs)]
         leaves = [x.requires_grad_() for x in inputs if biases or x.dim() == 2]
         ours(kind, activation)(*leaves).sum().backward()
 

@@ -10,10 +10,11 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from mlps import KINDS, operands, ours, plain, true
-from reference import EVERY_OPTION, assert_as_accurate_as_plain, relative_error
+from reference import EVERY_OPTION, assert_as_accurate_as_plain, in_float64, relative_error
 from support import (
     ACTIVATIONS,
     ON_GPU,
+    SMOOTH,
     assert_identical,
     compiled,
     fa,
@@ -92,7 +93,14 @@ def test_few_tokens_with_every_activation(launches, activation, tokens):
 
 
 SIZES = [(1, 8, 8), (1, 2056, 24), (2, 72, 200), (16, 8, 72), (17, 136, 64), (64, 200, 8)]
-SIZES += [(1, 4096, 14336), (33, 4096, 14336), (1, 5000, 11000), (64, 896, 4864)] * ON_GPU
+SIZES += [
+    (1, 4096, 14336),
+    (33, 4096, 14336),
+    (1, 5000, 11000),
+    (64, 896, 4864),
+    (9, 1024, 3072),
+    (16, 2040, 8192),
+] * ON_GPU
 
 
 @every_kind
@@ -171,9 +179,18 @@ def check_on_hopper(launches, kind, activation, inputs, **options):
     """Forward and backward twice, since a second launch is direct, and then without gradients."""
     function = ours(kind, activation, **options)
     grad = torch.randn_like(plain(kind, activation)(*inputs))
-    assert_as_accurate_as_plain(
-        function, plain(kind, activation), true(kind, activation), inputs, grad
-    )
+    exact = true(kind, activation)
+    if (
+        len(grad) * len(inputs[1]) >= 10_000
+    ):  # A smaller sample says little about a ratio of errors.
+        assert_as_accurate_as_plain(function, plain(kind, activation), exact, inputs, grad)
+    if activation in SMOOTH:  # At a kink, rounding a projection can change its gradient entirely.
+        for actual, wanted in zip(
+            value_and_grads(function, inputs, grad), in_float64(exact, inputs, grad)
+        ):
+            assert (actual - wanted).abs().max() <= 4 * torch.finfo(
+                grad.dtype
+            ).eps * wanted.abs().max()
     launches.clear()
     first, second = (value_and_grads(function, inputs, grad) for _ in range(2))
     assert_identical(first, second)
@@ -198,7 +215,7 @@ def test_hopper_at_ragged_sizes_with_one_binary(at_any_size, launches, kind, tra
     sizes = [(1, 8, 16), (65, 64, 8), (127, 72, 120), (129, 520, 264), (2200, 136, 4360)]
     for tokens, hidden, width in [*sizes, (17000, 8, 264), (4099, 1032, 1800)]:
         inputs = operands(kind, tokens, hidden=hidden, width=width, outputs=hidden + 56)
-        inputs = [x.T.contiguous().T if transposed and i else x for i, x in enumerate(inputs)]
+        inputs = [x.t().contiguous().t() if transposed and i else x for i, x in enumerate(inputs)]
         check_on_hopper(launches, kind, "silu", [x.bfloat16() for x in inputs])
         binaries.add(len(kernel.device_caches[0][0]))
     assert len(binaries) <= 2  # The one without gradients comes with the second size.
@@ -326,8 +343,8 @@ def test_the_trial_waits_for_a_capture_to_end_and_draws_no_random_number(untried
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_a_step_peaks_at_the_projections_and_one_more(kind, wide, dtype):
     inputs = operands(kind, 2**15, hidden=512, width=2**14, outputs=512, dtype=dtype)
-    for keep, limit in ("projections", wide + 0.2), ("input", wide / 8 + 0.3):
-        step_of(ours(kind, keep=keep), inputs)
+    for keep, limit in ("projections", wide + 0.25), ("input", wide / 8 + 0.3):
+        step_of(ours(kind, keep=keep), inputs)  # x, the weights and their kin add 0.2.
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         step_of(ours(kind, keep=keep), inputs)

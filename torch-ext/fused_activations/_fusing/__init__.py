@@ -4,5 +4,6 @@ tracing.py runs a method on symbols, and sees the outside world only through fac
 matching.py finds an activation among the traced steps, with the help of algebra.py. program.py
 writes the steps out again as a function, with our operation in the activation's place, and
 guards.py writes a function that checks the facts. runner.py chooses between that program and the
-module's own code on each call, and attachment.py ties a runner to a module.
+module's own code on each call, and attachment.py ties a runner to a module. methods.py and
+outlining.py find the code to trace where that is not a whole `forward`.
 """

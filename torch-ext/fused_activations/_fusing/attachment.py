@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import copy
 import copyreg
+import inspect
 import weakref
 from functools import lru_cache
 from types import FunctionType, MethodType
@@ -18,6 +19,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._host import modules
+from .outlining import outline
 from .recognition import Refusal
 from .runner import Runner
 
@@ -36,7 +38,8 @@ class Attachment:
     def attach(self) -> None:
         module = self.module()
         self._replaced = modules.instance_method(module, self.method)
-        entry = _entry(getattr(type(module), self.method))
+        make_entry = _outlined_entry if self.runner.options.outlined else _entry
+        entry = make_entry(getattr(type(module), self.method))
         vars(module)[modules.method_slot(module, self.method)] = MethodType(entry, self)
         self._take_over_copying(module)
 
@@ -152,6 +155,29 @@ def _entry(original: Any) -> FunctionType:
         return function(module, *args, **kwargs)
 
     return disguised(entry, original, name)
+
+
+@lru_cache(maxsize=1024)
+def _outlined_entry(original: Any) -> FunctionType:
+    """Like `_entry`, for a method of which the runner takes only a piece."""
+    function, parts = inspect.unwrap(original), outline(original)
+    if parts is None:  # A copy's class has had its method replaced.
+        return _entry(original)
+    code, piece, get, type_of = function.__code__, parts.piece, getattr, type
+
+    def run_piece(module: nn.Module, x: Tensor) -> Tensor:
+        attachment = attachment_of(module)
+        return attachment.runner.call(module, piece, x) if attachment else piece(module, x)
+
+    rest = parts.around(run_piece)
+
+    def entry(attachment: Attachment, /, *args: Any, **kwargs: Any) -> Any:
+        module = attachment.module()
+        method = get(type_of(module), attachment.method)
+        is_unchanged = method is original and function.__code__ is code
+        return (rest if is_unchanged else method)(module, *args, **kwargs)
+
+    return disguised(entry, original, original.__name__)
 
 
 def disguised(wrapper: Any, original: Any, name: str) -> FunctionType:

@@ -87,16 +87,14 @@ def project_and_activate(
     x = tensors[0]
     if linear is not F.linear or not (type(x) is Tensor or type(x) is Parameter):
         return None
+    if call.widens and dtype_after(x, True, True) is not dtype_after(x, True, False):
+        return None
+    if call.keep is Keep.INPUT and is_grad_enabled() and not tensors[1].requires_grad:
+        tensors = (x.clone(), *tensors[1:])  # A frozen layer lets the caller write to its input.
     try:
         plan = plan_mlp(call.spec, biased, call.keep, tensors)
     except (TypeError, ValueError):
         return None
-    if call.keep is Keep.INPUT and is_grad_enabled() and not tensors[1].requires_grad:
-        tensors = (
-            x.clone(),
-            *tensors[1:],
-        )  # A frozen layer saves no x, so the caller may write it.
-        plan = plan_mlp(call.spec, biased, call.keep, tensors)
     return plan.call(tensors)[0]
 
 

@@ -17,6 +17,7 @@ from .._mlp.settings import Keep, read_keep
 from . import methods, reasons
 from .attachment import Attachment, attachment_of
 from .layers import adopted_forward
+from .outlining import outline
 from .program import Program
 from .recognition import FusingOptions, Outcome, Refusal, examine, recognise
 from .report import Report
@@ -63,8 +64,9 @@ def fuse(
         if id(module) in excluded or id(module) in absorbed or _is_our_own(module, method):
             continue
         names = tuple(n for n, c in module.named_children() if excluded and _holds_any(c, excluded))
-        runner = Runner(FusingOptions(kept, names), warned)
-        function = _class_method(module, method)
+        function = _function_to_fuse(module, method)
+        outlined = function is not _class_method(module, method)
+        runner = Runner(FusingOptions(kept, names, outlined), warned)
         outcome = runner.outcome(module, function)
         if isinstance(outcome, Program) and not _replacement(module, method):
             if previous := attachment_of(module):
@@ -180,11 +182,15 @@ def _examine(module: nn.Module, method: str) -> tuple[Outcome, bool]:
     if replaced := _replacement(module, method):
         return Refusal(replaced), attachment is not None
     if attachment and attachment.is_in_place():
+        if attachment.runner.options.outlined and (parts := outline(function)):
+            function = parts.piece
         outcome, is_active = attachment.runner.outcome(module, function), True
     elif own is None and attachment:
         return Refusal(f"its {method} has been reset since `fuse`, by kernelize perhaps"), True
     else:  # It is either untouched, or `kernelize` has given it one of our layers.
-        function = function if own is None else adopted_forward(module, own)
+        function = (
+            _function_to_fuse(module, method) if own is None else adopted_forward(module, own)
+        )
         outcome, is_active = examine(module, function, FusingOptions()), own is not None
     if is_active and isinstance(outcome, Program) and any(modules.GLOBAL_HOOKS):
         return Refusal("a global module hook is set"), True
@@ -193,6 +199,17 @@ def _examine(module: nn.Module, method: str) -> tuple[Outcome, bool]:
 
 def _class_method(module: nn.Module, method: str) -> Any:
     return inspect.getattr_static(type(module), method)
+
+
+def _function_to_fuse(module: nn.Module, method: str) -> Any:
+    """The method, or a piece of it if only that can be fused."""
+    function = _class_method(module, method)
+    has_layers = sum(isinstance(child, nn.Linear) for child in module.children()) >= 2
+    if method == "forward" and has_layers and (parts := outline(function)):
+        for candidate in function, parts.piece:
+            if isinstance(examine(module, candidate, FusingOptions()), Program):
+                return candidate
+    return function
 
 
 def _is_our_own(module: nn.Module, method: str) -> bool:
@@ -210,7 +227,6 @@ def _replacement(module: nn.Module, method: str) -> str | None:
 
 
 def _skipped_children(module: nn.Module, program: Program) -> set[int]:
-    """The ids of the modules whose work the program does, and of unused simple children."""
-    unused = [child for name, child in module.named_children() if name not in program.called]
-    traced = [inner for path, inner in module.named_modules() if path in program.traced]
-    return {id(child) for child in unused if not modules.has_contents(child)} | {*map(id, traced)}
+    """The ids of the modules whose work the program does itself."""
+    paths = module.named_modules(remove_duplicate=False)
+    return {id(inner) for path, inner in paths if path in program.traced}

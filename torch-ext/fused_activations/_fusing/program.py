@@ -42,8 +42,7 @@ _SAVE_THEIR_OPERANDS = ("silu", "gelu", "gelu_tanh", "pow", "square", "erf", "ac
 class Program(NamedTuple):
     run: Callable[..., Tensor]  # It takes the module and x.
     details: str  # This says what runs and what it keeps, for the report.
-    called: frozenset[str]  # These are the paths of the modules under its own that it calls,
-    traced: frozenset[str]  # and of those whose work it does itself.
+    traced: frozenset[str]  # These are the paths of the modules whose work it does itself.
 
 
 class _Statement(NamedTuple):
@@ -67,7 +66,7 @@ def write_program(function: Any, tracer: Tracer, keep: Keep, for_dynamo: bool) -
     details = "; or, with other dtypes, ".join(sorted({writer.details() for writer in writers}))
     called = {tracer.path(step.target) for path in paths for step in path if step.op == "child"}
     reached = {tracer.path(f.read.parent) for f in tracer.facts if f.read.access is Access.FORWARD}
-    return Program(run, details, frozenset(called), frozenset(reached - called))
+    return Program(run, details, frozenset(reached - called))
 
 
 def _merge(paths: list[list[_Statement]], alive: set[str]) -> list[str]:
@@ -139,7 +138,7 @@ class _PathWriter:
             and len({steps[i].inputs()[0] for i in group.sources}) == 1
             and all(step.target is linears[0].target for step in linears)
             and not any(step.mutates or step.op == "child" for step in meanwhile)
-            and (self._joins or (saves is Saves.INPUTS and not widens))
+            and (self._joins or saves is Saves.INPUTS)
         )
 
     def details(self) -> str:

@@ -22,6 +22,7 @@ from .tracing import MissingFact, Tracer
 class FusingOptions(NamedTuple):
     keep: Keep = Keep.PROJECTIONS
     excluded: tuple[str, ...] = ()  # These children must be called, whatever they are.
+    outlined: bool = False  # Whether the function is a piece of the method (see outlining.py).
 
 
 class Refusal(NamedTuple):

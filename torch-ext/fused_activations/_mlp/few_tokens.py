@@ -5,15 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from .._core.geometry import Dims, View, row_major
 from .._core.spec import NO_OPTIONS, Spec
 from .._core.tensors import Run, Tensors
-from .._host.devices import shared_memory
+from .._host.devices import hopper_processors, shared_memory
 from .._kernels.few_tokens import project_few_tokens
 from .._runtime.kernel_arguments import formula_for, options_used
 from .._runtime.launch import Launch
 from .settings import MLP
 from .views import projection_views
+
+ROTATE = [0]
 
 
 def forward(mlp: MLP, tensors: Tensors) -> Run:
@@ -30,7 +34,9 @@ def _launch(
     spec: Spec | None, tensors: Tensors, shape: Dims, biases: Dims, sources: Sequence[View] = ()
 ) -> Run:
     x, tokens, width = tensors[0], math.prod(shape[:-1]), shape[-1]
-    padded, rows, block, stages = _tile(tokens, width, len(biases), shared_memory(x.device))
+    padded, rows, block, stages = _tile(
+        tokens, width, len(biases), spec is None, shared_memory(x.device)
+    )
     options = spec.options if spec else NO_OPTIONS
     arguments = dict(  # These are in the order of the kernel's parameters.
         tokens=tokens,
@@ -43,6 +49,7 @@ def _launch(
         TOKENS=padded,
         ROWS=rows,
         BLOCK=block,
+        ROTATE=ROTATE[0],
     )
     return Launch(
         project_few_tokens, -(-width // rows), list(arguments.values()),
@@ -50,10 +57,28 @@ def _launch(
     ).run  # fmt: skip
 
 
-def _tile(tokens: int, width: int, weights: int, shared_bytes: int) -> tuple[int, int, int, int]:
+def _tile(tokens: int, width: int, weights: int, is_down: bool, shared: int) -> tuple[int, ...]:
     """A program's tokens and rows, the columns of a step, and how many steps load at once."""
     if tokens == 1:  # A step reads 2048 weights. One row at a time keeps a narrow layer's GPU full.
         rows = 2 if weights == 1 and width >= 4096 else 1
         return 1, rows, 2048 // (rows * weights), 1
     padded = max(16, 1 << (tokens - 1).bit_length())
-    return padded, 64, 64, min(6, shared_bytes // (2 * 64 * (64 * weights + padded)))
+    if is_down:
+        rows, block, stages = _rows_of_down(width), 1024 if 1024 < width <= 2048 else 512, 4
+    else:  # With three stages, two programs of a wide layer share a multiprocessor.
+        rows, block, stages = 64, 128 if shared > 2**17 else 64, 3 if width > 8192 else 4
+    return padded, rows, block, min(stages, shared // (2 * block * (rows * weights + padded)))
+
+
+def _rows_of_down(outputs: int) -> int:
+    return 16 if outputs <= 2048 else 32
+
+
+def beats_the_vendor(down_weight: Tensor) -> bool:
+    """For 2 to 16 tokens. A down weight has few rows, and unlike the vendor we do not split them.
+
+    So either the rows must just fill a Hopper GPU, or be short enough for the launch to dominate.
+    """
+    (outputs, depth), processors = down_weight.shape, hopper_processors(down_weight.device)
+    programs = -(-outputs // _rows_of_down(outputs))
+    return programs <= processors and (programs >= 0.9 * processors or depth <= 3072)

@@ -36,7 +36,7 @@ _SHARED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank
 # Every size ends within a tile or a step, and two programs get several tiles each.
 _TRIAL_TOKENS, _TRIAL_WIDTH, _TRIAL_DEPTH, _TRIAL_PROGRAMS = 300, 328, 392, 2
 _passed: Cache[bool] = Cache(1024)
-TUNE = {True: (184, 256, 4), False: (192, 256, 4)}
+TUNE = {True: (184, 0, "evict_first"), False: (200, 0, "evict_first")}
 
 
 def forward(mlp: MLP, keeps: bool, tensors: Tensors, programs: int) -> Run:
@@ -122,13 +122,13 @@ def _launch(
         BIASES=biases,
         TRANSPOSED=transposed,
         REGISTERS=registers,
-        INSTRUCTION=instruction,
-        WARPS=warps,
+        PREFETCH=instruction,
+        EVICT=warps,
     )
     tiles = -(-tokens // 128) * -(-width // columns)
     return Launch(
         multiply_and_apply, min(programs, tiles), list(arguments.values()),
-        tensors, allocated, overwritten, sources, targets, descriptors, num_warps=warps, maxnreg=168 if warps == 4 else 128,
+        tensors, allocated, overwritten, sources, targets, descriptors, num_warps=4, maxnreg=168,
     ).run  # fmt: skip
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, is_grad_enabled
 
 from .._core.tensors import autocast_dtype
 from .._host.torch_state import may_be_watched
+from .._runtime.modes import EAGER, describe
 
 
 def linear_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
@@ -36,6 +37,7 @@ def input_gradient(pairs: Sequence[tuple[Tensor, Tensor]], out: Tensor | None = 
     """The sum of `grad_rows @ weight` over the pairs. Each is added within its matrix product."""
     total = torch.mm(*pairs[0], out=out)
     in_place = out is not None or not (is_grad_enabled() or may_be_watched())
+    in_place = in_place and describe((total,))[0] is EAGER  # A batched tensor takes no `out`.
     for pair in pairs[1:]:
         total = torch.addmm(total, *pair, out=total if in_place else None)
     return total

@@ -24,8 +24,6 @@ from .linear import is_transposed
 from .settings import MLP
 
 FEW_TOKENS = 64
-_SMALLEST_DEPTH = 512
-_FULLEST = 0.85
 
 _failures: Cache[bool] = Cache(1024)
 
@@ -42,7 +40,7 @@ def forward(mlp: MLP, keeps: bool, tensors: Tensors, separately: Run) -> Run:
         from . import few_tokens  # This imports Triton, which may not be installed.
 
         return _Attempt(partial(few_tokens.forward, mlp), separately, ("few", mlp, x.dtype))
-    if not _suits_hopper(x.device, tokens, width * (1 + mlp.activation.gated), depth):
+    if not _suits_hopper(x.device, tokens, width * (1 + mlp.activation.gated), depth, False):
         return separately
 
     def prepare(tensors: Tensors) -> Run | None:
@@ -55,11 +53,13 @@ def forward(mlp: MLP, keeps: bool, tensors: Tensors, separately: Run) -> Run:
 
 def linear(shape: Dims, parameters: Tensors, separately: Run) -> Run:
     """For the down projection of a new tensor of that shape."""
-    weight = parameters[0]
-    if math.prod(shape[:-1]) != 1 or not _are_dense_halves(parameters, weight.shape[1]):
+    tokens, weight = math.prod(shape[:-1]), parameters[0]
+    if not (1 <= tokens <= 16 and _are_dense_halves(parameters, weight.shape[1])):
         return separately
     from . import few_tokens
 
+    if tokens > 1 and not few_tokens.beats_the_vendor(weight):
+        return separately
     return _Attempt(few_tokens.linear, separately, ("linear", weight.dtype))
 
 
@@ -72,7 +72,7 @@ def backward(form: Form, tensors: Tensors, separately: Run) -> Run:
     whole = form.spec.layout != "interleaved" and all([x.numel() == size for x in inputs])
     if not (whole and _are_dense_halves(dense, width, depth)):
         return separately
-    if not _suits_hopper(rows.device, tokens, width, depth):
+    if not _suits_hopper(rows.device, tokens, width, depth, True):
         return separately
 
     def prepare(tensors: Tensors) -> Run | None:
@@ -94,13 +94,19 @@ def _are_dense_halves(tensors: list[Tensor] | Tensors, *row_lengths: int) -> boo
     ) and not any(map(is_lazy, tensors))
 
 
-def _suits_hopper(device: torch.device, tokens: int, columns: int, depth: int) -> bool:
+def _suits_hopper(
+    device: torch.device, tokens: int, columns: int, depth: int, is_backward: bool
+) -> bool:
     """Our tiles have one size, so they lose if their last round leaves much of the GPU idle."""
     processors = devices.hopper_processors(device)
-    if not processors or tokens <= FEW_TOKENS or depth < _SMALLEST_DEPTH:
+    if not processors or tokens <= FEW_TOKENS:
         return False
-    rounds = -(-(-(-tokens // 128) * -(-columns // 256)) // processors)
-    return tokens * columns >= _FULLEST * rounds * processors * 128 * 256
+    tiles = math.ceil(tokens / 128) * math.ceil(columns / 256)
+    rounds = math.ceil(tiles / processors)
+    busy = tiles / (rounds * processors)
+    if is_backward:  # Its rule takes longer, and must have enough of a product to hide behind.
+        return busy >= 0.84 and rounds >= 2 and depth >= 512
+    return busy * (1 + 512 / depth) >= 0.95  # The shallower the product, the more a pass costs.
 
 
 class _Attempt:

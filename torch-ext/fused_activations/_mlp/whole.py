@@ -90,13 +90,15 @@ class WholeMLP(Operation[MLP]):
 
     def record(self, plan: Plan[MLP], tensors: Tensors) -> Tensors:
         mlp, count = plan.settings, plan.settings.first_half()
+        # Like `F.linear`, we save a dense copy of a strided x, which the caller may then write to.
+        tensors = (tensors[0].contiguous(), *tensors[1:])
         if mlp.keep is Keep.INPUT:
             tensors = _converted(tensors)
             plan = self.derive(plan, tensors)
             return (apply_forward(_apply_save_input(*tensors, plan), lambda: plan.run(tensors)[0]),)
         if not plan.in_graph and _tokens(tensors[0]) < FUSED_TRAINING_TOKENS:
             return self.expression(mlp, tensors)
-        first, down = _converted((tensors[0].contiguous(), *tensors[1:count])), tensors[count:]
+        first, down = _converted(tensors[:count]), tensors[count:]
         needs_grad = any([x.requires_grad for x in first])
         projecting = PROJECT.derive(plan, first, ProjectSettings, needs_grad)
         if not needs_grad:  # Saving the product takes one tensor, and nothing else is needed.
