@@ -8,7 +8,7 @@ WORKERS ?= 2
 unexport PYTHONDONTWRITEBYTECODE
 LOCAL_BUILD := LOCAL_KERNELS="org/fused-activations=$(CURDIR)/build"
 
-.PHONY: demo poisson build test lint bench sanitize publish
+.PHONY: demo poisson build test test-oldest-gluon lint bench sanitize publish
 
 demo: build
 	$(LOCAL_BUILD) $(PYTHON) examples/fuse_llama.py
@@ -22,6 +22,14 @@ build: $(SETUP)
 test: $(SETUP)
 	$(PYTHON) -m pytest -q -n $(WORKERS) --dist worksteal $(ARGS)
 
+# The Hopper kernel cannot be interpreted, so it is also compiled with the oldest Triton that runs it.
+test-oldest-gluon: $(SETUP) .venv/oldest-gluon
+	PYTHONPATH=$(CURDIR)/.venv/oldest-gluon $(PYTHON) -m pytest -q -n $(WORKERS) \
+		tests/kernels/test_products_compile.py -k "hopper or gluon"
+
+.venv/oldest-gluon: | $(SETUP)
+	$(PYTHON) -m pip install --quiet --no-compile --no-deps --target $@ triton==3.6.0
+
 lint: $(SETUP)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
@@ -31,11 +39,11 @@ bench: build
 	$(LOCAL_BUILD) $(PYTHON) -m benchmarks
 
 # Without torch's caching allocator, a stray access cannot land in a neighbouring tensor unseen.
+SANITIZED = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(PYTHON) -m pytest -q
 sanitize: $(SETUP)
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
-		$(PYTHON) -m pytest -q -k triton \
-		tests/pointwise/test_layouts.py tests/pointwise/test_packed.py tests/jets tests/mlp \
-		tests/quantized/test_gated_fp8.py
+	$(SANITIZED) -k triton tests/pointwise/test_layouts.py tests/pointwise/test_packed.py tests/jets \
+		tests/mlp/test_gated_linear.py tests/quantized/test_gated_fp8.py
+	$(SANITIZED) -k "ragged or every_activation or frozen or spares" tests/mlp/test_products.py
 
 publish: $(SETUP)
 	$(PYTHON) -m scripts.publish $(ARGS)

@@ -132,7 +132,7 @@ def mlp_sizes() -> Iterator[Row]:
                     else:
                         forward(x)  # noqa: B023
 
-                forwards = {"eager": mlp, "separate": separate, "ours": ours}
+                forwards: dict[str, Forward] = {"eager": mlp, "separate": separate, "ours": ours}
                 with torch.set_grad_enabled(mode == "training"):
                     timers = {n: wall_time(partial(call, f), 8) for n, f in forwards.items()}
                     row[mode] = interleaved(timers, 11)

@@ -24,7 +24,6 @@ def project_few_tokens(
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-    ROTATE: tl.constexpr,
 ) -> None:
     """Store the activation of the rounded projections, or with no FORMULA the one projection.
 
@@ -40,12 +39,10 @@ def project_few_tokens(
     # Matrix instructions need 16 tokens. For one, plain multiplications are faster.
     first = tl.full((ROWS, BLOCK if TOKENS == 1 else TOKENS), 0, tl.float32)
     second = first
-    for start in range(0, DEPTH, BLOCK):
+    # For one token the loads are kept in flight by unrolling, and for more by the launch's stages.
+    UNROLL: tl.constexpr = min((DEPTH + BLOCK - 1) // BLOCK, 16) if TOKENS == 1 else 1
+    for start in tl.range(0, DEPTH, BLOCK, loop_unroll_factor=UNROLL):
         k = start + columns
-        if ROTATE:
-            k = (start // BLOCK + tl.program_id(0) * ROTATE) % (
-                (DEPTH + BLOCK - 1) // BLOCK
-            ) * BLOCK + columns
         inside = k < DEPTH if DEPTH % BLOCK else tl.full((BLOCK,), 1, tl.int1)
         if TOKENS == 1:
             part = tl.load(x + k[None, :], inside[None, :], 0.0)

@@ -227,28 +227,14 @@ def locate(
 
 @gluon.jit
 def load_saved(
-    saved: gl.tuple, stride: gl.tensor, corner: gl.tuple, sizes: gl.tuple, EVICT: gl.constexpr
+    saved: gl.tuple, stride: gl.tensor, row: gl.tensor, column: gl.tensor, sizes: gl.tuple
 ) -> gl.tuple:
-    """The upper half of a block from each saved tensor, and then the lower half from each."""
+    """Half a block from each saved tensor."""
     halves = ()  # type: gl.tuple
-    for half in gl.static_range(2):
-        for i in gl.static_range(len(saved)):
-            at, mask = locate(saved[i], stride, corner[0] + 32 * half, corner[1], sizes)
-            halves += (gl.load(at, mask, eviction_policy=EVICT),)
-    return halves
-
-
-@gluon.jit
-def prefetch(saved: gl.tuple, stride: gl.tensor, corner: gl.tuple, sizes: gl.tuple) -> None:
-    """Fetch a tile of each saved tensor into L2. Whole rows of it suit DRAM better than blocks."""
-    rows = corner[0] + gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
-    size = gl.where(rows < sizes[0], 2 * gl.minimum(sizes[1] - corner[1], 256), 0)
     for i in gl.static_range(len(saved)):
-        address = (saved[i] + rows.to(gl.int64) * stride + corner[1]).to(gl.int64)
-        gl.inline_asm_elementwise(
-            "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p prefetch.global.L2 [$1]; setp.gt.s32 p, $2, 128; @p prefetch.global.L2 [$1+128]; setp.gt.s32 p, $2, 256; @p prefetch.global.L2 [$1+256]; setp.gt.s32 p, $2, 384; @p prefetch.global.L2 [$1+384]; }",
-            "=r,l,r", [address, size], gl.int32, is_pure=False, pack=1,
-        )  # fmt: skip
+        at, mask = locate(saved[i], stride, row, column, sizes)
+        halves += (gl.load(at, mask, eviction_policy="evict_first"),)
+    return halves
 
 
 @gluon.jit
@@ -266,27 +252,25 @@ def finish(
     STORED: gl.constexpr,
     PRODUCT: gl.constexpr,
     WEIGHTS: gl.constexpr,
-    PREFETCH: gl.constexpr,
-    EVICT: gl.constexpr,
 ) -> None:
-    """An output may be a saved tensor, because the thread that stores an element has loaded it."""
+    """It takes a block in two halves to save registers, and loads the saved inputs a block ahead.
+
+    An output may be a saved tensor, because the thread that stores an element has loaded it.
+    """
     slots, ring = blocks
-    next_corner = block_corner(gl.to_tensor(0), sizes, WEIGHTS)
-    next_saved = load_saved(saved, stride, next_corner, sizes, EVICT)
+    row, column = block_corner(gl.to_tensor(0), sizes, WEIGHTS)
+    ahead = load_saved(saved, stride, row, column, sizes)
+    ahead += load_saved(saved, stride, row + 32, column, sizes)
     for turn in range(0, 8 * tiles, WEIGHTS):
-        row, column = next_corner
-        loaded = next_saved
-        next_corner = block_corner(turn + WEIGHTS, sizes, WEIGHTS)
-        next_saved = load_saved(saved, stride, next_corner, sizes, EVICT)
-        if PREFETCH:
-            if turn % 8 == PREFETCH:
-                prefetch(saved, stride, tile_corner(turn // 8 + 1, sizes, WEIGHTS), sizes)
+        next_row, next_column = block_corner(turn + WEIGHTS, sizes, WEIGHTS)
         for i in gl.static_range(WEIGHTS):
             wait_until_full(ring, turn + i)
-        for half in gl.static_range(2):  # A whole block at once would need too many registers.
+        next_ahead = ()  # type: gl.tuple
+        for half in gl.static_range(2):
+            next_ahead += load_saved(saved, stride, next_row + 32 * half, next_column, sizes)
             narrow = ()  # type: gl.tuple
             for i in gl.static_range(len(saved)):
-                narrow += (loaded[half * len(saved) + i],)
+                narrow += (ahead[half * len(saved) + i],)
             for i in gl.static_range(WEIGHTS):
                 narrow += (slots.index(slot_of(turn + i)).slice(32 * half, 32).load(VECTORS),)
             if half == 1:
@@ -299,7 +283,10 @@ def finish(
             for i in gl.static_range(len(outputs)):
                 own_stride = sizes[1] if STORED[i] == PRODUCT else stride
                 at, mask = locate(outputs[i], own_stride, row + 32 * half, column, sizes)
-                gl.store(at, results[STORED[i]].to(slots.dtype), mask, eviction_policy=EVICT)
+                gl.store(
+                    at, results[STORED[i]].to(slots.dtype), mask, eviction_policy="evict_first"
+                )
+        row, column, ahead = next_row, next_column, next_ahead
 
 
 @gluon.jit(do_not_specialize=["tokens", "width", "depth", "stride"])
@@ -324,8 +311,6 @@ def multiply_and_apply(
     BIASES: gl.constexpr,
     TRANSPOSED: gl.constexpr,
     REGISTERS: gl.constexpr,
-    PREFETCH: gl.constexpr,
-    EVICT: gl.constexpr,
 ) -> None:
     """Apply RULE to the last SAVED inputs, followed by the rounded result for each weight.
 
@@ -333,6 +318,7 @@ def multiply_and_apply(
       [depth, width] if TRANSPOSED. `second_weight` may be None.
     - BIASES has, for each weight, the index of its bias among the inputs, or 0 for none.
     - The results are the rule's own, and then its inputs. Output i gets result STORED[i].
+    - Each multiplying thread gets REGISTERS, and the finishing threads share what is left.
     - The rows of result PRODUCT are dense. All others, and the saved inputs, have `stride`.
     """
     weights = (weight,)  # type: gl.tuple
@@ -359,7 +345,7 @@ def multiply_and_apply(
     gl.warp_specialize(
         [
             (finish, (saved, outputs, stride, blocks, sizes, tiles, options,
-                      RULE, RULE_ARGUMENT, FORMULA, STORED, PRODUCT, WEIGHTS, PREFETCH, EVICT)),
+                      RULE, RULE_ARGUMENT, FORMULA, STORED, PRODUCT, WEIGHTS)),
             (multiply, (inputs, (x, weights), operands, blocks, sizes, tiles,
                         UPPER, BIASES, TRANSPOSED)),
             (multiply, (inputs, (x, weights), operands, blocks, sizes, tiles,

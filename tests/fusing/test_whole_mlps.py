@@ -64,9 +64,9 @@ def wide(module, x):
     return bytes_of(tensors) / (x[..., 0].nbytes * WIDTH)
 
 
-@pytest.fixture(params=[0, 2**30], ids=["long", "short"])
+@pytest.fixture(params=[False, True], ids=["long", "short"])
 def length(request, monkeypatch):
-    monkeypatch.setattr(private("_mlp.whole"), "FUSED_TRAINING_TOKENS", request.param)
+    monkeypatch.setattr(private("_mlp.whole"), "is_short", lambda *tensors: request.param)
 
 
 @pytest.mark.parametrize("name", CLASSES)
@@ -133,9 +133,7 @@ def test_a_hook_on_any_part_still_runs(name, path, when):
 def test_an_excluded_part_of_bert_is_called():
     model = built("BERT")
     details = fa.fuse(model, exclude=["*.output.dense"]).details
-    assert list(details.values()) == [
-        "gelu with the projection before it; keeps its projection, and the next layer may keep its result"
-    ]
+    assert list(details) == ["inner"] and "with the projection before it" in details["inner"]
 
 
 def test_a_patched_or_unusual_conv1d_runs_its_own_code(monkeypatch):

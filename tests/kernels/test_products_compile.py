@@ -49,10 +49,12 @@ def test_the_few_token_kernel_compiles_once_for_each_bound_and_fits(target):
 
 
 def remarks_of_the_assembler(ptx):
+    from triton.backends.nvidia.compiler import get_ptxas
+
     with tempfile.TemporaryDirectory() as directory:
         (source := Path(directory) / "kernel.ptx").write_text(ptx)
         command = [
-            triton.knobs.nvidia.ptxas.path,
+            get_ptxas(90).path,
             "-v",
             "--fmad=false",
             "--gpu-name=sm_90a",
@@ -63,10 +65,11 @@ def remarks_of_the_assembler(ptx):
 
 def hopper_steps(kind, activation, dtype, biases=True, transposed=False):
     """Two training steps at different sizes, with the trial that only a GPU can run left out."""
-    hopper = private("_mlp.hopper")
-    hopper._checked = lambda prepare, trial, tensors, binary: prepare(tensors, 132)
+    trial = private("_mlp.hopper_trial")
+    trial._after_trial = lambda prepare, problem, tensors, binary: prepare(tensors, 132)
     private("_mlp.on_triton")._suits_hopper = lambda *sizes: True
-    for tokens, width in (1024, 16), (1031, 24):
+    private("_mlp.whole").is_short = lambda *tensors: False
+    for tokens, width in (128, 16), (131, 24):
         inputs = operands(kind, tokens, hidden=8, width=width, outputs=8, dtype=dtype)
         inputs = [x.t().contiguous().t() if transposed and i else x for i, x in enumerate(inputs)]
         leaves = [x.requires_grad_() for x in inputs if biases or x.dim() == 2]
@@ -94,8 +97,7 @@ def test_the_hopper_kernel_compiles_once_and_its_products_overlap(
     for ptx in (binary.asm["ptx"] for binary in compiled):
         assert set(re.findall(r"st\.global\S*?\.(v\d|b\d+)\b", ptx)) == {"v4"}
         remarks = remarks_of_the_assembler(ptx)
-        assert "Performance Loss" not in remarks
-        assert activation is EVERY_OPTION or " 0 bytes spill stores" in remarks
+        assert "Performance Loss" not in remarks and " 0 bytes spill stores" in remarks
 
 
 @needs_gluon

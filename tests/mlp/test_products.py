@@ -61,8 +61,8 @@ def launches(monkeypatch):
 @pytest.fixture
 def at_any_size(monkeypatch, launches):
     """The Hopper kernel runs even where the vendor's product would be faster."""
-    monkeypatch.setattr(private("_mlp.on_triton"), "_suits_hopper", lambda *sizes: True)
-    monkeypatch.setattr(private("_mlp.whole"), "FUSED_TRAINING_TOKENS", 0)
+    monkeypatch.setattr(private("_mlp.on_triton"), "_suits_hopper", lambda *sizes: ON_HOPPER)
+    monkeypatch.setattr(private("_mlp.whole"), "is_short", lambda *tensors: False)
 
 
 def kinds_for(activation):
@@ -139,7 +139,7 @@ UNSUITED = {
 def test_other_tensors_get_the_vendors_product(launches, change):
     inputs = operands("gated", 3, hidden=16, width=16, outputs=64, dtype=torch.float16)[:4]
     assert_accurate("gated", "silu", UNSUITED[change](*inputs))
-    assert set(launches) == {"fused_activation"}
+    assert launches["fused_activation"] == 1
 
 
 def test_a_kernel_that_fails_is_given_up_with_one_warning(launches, monkeypatch):
@@ -305,7 +305,7 @@ def test_hopper_beyond_2_to_the_31_elements(at_any_size):
 @pytest.fixture
 def untried(monkeypatch, at_any_size):
     cache = private("_runtime.cache").Cache
-    monkeypatch.setattr(private("_mlp.hopper"), "_passed", cache(9))
+    monkeypatch.setattr(private("_mlp.hopper_trial"), "_passed", cache(9))
     monkeypatch.setattr(private("_mlp.on_triton"), "_failures", cache(9))
     monkeypatch.setattr(private("_runtime.backends"), "_warned", set())
     return operands("gated", 300, hidden=72, width=264, outputs=72, dtype=torch.bfloat16)
@@ -339,12 +339,22 @@ def test_the_trial_waits_for_a_capture_to_end_and_draws_no_random_number(untried
 
 
 @needs_gpu
+@pytest.mark.parametrize("keep", ["projections", "input"])
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_sums_over_many_tokens_lose_no_accuracy(at_any_size, keep, dtype):
+    inputs = operands("gated", 50_003, hidden=72, width=264, outputs=200, dtype=dtype)
+    functions = ours("gated", keep=keep), plain("gated"), true("gated")
+    assert_as_accurate_as_plain(*functions, inputs, randn(50_003, 200, dtype=dtype))
+
+
+@needs_gpu
 @pytest.mark.parametrize("kind, wide", [("gated", 3), ("packed", 3), ("unary", 2)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_a_step_peaks_at_the_projections_and_one_more(kind, wide, dtype):
     inputs = operands(kind, 2**15, hidden=512, width=2**14, outputs=512, dtype=dtype)
-    for keep, limit in ("projections", wide + 0.25), ("input", wide / 8 + 0.3):
-        step_of(ours(kind, keep=keep), inputs)  # x, the weights and their kin add 0.2.
+    # The margins are for the narrow tensors, the weights' gradients and the scratch of `sum`.
+    for keep, limit in ("projections", wide + 0.2), ("input", wide / 8 + 0.3):
+        step_of(ours(kind, keep=keep), inputs)
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         step_of(ours(kind, keep=keep), inputs)

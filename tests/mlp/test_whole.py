@@ -37,10 +37,10 @@ every_kind = pytest.mark.parametrize("kind", KINDS)
 
 @pytest.fixture
 def limits(monkeypatch):
-    """Sets the numbers of tokens at which the operation changes its ways."""
+    """Sets whether inputs count as short, and the tokens in a tile."""
 
-    def set_limits(training, tile):
-        monkeypatch.setattr(private("_mlp.whole"), "FUSED_TRAINING_TOKENS", training)
+    def set_limits(short, tile):
+        monkeypatch.setattr(private("_mlp.whole"), "is_short", lambda *tensors: short)
         monkeypatch.setattr(private("_mlp.tiled"), "TILE_TOKENS", tile)
 
     forget_plans()
@@ -51,13 +51,13 @@ def limits(monkeypatch):
 @pytest.fixture(params=["short", "long", "tiled"])
 def keep(request, limits):
     """Makes a few tokens take each of the three ways, and gives the `keep` for it."""
-    limits(2**30 if request.param == "short" else 0, 4)
+    limits(request.param == "short", 4)
     return "input" if request.param == "tiled" else "projections"
 
 
 @pytest.mark.parametrize("activation", [*ACTIVATIONS, EVERY_OPTION], ids=str)
 def test_it_computes_its_formula(backend, limits, activation):
-    limits(0, 4)
+    limits(False, 4)
     for kind in ["gated"] + ["unary"] * isinstance(activation, str):
         inputs, grad = operands(kind, 2, 3), randn(2, 3, 5, dtype=torch.float64)
         actual = value_and_grads(ours(kind, activation), inputs, grad)
@@ -134,10 +134,10 @@ def test_a_weight_may_serve_twice_and_in_two_layers(keep, create_graph):
 
 
 @every_kind
-@pytest.mark.parametrize("training", [0, 2**30], ids=["long", "short"])
+@pytest.mark.parametrize("short", [False, True], ids=["long", "short"])
 @pytest.mark.parametrize("keep, share", [("projections", 1), ("fp8", 0.5), ("input", 0)])
-def test_what_it_keeps(backend, limits, training, kind, keep, share):
-    limits(training, 16)
+def test_what_it_keeps(backend, limits, short, kind, keep, share):
+    limits(short, 16)
     inputs = [x.requires_grad_() for x in operands(kind, 32, width=256, dtype=torch.float16)]
     with tensors_kept() as kept:
         ours(kind, keep=keep)(*inputs)
@@ -146,7 +146,7 @@ def test_what_it_keeps(backend, limits, training, kind, keep, share):
 
 
 def test_with_frozen_weights_x_may_be_written_afterwards(limits):
-    limits(0, 4)
+    limits(False, 4)
     x, *parameters = operands("gated", 6, outputs=4)
 
     def residual(function, x):
@@ -160,8 +160,8 @@ def test_with_frozen_weights_x_may_be_written_afterwards(limits):
 @every_kind
 def test_the_fp8_cache_changes_only_the_gradients_and_little(backend, limits, kind):
     inputs = operands(kind, 64, width=128, dtype=torch.float32)
-    for training in 0, 2**30:
-        limits(training, 4)
+    for short in False, True:
+        limits(short, 4)
         actual, exact = (
             value_and_grads(ours(kind, keep=k), inputs) for k in ("fp8", "projections")
         )
@@ -244,7 +244,7 @@ def test_higher_derivatives_in_every_mode(backend, keep, kind):
 @pytest.mark.parametrize("kind, dynamic", [("gated", True), ("unary", False)])
 @pytest.mark.parametrize("keep", ["projections", "input"])
 def test_it_compiles_and_keeps_as_little(backend, limits, keep, kind, dynamic):
-    limits(2**30, 4)
+    limits(True, 4)
     function = compiled(ours(kind, keep=keep), dynamic=dynamic)
     for tokens in (7, 11) if dynamic else (7,):
         inputs = [x.requires_grad_() for x in operands(kind, tokens, width=64)]
@@ -274,7 +274,7 @@ def test_it_compiles_under_autocast(backend, keep):
 @torch_only
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_many_tiles_lose_no_accuracy(backend, limits, kind, dtype):
-    limits(0, 8)
+    limits(False, 8)
     inputs, grad = operands(kind, 2048, hidden=16, width=32, dtype=dtype), randn(2048, 5).to(dtype)
     assert_as_accurate_as_plain(ours(kind, keep="input"), plain(kind), true(kind), inputs, grad)
 
@@ -293,7 +293,7 @@ class LargestTensor(TorchDispatchMode):
 
 @every_kind
 def test_a_long_input_makes_no_whole_wide_tensor(backend, limits, kind):
-    limits(0, 16)
+    limits(False, 16)
     inputs = operands(kind, 2, 50, width=64)
     with LargestTensor() as peak:
         value_and_grads(ours(kind, keep="input"), inputs)
@@ -344,9 +344,9 @@ def large_operands(kind, backend):
 
 
 @every_kind
-@pytest.mark.parametrize("training", [0, 2**30], ids=["long", "short"])
-def test_gradients_overwrite_the_projections(backend, limits, backprojections, training, kind):
-    limits(training, 4)
+@pytest.mark.parametrize("short", [False, True], ids=["long", "short"])
+def test_gradients_overwrite_the_projections(backend, limits, backprojections, short, kind):
+    limits(short, 4)
     inputs = large_operands(kind, backend)
     expected = value_and_grads(plain(kind), inputs)
     for function in ours(kind), partial(checkpoint, ours(kind), use_reentrant=False):

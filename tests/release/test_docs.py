@@ -26,7 +26,7 @@ def test_the_examples_run(capsys, monkeypatch):
         monkeypatch.setattr(LlamaMLP, name, None, raising=False)
     start = {}
     exec("\n".join(examples(PAGES[0])), start)
-    details = "gated silu with the down projection; keeps gate and up"
+    details = "gated silu with all the projections; keeps gate and up"
     assert capsys.readouterr().out == (
         f"2 fused, 0 skipped\n  fused   model.layers.*.mlp (2): {details}\n"
     )

@@ -19,6 +19,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._host import modules
+from .methods import FEED_FORWARD
 from .outlining import outline
 from .recognition import Refusal
 from .runner import Runner
@@ -34,11 +35,12 @@ class Attachment:
         self.reference = weakref.ref(module, self._outlive)
         self._class, self._state = type(module), vars(module)
         self._replaced: Any = None  # This is the function of a kernelized layer, if there was one.
+        self.outlined_method = _with_piece_run_by(runner, getattr(type(module), method))
 
     def attach(self) -> None:
         module = self.module()
         self._replaced = modules.instance_method(module, self.method)
-        make_entry = _outlined_entry if self.runner.options.outlined else _entry
+        make_entry = _outlined_entry if self.outlined_method else _entry
         entry = make_entry(getattr(type(module), self.method))
         vars(module)[modules.method_slot(module, self.method)] = MethodType(entry, self)
         self._take_over_copying(module)
@@ -154,30 +156,46 @@ def _entry(original: Any) -> FunctionType:
             return attachment.runner.call(module, function, kwargs[keywords[0]])
         return function(module, *args, **kwargs)
 
-    return disguised(entry, original, name)
+    method = disguised(entry, original, name)
+    if name == FEED_FORWARD and len(inspect.signature(original).parameters) == 2:
+        return _with_bare_signature(method, keywords[0])
+    return method
+
+
+def _with_bare_signature(method: FunctionType, keyword: str) -> FunctionType:
+    """BERT inspects its method's signature, which torch 2.11 compiles only if it has no globals."""
+
+    def bare(attachment: Attachment, /, x: Tensor) -> Tensor:
+        return method(attachment, x)
+
+    code = bare.__code__.replace(co_varnames=("attachment", keyword))
+    twin = FunctionType(code, {"__builtins__": {}}, method.__name__, None, bare.__closure__)
+    twin.__module__ = __name__
+    return twin
 
 
 @lru_cache(maxsize=1024)
 def _outlined_entry(original: Any) -> FunctionType:
     """Like `_entry`, for a method of which the runner takes only a piece."""
-    function, parts = inspect.unwrap(original), outline(original)
-    if parts is None:  # A copy's class has had its method replaced.
-        return _entry(original)
-    code, piece, get, type_of = function.__code__, parts.piece, getattr, type
-
-    def run_piece(module: nn.Module, x: Tensor) -> Tensor:
-        attachment = attachment_of(module)
-        return attachment.runner.call(module, piece, x) if attachment else piece(module, x)
-
-    rest = parts.around(run_piece)
+    function = inspect.unwrap(original)
+    code, get, type_of = function.__code__, getattr, type
 
     def entry(attachment: Attachment, /, *args: Any, **kwargs: Any) -> Any:
         module = attachment.module()
         method = get(type_of(module), attachment.method)
-        is_unchanged = method is original and function.__code__ is code
-        return (rest if is_unchanged else method)(module, *args, **kwargs)
+        if method is original and function.__code__ is code and not attachment.runner.stopped:
+            method = attachment.outlined_method
+        return method(module, *args, **kwargs)
 
     return disguised(entry, original, original.__name__)
+
+
+def _with_piece_run_by(runner: Runner, method: Any) -> Any:
+    parts = outline(method) if runner.options.outlined else None
+    if parts is None:
+        return None
+    piece = parts.piece
+    return parts.around(lambda module, x: runner.call(module, piece, x))
 
 
 def disguised(wrapper: Any, original: Any, name: str) -> FunctionType:

@@ -1,7 +1,8 @@
 """The calls that a fused program makes in place of a group of steps.
 
 Each returns None for inputs that only torch takes, such as a bool mask or a tensor subclass. The
-program then repeats the module's own steps, and so raises only where the module would.
+program then tries a smaller call, and at last repeats the module's own steps. So it raises only
+where the module would.
 """
 
 from __future__ import annotations
@@ -12,15 +13,16 @@ from typing import Callable, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
 from .._core.spec import Spec
 from .._core.tensors import Tensors, autocast_dtype
 from .._host.distributed import are_dtensors, is_pending
+from .._mlp import whole
 from .._mlp.gated_linear import plan_gated_linear
 from .._mlp.linear import linear_dtype
 from .._mlp.settings import Keep
-from .._mlp.whole import plan_mlp
 from .._pointwise.autograd import RELU_SAVING_OUTPUT
 from .._pointwise.forms import Flags
 from .._quantized.fp8_cache import activate_operation
@@ -89,10 +91,14 @@ def project_and_activate(
         return None
     if call.widens and dtype_after(x, True, True) is not dtype_after(x, True, False):
         return None
-    if call.keep is Keep.INPUT and is_grad_enabled() and not tensors[1].requires_grad:
-        tensors = (x.clone(), *tensors[1:])  # A frozen layer lets the caller write to its input.
+    if is_grad_enabled():
+        if call.keep is not Keep.INPUT:
+            if not is_dynamo_compiling() and whole.is_short(x, tensors[1]):
+                return None  # The operation would take the same steps as the program does next.
+        elif not tensors[1].requires_grad:  # A frozen layer lets the caller write to its input.
+            tensors = (x.clone(), *tensors[1:])
     try:
-        plan = plan_mlp(call.spec, biased, call.keep, tensors)
+        plan = whole.plan_mlp(call.spec, biased, call.keep, tensors)
     except (TypeError, ValueError):
         return None
     return plan.call(tensors)[0]

@@ -74,7 +74,7 @@ class Matcher:
         return step.op == "linear" and len(operands) > 0 and set(operands) <= self._plain_tensors
 
     def is_plain_linear(self, index: int, of: int | None = None) -> bool:
-        """Whether our operations can do the step's work. `of` is the step that must be its input."""
+        """Whether our operations can do the step's work. `of`, if given, must be its input."""
         step = self.steps[index]
         is_input = self.is_fresh(index) and of in (None, step.inputs()[0])
         return is_input and not step.kwargs and isinstance(step.args[1], Slot)

@@ -18,7 +18,8 @@ EAGER = (
 def method_to_fuse(module: nn.Module) -> str:
     if hasattr(type(module), GATE) and getattr(module, "has_gate", True):
         return GATE
-    return FEED_FORWARD if hasattr(type(module), FEED_FORWARD) else "forward"
+    is_split = hasattr(type(module), FEED_FORWARD) and _forward_mentions(module, FEED_FORWARD)
+    return FEED_FORWARD if is_split else "forward"
 
 
 def calls_its_gate(module: nn.Module, method: str) -> bool:
@@ -26,5 +27,9 @@ def calls_its_gate(module: nn.Module, method: str) -> bool:
     if method != GATE:
         return True
     implementation = getattr(getattr(module, "config", None), "_experts_implementation", None)
-    own_code = inspect.unwrap(type(module).forward).__code__
-    return implementation not in (None, "eager") or GATE in own_code.co_names
+    return implementation not in (None, "eager") or _forward_mentions(module, GATE)
+
+
+def _forward_mentions(module: nn.Module, name: str) -> bool:
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return code is not None and name in code.co_names

@@ -81,8 +81,9 @@ def _definition(source: str, code: CodeType) -> ast.FunctionDef | None:
     except SyntaxError:
         return None
     for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            if (node.decorator_list or [node])[0].lineno == code.co_firstlineno:
+        if isinstance(node, ast.FunctionDef):
+            first_line = min([node.lineno, *(d.lineno for d in node.decorator_list)])
+            if (node.name, first_line) == (code.co_name, code.co_firstlineno):
                 return node
     return None
 

@@ -127,7 +127,8 @@ class _PathWriter:
 
         self._has_power = any(steps[i].op in ("pow", "square") for i in group.members)
         widens = self._has_power and not feeds_linear  # Autocast narrows a linear layer's input.
-        keep = keep if group.is_gated() or self._joins else Keep.PROJECTIONS
+        if not (self._joins or (keep is Keep.FP8 and group.is_gated())):
+            keep = Keep.PROJECTIONS
         self._call = Call(group.spec, saves, keep, in_place, widens)
 
         # The projections can wait for our call too, unless their operands could change meanwhile.
@@ -153,7 +154,8 @@ class _PathWriter:
         if self._joins:
             return f"{name} with the down projection; keeps {kept}"
         name += f" with the projection{'s' * gated} before it" * self.projects
-        return f"{name}; keeps {kept}, and the next layer may keep {'their product' if gated else 'its result'}"
+        result = "their product" if gated else "its result"
+        return f"{name}; keeps {kept}, and the next layer may keep {result}"
 
     def statements(self) -> list[_Statement]:
         statements = []
@@ -222,7 +224,8 @@ class _PathWriter:
         """An expression for the dtype of the group's result, which is still to be computed."""
         name, gate, up = self._source.constant, self._group.sources[0], self._group.sources[-1]
         if self.projects:
-            return f"{name(calls.dtype_after)}(v{self._steps[gate].inputs()[0]}, True, {self._has_power})"
+            x = self._steps[gate].inputs()[0]
+            return f"{name(calls.dtype_after)}(v{x}, True, {self._has_power})"
         first = f"{name(calls.dtype_after)}(v{gate}, False, {self._has_power})"
         return f"{name(torch.promote_types)}({first}, v{up}.dtype)"
 

@@ -242,7 +242,7 @@ class Tracer:
         return self.record("child", index, args, kwargs)
 
     def _as_linear(self, start: int, result: Symbol) -> Symbol:
-        """If a child's steps are those of a Conv1D with plain tensors, make them one linear step."""
+        """If a child's steps are those of a Conv1D with plain tensors, make them a linear one."""
         found = operands_of_conv1d(self._steps, start)
         if not found or result.of_step != len(self._steps) - 1 or _torch_name(F.linear) != "linear":
             return result

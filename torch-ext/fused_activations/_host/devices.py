@@ -131,6 +131,7 @@ def can_multiply(dtype: torch.dtype) -> bool:
     return dtype is not torch.bfloat16 or not _is_interpreted()
 
 
+@cache
 def multiplies_into_float32(device: torch.device) -> bool:
     """Whether `torch.addmm` takes an `out_dtype` there."""
     is_nvidia = device.type == "cuda" and torch.version.hip is None

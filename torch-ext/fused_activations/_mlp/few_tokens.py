@@ -17,8 +17,6 @@ from .._runtime.launch import Launch
 from .settings import MLP
 from .views import projection_views
 
-ROTATE = [0]
-
 
 def forward(mlp: MLP, tensors: Tensors) -> Run:
     sources, biases = projection_views(mlp, tensors)
@@ -49,7 +47,6 @@ def _launch(
         TOKENS=padded,
         ROWS=rows,
         BLOCK=block,
-        ROTATE=ROTATE[0],
     )
     return Launch(
         project_few_tokens, -(-width // rows), list(arguments.values()),

@@ -25,7 +25,7 @@ def gated_mlp(
 ) -> Tensor:
     """`F.linear(gated(F.linear(x, gate_weight), F.linear(x, up_weight), activation), down_weight)`.
 
-    Backward saves x, the weights and what `keep` says. All tensors follow autocast as in `F.linear`.
+    Backward saves x, the weights and what `keep` says. Autocast applies as in `F.linear`.
 
     Args:
         x: A floating-point tensor of shape [..., hidden].
@@ -37,11 +37,11 @@ def gated_mlp(
         up_bias: [intermediate], or None.
         down_bias: [outputs], or None.
         keep: "projections" saves gate and up, and "fp8" saves scaled FP8 copies of them. "input"
-            saves neither, and works through a long input in tiles so that neither ever exists whole.
+            saves neither, and takes a long input in tiles, so that neither ever exists whole.
 
     Example:
-        >>> gate_weight, up_weight, down_weight = torch.ones(8, 4), torch.ones(8, 4), torch.ones(4, 8)
-        >>> fa.gated_mlp(torch.ones(3, 4), gate_weight, up_weight, down_weight).shape
+        >>> gate_weight, up_weight = torch.ones(2, 8, 4)
+        >>> fa.gated_mlp(torch.ones(3, 4), gate_weight, up_weight, torch.ones(4, 8)).shape
         torch.Size([3, 4])
     """
     spec, weights = gating_spec(activation), (gate_weight, up_weight)
@@ -60,7 +60,7 @@ def mlp(
 ) -> Tensor:
     """`F.linear(activate(F.linear(x, up_weight), activation), down_weight)`.
 
-    Backward saves x, the weights and what `keep` says. All tensors follow autocast as in `F.linear`.
+    Backward saves x, the weights and what `keep` says. Autocast applies as in `F.linear`.
 
     Args:
         x: A floating-point tensor of shape [..., hidden].

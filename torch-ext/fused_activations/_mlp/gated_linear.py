@@ -25,7 +25,7 @@ from .._quantized import fp8_cache
 from .._runtime.modes import EAGER
 from .._runtime.operation import Operation, Plan
 from .backprojection import BACKPROJECT, BackprojectSettings
-from .linear import as_rows, is_transposed, linear_dtype, weight_gradient
+from .linear import as_rows, bias_gradient, is_transposed, linear_dtype, weight_gradient
 
 
 def gated_linear(
@@ -196,7 +196,8 @@ class GatedLinearSave(Function):
         if weight_needed:
             weight_grad = weight_gradient(rows, as_rows(product), is_transposed(weight))
         # Of the remaining arguments, only the bias can need a gradient.
-        return *input_grads, weight_grad, *[rows.sum(0) if flag else None for flag in rest]
+        others = [bias_gradient(rows, rows.dtype) if flag else None for flag in rest]
+        return *input_grads, weight_grad, *others
 
 
 def _can_hold_their_gradients(inputs: Tensors, needed: Flags, rows: Tensor) -> bool:

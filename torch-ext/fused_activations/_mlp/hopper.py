@@ -1,30 +1,17 @@
-"""Works out the arguments of kernels-src/hopper.py, and tries each binary before trusting it.
-
-That kernel is written in Gluon, whose meaning could change with a release of Triton, and which only
-a GPU can run. So before a binary first runs, it is compared with plain PyTorch on a small problem.
-"""
+"""Works out the arguments of kernels-src/hopper.py."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import partial
-from typing import Callable
-
-import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from .._core.geometry import Layout, View, row_major
 from .._core.spec import Spec
 from .._core.tensors import Run, Tensors
-from .._host.devices import hopper_processors
 from .._kernels.gluon_names import TensorDescriptor, gl
 from .._kernels.hopper import multiply_and_apply
-from .._pointwise import on_torch
 from .._pointwise.forms import Form, Kind
 from .._pointwise.on_triton import places_of_sums, rule_for
-from .._runtime.cache import Cache
 from .._runtime.kernel_arguments import formula_for, options_used
 from .._runtime.launch import Launch
 from .linear import is_transposed
@@ -33,28 +20,24 @@ from .views import projection_views
 
 _SHARED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
 
-# Every size ends within a tile or a step, and two programs get several tiles each.
-_TRIAL_TOKENS, _TRIAL_WIDTH, _TRIAL_DEPTH, _TRIAL_PROGRAMS = 300, 328, 392, 2
-_passed: Cache[bool] = Cache(1024)
-TUNE = {True: (184, 0, "evict_first"), False: (200, 0, "evict_first")}
-
 
 def forward(mlp: MLP, keeps: bool, tensors: Tensors, programs: int) -> Run:
+    """The results are the activation, and then the projections if it `keeps` them."""
     x, shape, spec = tensors[0], mlp.product_shape(tensors), mlp.activation.spec
     kept = row_major((*shape[:-1], len(tensors[1])), x.dtype)
     allocated = [row_major(shape, x.dtype)] + [kept] * (len(mlp.biased) * keeps)
-    targets = [
-        View(0),
-        *[v for i in range(1, len(allocated)) for v in _columns(spec, i, shape[-1])],
-    ]
+    targets = [View(0)]
+    targets += [view for i in range(1, len(allocated)) for view in _columns(spec, i, shape[-1])]
     sources, biases = projection_views(mlp, tensors)
     return _launch(
         mlp.activation, tensors, sources, allocated, (), targets, programs,
-        width=shape[-1], stored=range(len(targets)), biases=biases, transposed=is_transposed(tensors[1]),
+        width=shape[-1], stored=range(len(targets)), biases=biases,
+        transposed=is_transposed(tensors[1]),
     )  # fmt: skip
 
 
 def backward(form: Form, tensors: Tensors, programs: int) -> Run:
+    """The tensors are those of `Backproject`, and the results are those of the form."""
     *inputs, rows, weight = tensors
     width, with_product = weight.shape[1], form.kind is Kind.GRADIENTS_AND_VALUE
     gradients = form.results[: len(form.results) - with_product]
@@ -95,16 +78,12 @@ def _launch(
     """The first sources are the operands of the matrix product, and the last are the saved ones."""
     x, weight = tensors[sources[0].tensor], tensors[sources[1].tensor]
     tokens, depth, columns = math.prod(x.shape[:-1]), x.shape[-1], 256 // len(biases)
-    shape, block = (
-        ([depth, width], [64, columns]) if transposed else ([width, depth], [columns, 64])
-    )
+    order = slice(None, None, -1 if transposed else 1)  # A descriptor lists memory's order.
+    shape, block, strides = [width, depth][order], [columns, 64][order], [max(weight.stride()), 1]
     descriptors = [TensorDescriptor(x, [tokens, depth], [depth, 1], [128, 64], _SHARED)]
-    descriptors += [
-        TensorDescriptor(weight, shape, [max(weight.stride()), 1], block, _SHARED)
-    ] * len(biases)
+    descriptors += [TensorDescriptor(weight, shape, strides, block, _SHARED)] * len(biases)
     is_backward, spec = form.kind is not Kind.VALUE, form.spec
     rule, rule_argument = rule_for(form)
-    registers, instruction, warps = TUNE[is_backward]
     arguments = dict(  # These are in the order of the kernel's parameters.
         **({"second_weight": None} if len(biases) == 1 else {}),
         tokens=tokens,
@@ -121,9 +100,7 @@ def _launch(
         PRODUCT=2 if is_backward else 0,
         BIASES=biases,
         TRANSPOSED=transposed,
-        REGISTERS=registers,
-        PREFETCH=instruction,
-        EVICT=warps,
+        REGISTERS=_multiplying_registers(is_backward, form.gated),
     )
     tiles = -(-tokens // 128) * -(-width // columns)
     return Launch(
@@ -132,80 +109,6 @@ def _launch(
     ).run  # fmt: skip
 
 
-def checked_forward(mlp: MLP, keeps: bool, tensors: Tensors) -> Run | None:
-    rows, transposed = (
-        _TRIAL_WIDTH * (2 if mlp.activation.spec.layout else 1),
-        is_transposed(tensors[1]),
-    )
-
-    def trial(draw: Callable[..., Tensor]) -> tuple[Tensors, Tensors]:
-        weights = [_weight(draw, rows, _TRIAL_DEPTH, transposed) for _ in mlp.biased]
-        given = (
-            draw(_TRIAL_TOKENS, _TRIAL_DEPTH),
-            *weights,
-            *[draw(rows) for b in mlp.biased if b],
-        )
-        exact = [[x.double() for x in (given[0], *linear)] for linear in mlp.linears(given)]
-        projections = tuple([F.linear(*operands).to(given[0].dtype) for operands in exact])
-        product = on_torch.expression(mlp.activation, tuple([x.double() for x in projections]))
-        return given, product + projections * keeps
-
-    return _checked(partial(forward, mlp, keeps), trial, tensors, (mlp, keeps, transposed))
-
-
-def checked_backward(form: Form, tensors: Tensors) -> Run | None:
-    columns, transposed = _TRIAL_WIDTH * (2 if form.spec.layout else 1), is_transposed(tensors[-1])
-
-    def trial(draw: Callable[..., Tensor]) -> tuple[Tensors, Tensors]:
-        inputs = [draw(_TRIAL_TOKENS, columns) for _ in tensors[:-2]]
-        rows, weight = (
-            draw(_TRIAL_TOKENS, _TRIAL_DEPTH),
-            _weight(draw, _TRIAL_DEPTH, _TRIAL_WIDTH, transposed),
-        )
-        operands = (*[x.double() for x in inputs], rows.double() @ weight.double())
-        return (*inputs, rows, weight), on_torch.expression(form, operands)
-
-    return _checked(partial(backward, form), trial, tensors, (form, transposed))
-
-
-def _weight(draw: Callable[..., Tensor], rows: int, columns: int, transposed: bool) -> Tensor:
-    return (draw(columns, rows).t() if transposed else draw(rows, columns)) / 16
-
-
-def _checked(
-    prepare: Callable[[Tensors, int], Run],
-    trial: Callable[..., tuple[Tensors, Tensors]],
-    tensors: Tensors,
-    binary: object,
-) -> Run | None:
-    """The run for `tensors`, or None while a graph is being captured and a trial is still due.
-
-    `trial` takes a function that draws random tensors, and returns inputs and their true results.
-    """
-    device, dtype = tensors[0].device, tensors[0].dtype
-    if not _passed.get((binary, device, dtype)):
-        with torch.cuda.device(device), torch.no_grad():
-            if torch.cuda.is_current_stream_capturing():
-                return None
-            random = torch.Generator(device).manual_seed(0)
-            given, expected = trial(
-                partial(torch.randn, generator=random, dtype=dtype, device=device)
-            )
-            _compare(prepare(given, _TRIAL_PROGRAMS)(given), expected)
-        _passed.put((binary, device, dtype), True)
-    return prepare(tensors, hopper_processors(device))
-
-
-def _compare(results: Tensors, expected: Tensors) -> None:
-    """Each element must be right, up to a projection that rounds the other way."""
-    verdicts = []
-    for result, true in zip(results, expected):
-        error, true = (result.double() - true).abs(), true.to(result.dtype).double().abs()
-        allowed = 2**-5 * (true + true.nan_to_num(posinf=0).mean()) + torch.finfo(result.dtype).tiny
-        verdicts.append(((error <= allowed) | true.isinf()).all())
-    # Waiting for an event is not an error under `torch.cuda.set_sync_debug_mode`, as `item` is.
-    passed, copied = torch.stack(verdicts).all().to("cpu", non_blocking=True), torch.cuda.Event()
-    copied.record()
-    copied.synchronize()
-    if not passed:
-        raise RuntimeError("its trial gave other results than plain PyTorch")
+def _multiplying_registers(is_backward: bool, gated: bool) -> int:
+    """The finishing threads need more for each tensor that they load. A spill there is costly."""
+    return (176 if gated else 184) if is_backward else 200

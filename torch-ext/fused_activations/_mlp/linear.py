@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from .._core.tensors import autocast_dtype
+from .._host.devices import multiplies_into_float32
 from .._host.torch_state import may_be_watched
 from .._runtime.modes import EAGER, describe
 
@@ -33,11 +34,28 @@ def weight_gradient(grad_rows: Tensor, input_rows: Tensor, transposed: bool) -> 
     return input_rows.t().mm(grad_rows).t() if transposed else grad_rows.t().mm(input_rows)
 
 
+def bias_gradient(grad_rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """The sum of the rows. On many, cuBLAS is faster than `sum`, and needs less scratch space."""
+    if not (multiplies_widely(grad_rows) and len(grad_rows) >= 4096):
+        return grad_rows.sum(0, dtype=dtype)
+    ones = grad_rows.new_ones(8, len(grad_rows))  # Eight rows are aligned for the fast kernels.
+    return torch.mm(ones, grad_rows, out_dtype=torch.float32)[0].to(dtype, copy=True)
+
+
+def multiplies_widely(x: Tensor) -> bool:
+    """Whether a product of x can have a float32 result. Few of torch's modes support that."""
+    return x.element_size() == 2 and _is_unobserved(x) and multiplies_into_float32(x.device)
+
+
+def _is_unobserved(x: Tensor) -> bool:
+    """Whether x is a plain tensor, and torch neither traces nor differentiates what we do to it."""
+    return not (is_grad_enabled() or may_be_watched()) and describe((x,))[0] is EAGER
+
+
 def input_gradient(pairs: Sequence[tuple[Tensor, Tensor]], out: Tensor | None = None) -> Tensor:
     """The sum of `grad_rows @ weight` over the pairs. Each is added within its matrix product."""
     total = torch.mm(*pairs[0], out=out)
-    in_place = out is not None or not (is_grad_enabled() or may_be_watched())
-    in_place = in_place and describe((total,))[0] is EAGER  # A batched tensor takes no `out`.
+    in_place = out is not None or _is_unobserved(total)
     for pair in pairs[1:]:
         total = torch.addmm(total, *pair, out=total if in_place else None)
     return total

@@ -1,7 +1,7 @@
 """Chooses, by fixed rules, between our own matrix products and the vendor's.
 
-Each function takes example tensors and a function that does the work `separately`, with the vendor's
-product and the pointwise kernel. It returns whichever was faster at such sizes on an H200.
+Each function takes example tensors, and a function that does the work `separately` with the
+vendor's product and the pointwise kernel. It returns whichever was faster at such sizes on an H200.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ def forward(mlp: MLP, keeps: bool, tensors: Tensors, separately: Run) -> Run:
     *leading, width = mlp.product_shape(tensors)
     tokens, depth, transposed = math.prod(leading), x.shape[-1], is_transposed(weights[0])
     dense = [t.t() if transposed and 1 <= i <= len(weights) else t for i, t in enumerate(tensors)]
-    if spec.layout == "interleaved" or not _are_dense_halves(dense, width, depth):
+    if spec.layout == "interleaved" or not _are_dense_16_bit(dense, width, depth):
         return separately
     if tokens <= FEW_TOKENS and not (keeps or transposed) and devices.can_multiply(x.dtype):
         from . import few_tokens  # This imports Triton, which may not be installed.
@@ -44,9 +44,9 @@ def forward(mlp: MLP, keeps: bool, tensors: Tensors, separately: Run) -> Run:
         return separately
 
     def prepare(tensors: Tensors) -> Run | None:
-        from . import hopper
+        from . import hopper_trial  # This imports Gluon, which may fail.
 
-        return hopper.checked_forward(mlp, keeps, tensors)
+        return hopper_trial.forward(mlp, keeps, tensors)
 
     return _Attempt(prepare, separately, ("forward", mlp, keeps, transposed, x.dtype))
 
@@ -54,7 +54,7 @@ def forward(mlp: MLP, keeps: bool, tensors: Tensors, separately: Run) -> Run:
 def linear(shape: Dims, parameters: Tensors, separately: Run) -> Run:
     """For the down projection of a new tensor of that shape."""
     tokens, weight = math.prod(shape[:-1]), parameters[0]
-    if not (1 <= tokens <= 16 and _are_dense_halves(parameters, weight.shape[1])):
+    if not (1 <= tokens <= 16 and _are_dense_16_bit(parameters, weight.shape[1])):
         return separately
     from . import few_tokens
 
@@ -68,22 +68,21 @@ def backward(form: Form, tensors: Tensors, separately: Run) -> Run:
     *inputs, rows, weight = tensors
     (tokens, depth), width, transposed = rows.shape, weight.shape[1], is_transposed(weight)
     dense = [*inputs, rows, weight.t() if transposed else weight]
-    size = tokens * width * (2 if form.spec.layout else 1)  # A broadcast input is smaller.
-    whole = form.spec.layout != "interleaved" and all([x.numel() == size for x in inputs])
-    if not (whole and _are_dense_halves(dense, width, depth)):
+    alike = form.spec.layout != "interleaved" and inputs[0].shape == inputs[-1].shape
+    if not (alike and _are_dense_16_bit(dense, width, depth)):
         return separately
     if not _suits_hopper(rows.device, tokens, width, depth, True):
         return separately
 
     def prepare(tensors: Tensors) -> Run | None:
-        from . import hopper
+        from . import hopper_trial  # This imports Gluon, which may fail.
 
-        return hopper.checked_backward(form, tensors)
+        return hopper_trial.backward(form, tensors)
 
     return _Attempt(prepare, separately, ("backward", form, transposed, rows.dtype))
 
 
-def _are_dense_halves(tensors: list[Tensor] | Tensors, *row_lengths: int) -> bool:
+def _are_dense_16_bit(tensors: list[Tensor] | Tensors, *row_lengths: int) -> bool:
     """Whether all have one 16-bit dtype, and every row starts at a multiple of 16 bytes."""
     dtype = tensors[0].dtype
     if dtype not in (torch.bfloat16, torch.float16) or any(n % 8 for n in row_lengths):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from functools import partial
+from types import BuiltinFunctionType
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
+from torch.overrides import has_torch_function
 
 from .._core.portable import portable
 from .._core.tensors import Run, Tensors
@@ -19,7 +20,7 @@ from .._pointwise.forms import Form
 from .._runtime.backends import Backend
 from .._runtime.operation import Operation, Plan
 from . import on_triton
-from .linear import as_rows, input_gradient, is_transposed, weight_gradient
+from .linear import as_rows, bias_gradient, input_gradient, is_transposed, weight_gradient
 from .settings import MLP
 
 
@@ -31,7 +32,10 @@ class ProjectSettings(NamedTuple):
 
 def project(mlp: MLP, tensors: Tensors) -> Tensors:
     """The projections, each by the vendor's matrix product."""
-    return tuple([F.linear(tensors[0], *linear) for linear in mlp.linears(tensors)])
+    projections: Tensors = ()  # Decoding runs this, and a loop is quicker than `mlp.linears`.
+    for i, bias in enumerate(mlp.bias_indices(), 1):
+        projections += (F.linear(tensors[0], tensors[i], tensors[bias] if bias else None),)
+    return projections
 
 
 class Project(Operation[ProjectSettings]):
@@ -45,7 +49,7 @@ class Project(Operation[ProjectSettings]):
     def prepare(self, plan: Plan[ProjectSettings], tensors: Tensors) -> Run:
         if plan.in_graph:
             return super().prepare(plan, tensors)
-        separately = partial(_project_separately, plan)
+        separately = _Separately(plan)
         if plan.backend is not Backend.TRITON:
             return separately
         return on_triton.forward(*plan.settings, tensors, separately)
@@ -61,12 +65,28 @@ class Project(Operation[ProjectSettings]):
 PROJECT = Project("project")
 
 
-def _project_separately(plan: Plan[ProjectSettings], tensors: Tensors) -> Tensors:
-    projections = project(plan.settings.mlp, tensors)
-    # A dispatch mode may have kept the gate, as selective checkpointing does.
-    spare = len(projections) == 2 and not (plan.settings.keeps or may_be_watched())
-    product = DERIVATIVE.derive(plan, projections, _activation_of, spare).run(projections)
-    return product + projections if plan.settings.keeps else product
+class _Separately:
+    """The vendor's matrix products, and then the activation."""
+
+    def __init__(self, plan: Plan[ProjectSettings]) -> None:
+        self._plan, (self._mlp, self._keeps) = plan, plan.settings
+        self._activation: Plan[Form] | None = None
+
+    def __call__(self, tensors: Tensors) -> Tensors:
+        projections = project(self._mlp, tensors)
+        # Unless a mode or a patch has had a hand in them, the projections are laid out as they were
+        # last time, and nothing else holds them.
+        intercepted = may_be_watched() or has_torch_function(tensors)
+        if intercepted or type(F.linear) is not BuiltinFunctionType:
+            activation = DERIVATIVE.derive(self._plan, projections, _activation_of, False)
+        elif self._activation is not None:
+            activation = self._activation
+        else:
+            spare = len(projections) == 2 and not self._keeps
+            activation = DERIVATIVE.derive(self._plan, projections, _activation_of, spare)
+            self._activation = activation
+        product = activation.run(projections)
+        return product + projections if self._keeps else product
 
 
 def _activation_of(settings: ProjectSettings, over_the_gate: bool) -> Form:
@@ -105,7 +125,7 @@ class RecordedProjections(Function):
             if needed[1 + i]:
                 results[1 + i] = weight_gradient(rows, as_rows(x), ctx.transposed[i])
             if (bias := ctx.mlp.bias_indices()[i]) and needed[bias]:
-                results[bias] = rows.sum(0)
+                results[bias] = bias_gradient(rows, rows.dtype)
         return tuple(results)
 
 

@@ -1,7 +1,8 @@
 """What an MLP computes, and where each of its tensors is to be found.
 
 The tensors of a call are x, the weights of the projections, the biases that they have, the down
-weight, and the down bias if there is one. Without those last two, the result is the activation.
+weight, and the down bias if there is one. Without those last two, the result is the activation,
+and `keep` must not be INPUT.
 """
 
 from __future__ import annotations
@@ -20,8 +21,8 @@ T = TypeVar("T")
 
 
 @portable
-class Keep(Enum):
-    """Which tensors of the intermediate width backward keeps."""
+class Keep(str, Enum):
+    """Which tensors of the intermediate width backward keeps. As strings, they hash quickly."""
 
     PROJECTIONS = "projections"
     FP8 = "fp8"
@@ -33,6 +34,16 @@ _KEEPS = {keep.value: keep for keep in Keep}
 
 def read_keep(keep: str) -> Keep:
     return _KEEPS[checks.choice("keep", keep, _KEEPS)]
+
+
+_BIAS_INDICES: dict[Flags, tuple[int, ...]] = {
+    (False,): (0,),
+    (True,): (2,),
+    (False, False): (0, 0),
+    (False, True): (0, 3),
+    (True, False): (3, 0),
+    (True, True): (3, 4),
+}
 
 
 @portable
@@ -49,14 +60,11 @@ class MLP(NamedTuple):
 
     def bias_indices(self) -> tuple[int, ...]:
         """For each projection, where its bias is among the tensors, or 0 if it has none."""
-        before = len(self.biased)
-        return tuple(
-            [flag * (before + sum(self.biased[: i + 1])) for i, flag in enumerate(self.biased)]
-        )
+        return _BIAS_INDICES[self.biased]
 
     def linears(self, items: Sequence[T]) -> list[tuple[T, ...]]:
         """For each projection, the items for its weight and any bias."""
-        places = enumerate(self.bias_indices(), 1)
+        places = enumerate(_BIAS_INDICES[self.biased], 1)
         return [(items[i], items[bias]) if bias else (items[i],) for i, bias in places]
 
     def product_shape(self, tensors: Tensors) -> Dims:

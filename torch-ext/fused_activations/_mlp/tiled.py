@@ -10,12 +10,11 @@ from torch import Tensor
 
 from .._core.portable import portable
 from .._core.tensors import Run, Tensors, as_dtype
-from .._host.devices import multiplies_into_float32
 from .._host.torch_state import may_be_watched
 from .._pointwise.forms import Flags
 from .._runtime.operation import Operation, Plan
 from .backprojection import BACKPROJECT, BackprojectSettings
-from .linear import as_rows, input_gradient, is_transposed
+from .linear import as_rows, bias_gradient, input_gradient, is_transposed, multiplies_widely
 from .projections import PROJECT, ProjectSettings, project
 from .settings import MLP
 
@@ -88,14 +87,18 @@ def _add_tile(
     operands = (*project(mlp, tensors), grad, tensors[down])
     backprojecting = BACKPROJECT.derive(plan, operands, _backprojection, not may_be_watched())
     results = backprojecting.run(operands)
-    layers = [(g, tensors[0], *at) for g, at in zip(results, mlp.linears(range(down)))]
-    for output_grad, layer_input, weight, *bias in (*layers, (grad, results[-1], down, down + 1)):
+    places = [*mlp.linears(range(down)), (down, down + 1)]
+    grads, inputs = (
+        [*results[: len(mlp.biased)], grad],
+        [*[tensors[0]] * len(mlp.biased), results[-1]],
+    )
+    for (weight, *bias), output_grad, layer_input in zip(places, grads, inputs):
         if weight in totals:
             _add_product(totals[weight], output_grad.t(), layer_input)
         if bias and bias[0] in totals:
-            totals[bias[0]] += output_grad.sum(0, dtype=totals[bias[0]].dtype)
+            totals[bias[0]] += bias_gradient(output_grad, totals[bias[0]].dtype)
     if x_grad is not None:
-        input_gradient([(g, tensors[weight]) for g, _, weight, *_ in layers], out=x_grad)
+        input_gradient(list(zip(grads[:-1], tensors[1:])), out=x_grad)
 
 
 def _backprojection(settings: TiledSettings, overwrites: bool) -> BackprojectSettings:
@@ -106,12 +109,7 @@ def _backprojection(settings: TiledSettings, overwrites: bool) -> BackprojectSet
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     if is_transposed(total):
         total, left, right = total.t(), right.t(), left.t()
-    # torch's FlopCounterMode raises on `out_dtype`.
-    if (
-        total.dtype is not left.dtype
-        and multiplies_into_float32(total.device)
-        and not may_be_watched()
-    ):
+    if total.dtype is not left.dtype and multiplies_widely(left):
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:
         torch.addmm(total, as_dtype(left, total.dtype), as_dtype(right, total.dtype), out=total)

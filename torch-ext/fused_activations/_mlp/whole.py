@@ -27,10 +27,14 @@ from .linear import linear_dtype
 from .projections import PROJECT, ProjectSettings, apply_projections, project
 from .settings import MLP, Keep, activation_of
 
-# With fewer tokens than this the host sets the pace of training, and `F.linear` has the quicker
-# backward. Nothing but the size may decide this, because a checkpoint's recomputation must save the
-# same tensors as its forward did.
-FUSED_TRAINING_TOKENS = 1024
+
+def is_short(x: Tensor, weight: Tensor) -> bool:
+    """Whether the host would set the pace of training. `F.linear` then has the quicker backward.
+
+    Only sizes may decide this, because a checkpoint's recomputation must save what its forward did.
+    """
+    tokens = _tokens(x)
+    return tokens < 1024 or tokens * weight.numel() < 2**34
 
 
 def plan_mlp(spec: Spec, biased: Flags, keep: Keep, tensors: Tensors) -> Plan[MLP]:
@@ -48,10 +52,7 @@ class WholeMLP(Operation[MLP]):
         names = ["gate_weight", "up_weight"][-len(biased) :]
         names += [name.replace("weight", "bias") for name, flag in zip(names, biased) if flag]
         _check_tensors(["x", *names, "down_weight", "down_bias"], tensors, bool(spec.layout))
-        mlp = MLP(forms.initial(spec, len(biased)), biased, keep)
-        if keep is Keep.INPUT and len(tensors) == mlp.first_half():
-            return _keeping_projections(mlp)  # The caller gets a whole wide tensor anyway.
-        return mlp
+        return MLP(forms.initial(spec, len(biased)), biased, keep)
 
     def expression(self, mlp: MLP, tensors: Tensors) -> Tensors:
         spec, saves_fp8 = mlp.activation.spec, mlp.keep is Keep.FP8
@@ -90,14 +91,14 @@ class WholeMLP(Operation[MLP]):
 
     def record(self, plan: Plan[MLP], tensors: Tensors) -> Tensors:
         mlp, count = plan.settings, plan.settings.first_half()
+        if not (mlp.keep is Keep.INPUT or plan.in_graph) and is_short(*tensors[:2]):
+            return self.expression(mlp, tensors)
         # Like `F.linear`, we save a dense copy of a strided x, which the caller may then write to.
         tensors = (tensors[0].contiguous(), *tensors[1:])
         if mlp.keep is Keep.INPUT:
             tensors = _converted(tensors)
             plan = self.derive(plan, tensors)
             return (apply_forward(_apply_save_input(*tensors, plan), lambda: plan.run(tensors)[0]),)
-        if not plan.in_graph and _tokens(tensors[0]) < FUSED_TRAINING_TOKENS:
-            return self.expression(mlp, tensors)
         first, down = _converted(tensors[:count]), tensors[count:]
         needs_grad = any([x.requires_grad for x in first])
         projecting = PROJECT.derive(plan, first, ProjectSettings, needs_grad)
@@ -197,7 +198,7 @@ class SaveInput(Function):
             )
             if tiles.mode is EAGER:
                 return spread(tiles.run(operands), needed)
-        # The gradients must be differentiable, or batched. Views keep apart a tensor's several uses.
+        # The gradients must be differentiable, or batched. Views tell a tensor's uses apart.
         with torch.enable_grad():
             views = tuple([x.view_as(x) for x in tensors])
             (out,) = WHOLE_MLP.derive(ctx.plan, views, _keeping_projections).call(views)

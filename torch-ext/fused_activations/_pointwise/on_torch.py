@@ -57,11 +57,13 @@ def in_pieces(prepare: Callable[[Form, Tensors], Run], form: Form, tensors: Tens
     if pieces < 2 or not all(x.is_contiguous() for x in tensors):
         return run
 
+    targets = [result.like or 0 for result in results]
+
     def run_in_pieces(tensors: Tensors) -> Tensors:
         for piece in zip(*[x.view(-1, x.shape[-1]).chunk(pieces) for x in tensors]):
-            for result, values in zip(results, run(piece)):
-                piece[result.like].copy_(values)
-        return tuple([tensors[result.like or 0] for result in results])
+            for target, values in zip(targets, run(piece)):
+                piece[target].copy_(values)
+        return tuple([tensors[target] for target in targets])
 
     return run_in_pieces
 

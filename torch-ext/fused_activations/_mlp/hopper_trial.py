@@ -1,0 +1,103 @@
+"""Tries each binary of the Hopper kernel on a small problem, before it is trusted with a real one.
+
+That kernel is written in Gluon, whose meaning could change with a release of Triton, and which only
+a GPU can run. The trial's numbers lie on a coarse grid. Their sums are thus exact in float32, and
+the kernel must round each projection just as float64 arithmetic does.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Callable
+
+import torch
+from torch import Tensor
+
+from .._core.tensors import Run, Tensors
+from .._host.devices import hopper_processors
+from .._pointwise import on_torch
+from .._pointwise.forms import Form
+from .._runtime.cache import Cache
+from . import hopper
+from .linear import is_transposed
+from .settings import MLP
+
+Draw = Callable[..., Tensor]  # From a shape to a random tensor.
+
+# Every size ends within a tile or a step, and each program gets several tiles.
+_TOKENS, _WIDTH, _DEPTH, _PROGRAMS = 300, 328, 392, 2
+
+_passed: Cache[bool] = Cache(1024)
+
+
+def forward(mlp: MLP, keeps: bool, tensors: Tensors) -> Run | None:
+    rows, transposed = _WIDTH * (2 if mlp.activation.spec.layout else 1), is_transposed(tensors[1])
+
+    def problem(draw: Draw) -> tuple[Tensors, Tensors]:
+        weights = [_weight(draw, rows, _DEPTH, transposed) for _ in mlp.biased]
+        biases = [draw(rows) for flag in mlp.biased if flag]
+        given = (draw(_TOKENS, _DEPTH), *weights, *biases)
+        projections = tuple([_rounded_linear(given[0], *linear) for linear in mlp.linears(given)])
+        return given, on_torch.expression(mlp.activation, projections) + projections * keeps
+
+    prepare = partial(hopper.forward, mlp, keeps)
+    return _after_trial(prepare, problem, tensors, (mlp, keeps, transposed))
+
+
+def backward(form: Form, tensors: Tensors) -> Run | None:
+    columns, transposed = _WIDTH * (2 if form.spec.layout else 1), is_transposed(tensors[-1])
+
+    def problem(draw: Draw) -> tuple[Tensors, Tensors]:
+        inputs = [draw(_TOKENS, columns) for _ in tensors[:-2]]
+        rows, weight = draw(_TOKENS, _DEPTH), _weight(draw, _DEPTH, _WIDTH, transposed)
+        operands = (*[x.double() for x in inputs], _rounded_linear(rows, weight.t()))
+        return (*inputs, rows, weight), on_torch.expression(form, operands)
+
+    return _after_trial(partial(hopper.backward, form), problem, tensors, (form, transposed))
+
+
+def _weight(draw: Draw, rows: int, columns: int, transposed: bool) -> Tensor:
+    return (draw(columns, rows).t() if transposed else draw(rows, columns)) / 16
+
+
+def _rounded_linear(x: Tensor, weight: Tensor, bias: Tensor | float = 0.0) -> Tensor:
+    return (x.double() @ weight.double().t() + bias).to(x.dtype).double()
+
+
+def _after_trial(
+    prepare: Callable[[Tensors, int], Run],
+    problem: Callable[[Draw], tuple[Tensors, Tensors]],
+    tensors: Tensors,
+    binary: object,
+) -> Run | None:
+    """The run for `tensors`, or None while a graph is being captured and the trial is still due.
+
+    `problem` returns inputs for the same binary, and their true results.
+    """
+    device, dtype = tensors[0].device, tensors[0].dtype
+    if not _passed.get((binary, device, dtype)):
+        with torch.cuda.device(device):
+            if torch.cuda.is_current_stream_capturing():
+                return None
+            generator = torch.Generator(device).manual_seed(0)
+            integers = partial(torch.randint, -8, 9, generator=generator, device=device)
+            given, expected = problem(lambda *shape: integers(shape).to(dtype) / 4)
+            _compare(prepare(given, _PROGRAMS)(given), expected)
+        _passed.put((binary, device, dtype), True)
+    return prepare(tensors, hopper_processors(device))
+
+
+def _compare(results: Tensors, expected: Tensors) -> None:
+    """Every element must be right, up to its rounding and a small share of a typical element."""
+    verdicts = []
+    for result, true in zip(results, expected):
+        error, size = (result.double() - true).abs(), true.to(result.dtype).double().abs()
+        typical = size.nan_to_num(posinf=0).mean()
+        allowed = 2**-7 * size + 2**-10 * typical + torch.finfo(result.dtype).tiny
+        verdicts.append(((error <= allowed) | size.isinf()).all())
+    # Waiting for an event is not an error under `torch.cuda.set_sync_debug_mode`, as `item` is.
+    passed, copied = torch.stack(verdicts).all().to("cpu", non_blocking=True), torch.cuda.Event()
+    copied.record()
+    copied.synchronize()
+    if not passed:
+        raise RuntimeError("its trial gave other results than plain PyTorch")
