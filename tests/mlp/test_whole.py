@@ -18,6 +18,7 @@ from reference import EVERY_OPTION, assert_as_accurate_as_plain, relative_error
 from support import (
     ACTIVATIONS,
     DEVICE,
+    ON_GPU,
     assert_identical,
     bytes_of,
     compiled,
@@ -33,6 +34,10 @@ from support import (
 
 assert_close = partial(torch.testing.assert_close, rtol=1e-11, atol=1e-11)
 every_kind = pytest.mark.parametrize("kind", KINDS)
+# For tests that make many calls, which would be slow under the interpreter.
+each_backend_on_a_gpu = pytest.mark.parametrize(
+    "backend", ["torch", *["triton"] * ON_GPU], indirect=True
+)
 
 
 @pytest.fixture
@@ -65,11 +70,11 @@ def test_it_computes_its_formula(backend, limits, activation):
 
 
 @every_kind
+@each_backend_on_a_gpu
 def test_any_one_or_two_tensors_may_be_trained_alone(backend, keep, kind):
     inputs, grad = operands(kind, 6), randn(6, 5, dtype=torch.float64)
     expected, places = value_and_grads(plain(kind), inputs, grad), range(len(inputs))
-    pairs = itertools.combinations(places, 2) if backend == "torch" else ()
-    for trained in [*zip(places), *pairs, places]:
+    for trained in [*zip(places), *itertools.combinations(places, 2), places]:
         leaves = [x.detach().requires_grad_(i in trained) for i, x in enumerate(inputs)]
         out = ours(kind, keep=keep)(*leaves)
         grads = torch.autograd.grad(out, [leaves[i] for i in trained], grad)
@@ -173,6 +178,7 @@ def test_the_fp8_cache_changes_only_the_gradients_and_little(backend, limits, ki
 
 
 @every_kind
+@each_backend_on_a_gpu
 @pytest.mark.parametrize("narrow", ["nothing", "x", "parameters"])
 def test_autocast(backend, keep, kind, narrow):
     x, *parameters = operands(kind, 16, hidden=32, width=64, dtype=torch.float32)
@@ -233,6 +239,7 @@ def test_backward_twice_and_an_output_written_in_place(backend, keep, kind):
 
 
 @every_kind
+@each_backend_on_a_gpu
 def test_higher_derivatives_in_every_mode(backend, keep, kind):
     inputs = [x.requires_grad_() for x in operands(kind, 5, hidden=2, width=3)]
     function, checks = ours(kind, keep=keep), {"check_batched_grad": True, "fast_mode": True}

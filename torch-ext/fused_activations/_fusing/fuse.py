@@ -227,6 +227,12 @@ def _replacement(module: nn.Module, method: str) -> str | None:
 
 
 def _skipped_children(module: nn.Module, program: Program) -> set[int]:
-    """The ids of the modules whose work the program does itself."""
+    """The ids of the modules whose work the program does itself, and of unused simple children."""
     paths = module.named_modules(remove_duplicate=False)
-    return {id(inner) for path, inner in paths if path in program.traced}
+    traced = {id(inner) for path, inner in paths if path in program.traced}
+    method = methods.method_to_fuse(module)
+    is_piece = _function_to_fuse(module, method) is not _class_method(module, method)
+    if is_piece or method == methods.FEED_FORWARD:
+        return traced  # The rest of the forward may use the others.
+    unused = [child for name, child in module.named_children() if name not in program.called]
+    return traced | {id(child) for child in unused if not modules.has_contents(child)}

@@ -42,7 +42,8 @@ _SAVE_THEIR_OPERANDS = ("silu", "gelu", "gelu_tanh", "pow", "square", "erf", "ac
 class Program(NamedTuple):
     run: Callable[..., Tensor]  # It takes the module and x.
     details: str  # This says what runs and what it keeps, for the report.
-    traced: frozenset[str]  # These are the paths of the modules whose work it does itself.
+    called: frozenset[str]  # These are the paths of the modules under its own that it calls,
+    traced: frozenset[str]  # and of those whose work it does itself.
 
 
 class _Statement(NamedTuple):
@@ -66,7 +67,7 @@ def write_program(function: Any, tracer: Tracer, keep: Keep, for_dynamo: bool) -
     details = "; or, with other dtypes, ".join(sorted({writer.details() for writer in writers}))
     called = {tracer.path(step.target) for path in paths for step in path if step.op == "child"}
     reached = {tracer.path(f.read.parent) for f in tracer.facts if f.read.access is Access.FORWARD}
-    return Program(run, details, frozenset(reached - called))
+    return Program(run, details, frozenset(called), frozenset(reached - called))
 
 
 def _merge(paths: list[list[_Statement]], alive: set[str]) -> list[str]:
