@@ -1,7 +1,7 @@
-"""Projections of up to 64 tokens, whose time is all in reading the weights once.
+"""Projections of few tokens, whose time is all in reading the weights once.
 
 A program takes ROWS rows of one weight, or the same rows of gate's and up's, and sums them against
-every token in steps of BLOCK columns.
+TOKENS tokens in steps of BLOCK columns.
 """
 
 import triton
@@ -28,11 +28,14 @@ def project_few_tokens(
     """Store the activation of the rounded projections, or with no FORMULA the one projection.
 
     The inputs are x, then the weights, then any biases, all dense. BIASES has, for each weight, the
-    index of its bias among the inputs, or 0 for none. TOKENS is 1, or a bound of at least 16.
+    index of its bias among the inputs, or 0 for none. TOKENS is 1, 16, 32 or 64.
     """
     x = inputs[0]
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    token, columns = tl.arange(0, TOKENS)[None, :], tl.arange(0, BLOCK)
+    program, token, columns = tl.program_id(0), tl.arange(0, TOKENS)[None, :], tl.arange(0, BLOCK)
+    if TOKENS == 64:  # Neighbouring programs take further tokens, and find the same rows in L2.
+        token += program % tl.cdiv(tokens, TOKENS) * TOKENS
+        program //= tl.cdiv(tokens, TOKENS)
+    rows = program.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     # A row past the end repeats the last one, so that only the store needs a mask for it.
     existing = tl.minimum(rows, WIDTH - 1) if WIDTH % ROWS else rows
 

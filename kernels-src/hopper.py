@@ -226,14 +226,13 @@ def locate(
 
 
 @gluon.jit
-def load_saved(
-    saved: gl.tuple, stride: gl.tensor, row: gl.tensor, column: gl.tensor, sizes: gl.tuple
-) -> gl.tuple:
-    """Half a block from each saved tensor."""
+def load_saved(saved: gl.tuple, stride: gl.tensor, corner: gl.tuple, sizes: gl.tuple) -> gl.tuple:
+    """The upper half of a block from each saved tensor, and then the lower half from each."""
     halves = ()  # type: gl.tuple
-    for i in gl.static_range(len(saved)):
-        at, mask = locate(saved[i], stride, row, column, sizes)
-        halves += (gl.load(at, mask, eviction_policy="evict_first"),)
+    for half in gl.static_range(2):
+        for i in gl.static_range(len(saved)):
+            at, mask = locate(saved[i], stride, corner[0] + 32 * half, corner[1], sizes)
+            halves += (gl.load(at, mask, eviction_policy="evict_first"),)
     return halves
 
 
@@ -253,24 +252,21 @@ def finish(
     PRODUCT: gl.constexpr,
     WEIGHTS: gl.constexpr,
 ) -> None:
-    """It takes a block in two halves to save registers, and loads the saved inputs a block ahead.
-
-    An output may be a saved tensor, because the thread that stores an element has loaded it.
-    """
+    """An output may be a saved tensor, because the thread that stores an element has loaded it."""
     slots, ring = blocks
-    row, column = block_corner(gl.to_tensor(0), sizes, WEIGHTS)
-    ahead = load_saved(saved, stride, row, column, sizes)
-    ahead += load_saved(saved, stride, row + 32, column, sizes)
+    next_corner = block_corner(gl.to_tensor(0), sizes, WEIGHTS)
+    next_saved = load_saved(saved, stride, next_corner, sizes)
     for turn in range(0, 8 * tiles, WEIGHTS):
-        next_row, next_column = block_corner(turn + WEIGHTS, sizes, WEIGHTS)
+        row, column = next_corner
+        loaded = next_saved
+        next_corner = block_corner(turn + WEIGHTS, sizes, WEIGHTS)
+        next_saved = load_saved(saved, stride, next_corner, sizes)
         for i in gl.static_range(WEIGHTS):
             wait_until_full(ring, turn + i)
-        next_ahead = ()  # type: gl.tuple
-        for half in gl.static_range(2):
-            next_ahead += load_saved(saved, stride, next_row + 32 * half, next_column, sizes)
+        for half in gl.static_range(2):  # A whole block at once would need too many registers.
             narrow = ()  # type: gl.tuple
             for i in gl.static_range(len(saved)):
-                narrow += (ahead[half * len(saved) + i],)
+                narrow += (loaded[half * len(saved) + i],)
             for i in gl.static_range(WEIGHTS):
                 narrow += (slots.index(slot_of(turn + i)).slice(32 * half, 32).load(VECTORS),)
             if half == 1:
@@ -286,7 +282,6 @@ def finish(
                 gl.store(
                     at, results[STORED[i]].to(slots.dtype), mask, eviction_policy="evict_first"
                 )
-        row, column, ahead = next_row, next_column, next_ahead
 
 
 @gluon.jit(do_not_specialize=["tokens", "width", "depth", "stride"])

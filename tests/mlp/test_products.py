@@ -113,6 +113,16 @@ def test_few_tokens_at_ragged_sizes(launches, kind, tokens, hidden, width):
     assert set(launches) == {"project_few_tokens"}
 
 
+@pytest.mark.parametrize("tokens", [65, 200])
+def test_few_tokens_in_several_blocks(launches, monkeypatch, tokens):
+    if not ON_HOPPER:  # There the rule chooses this itself.
+        monkeypatch.setattr(private("_mlp.on_triton"), "_are_few", lambda *sizes: True)
+    assert_accurate(
+        "gated", "silu", operands("gated", tokens, hidden=72, width=136, dtype=HALVES[0])
+    )
+    assert set(launches) == {"project_few_tokens"}
+
+
 def test_a_projection_is_rounded_before_the_activation_sees_it():
     """The gate is 2049, which float16 rounds to 2048, and the offset takes up to 1 or 0."""
     x, weight = torch.zeros(1, 8), torch.zeros(8, 8)
@@ -195,7 +205,7 @@ def check_on_hopper(launches, kind, activation, inputs, **options):
     first, second = (value_and_grads(function, inputs, grad) for _ in range(2))
     assert_identical(first, second)
     assert launches == {"multiply_and_apply": 4}
-    if grad[..., 0].numel() > 64:
+    if len(grad) > 64:  # With fewer, the down projection may be our own.
         assert_identical(function(*inputs), first[0])
 
 
@@ -342,9 +352,9 @@ def test_the_trial_waits_for_a_capture_to_end_and_draws_no_random_number(untried
 @pytest.mark.parametrize("keep", ["projections", "input"])
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 def test_sums_over_many_tokens_lose_no_accuracy(at_any_size, keep, dtype):
-    inputs = operands("gated", 50_003, hidden=72, width=264, outputs=200, dtype=dtype)
+    inputs = operands("gated", 50_008, hidden=72, width=264, outputs=200, dtype=dtype)
     functions = ours("gated", keep=keep), plain("gated"), true("gated")
-    assert_as_accurate_as_plain(*functions, inputs, randn(50_003, 200, dtype=dtype))
+    assert_as_accurate_as_plain(*functions, inputs, randn(50_008, 200, dtype=dtype))
 
 
 @needs_gpu

@@ -326,7 +326,7 @@ def no_garbage(monkeypatch):
 
 
 def saved_projections(out):
-    return out.grad_fn.next_functions[0][0].saved_tensors[1:]
+    return out.grad_fn.saved_tensors[1:]
 
 
 @pytest.fixture

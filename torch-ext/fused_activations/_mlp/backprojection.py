@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -39,7 +38,7 @@ class Backproject(Operation[BackprojectSettings]):
     def prepare(self, plan: Plan[BackprojectSettings], tensors: Tensors) -> Run:
         if plan.in_graph:
             return super().prepare(plan, tensors)
-        separately = partial(_backproject_separately, plan)
+        separately = _Separately(plan, tensors)
         if plan.backend is not Backend.TRITON:
             return separately
         return on_triton.backward(plan.settings.pointwise(), tensors, separately)
@@ -57,11 +56,22 @@ class Backproject(Operation[BackprojectSettings]):
 BACKPROJECT = Backproject("backproject")
 
 
-def _backproject_separately(plan: Plan[BackprojectSettings], tensors: Tensors) -> Tensors:
-    inputs, (rows, weight) = tensors[:-2], tensors[-2:]
-    shape = forms.value_shape(plan.settings.activation, inputs)
-    operands = (*inputs, rows.mm(weight).view(shape))
-    results = DERIVATIVE.derive(plan, operands, BackprojectSettings.pointwise).run(operands)
-    if plan.settings.with_product and results[-1].dtype is not rows.dtype:  # As autocast would.
-        return (*results[:-1], results[-1].to(rows.dtype))
-    return results
+class _Separately:
+    """The vendor's matrix product, and then the pointwise work."""
+
+    def __init__(self, plan: Plan[BackprojectSettings], tensors: Tensors) -> None:
+        self._plan, self._shape = plan, forms.value_shape(plan.settings.activation, tensors[:-2])
+        self._pointwise: Plan[Form] | None = None
+
+    def __call__(self, tensors: Tensors) -> Tensors:
+        rows, weight = tensors[-2:]
+        operands = (*tensors[:-2], rows.mm(weight).view(self._shape))
+        # The plan's key fixes all else about the operands, but autocast may be on during backward.
+        pointwise, is_usual = self._pointwise, operands[-1].dtype is rows.dtype
+        if pointwise is None or not is_usual:
+            pointwise = DERIVATIVE.derive(self._plan, operands, BackprojectSettings.pointwise)
+            self._pointwise = pointwise if is_usual else None
+        results = pointwise.run(operands)
+        if self._plan.settings.with_product and results[-1].dtype is not rows.dtype:
+            return (*results[:-1], results[-1].to(rows.dtype))  # As autocast did in forward.
+        return results

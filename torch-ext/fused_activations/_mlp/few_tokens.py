@@ -48,8 +48,9 @@ def _launch(
         ROWS=rows,
         BLOCK=block,
     )
+    programs = math.ceil(width / rows) * math.ceil(tokens / padded)
     return Launch(
-        project_few_tokens, -(-width // rows), list(arguments.values()),
+        project_few_tokens, programs, list(arguments.values()),
         tensors, [row_major(shape, x.dtype)], sources=sources, num_warps=4, num_stages=stages,
     ).run  # fmt: skip
 
@@ -59,7 +60,7 @@ def _tile(tokens: int, width: int, weights: int, is_down: bool, shared: int) -> 
     if tokens == 1:  # A step reads 2048 weights. One row at a time keeps a narrow layer's GPU full.
         rows = 2 if weights == 1 and width >= 4096 else 1
         return 1, rows, 2048 // (rows * weights), 1
-    padded = max(16, 1 << (tokens - 1).bit_length())
+    padded = 16 if tokens <= 16 else 32 if tokens <= 32 else 64
     if is_down:
         rows, block, stages = _rows_of_down(width), 1024 if 1024 < width <= 2048 else 512, 4
     else:  # With three stages, two programs of a wide layer share a multiprocessor.

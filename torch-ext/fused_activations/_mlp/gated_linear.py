@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Callable, NamedTuple, cast
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled
@@ -11,7 +12,6 @@ from torch.autograd import Function
 
 from .._core import checks
 from .._core.gating import Gating, gating_spec
-from .._core.geometry import Dims
 from .._core.portable import portable
 from .._core.spec import Spec
 from .._core.tensors import Run, Tensors, are_plain, as_dtype, autocast_dtype
@@ -25,6 +25,7 @@ from .._quantized import fp8_cache
 from .._runtime.modes import EAGER
 from .._runtime.operation import Operation, Plan
 from .backprojection import BACKPROJECT, BackprojectSettings
+from .deferral import apply_deferring
 from .linear import as_rows, bias_gradient, is_transposed, linear_dtype, weight_gradient
 
 
@@ -147,38 +148,33 @@ def record_gated_linear(
     product: Tensor | None = None,
 ) -> Tensor:
     """The differentiable result. `product` is the activation's value, if that is already known."""
-    stand_in = _apply_save(*inputs, *linear, activation, saves_fp8)
+    weight = linear[0]
 
     def compute() -> Tensor:
         # Autocast would cache its own conversions, which have no graph here, for later calls.
-        converted = [as_dtype(x, stand_in.dtype) for x in linear]
-        return F.linear(activation.run(inputs)[0] if product is None else product, *converted)
+        dtype = linear_dtype(weight.dtype, weight.device)
+        converted = [as_dtype(x, dtype) for x in linear]
+        value = activation.run(inputs)[0] if product is None else product
+        # F.linear may return a view, which could not be written to once it has left a Function.
+        return F.linear(value, *converted).detach()
 
-    return apply_forward(stand_in, compute)
+    shape = partial(forms.value_shape, activation.settings, inputs)
+    return apply_deferring(
+        _apply, (*inputs, *linear, activation, saves_fp8), compute, shape, weight
+    )
 
 
-def placeholder(input_shape: Dims, weight: Tensor) -> Tensor:
-    """A tensor of one element, with the shape and dtype of a linear layer's result."""
-    shape = (*input_shape[:-1], weight.shape[0])
-    dtype = linear_dtype(weight.dtype, weight.device)
-    return weight.new_empty_strided(shape, (0,) * len(shape), dtype=dtype)
-
-
-class GatedLinearSave(Function):
-    """Saves the tensors and does all of backward, but returns only a placeholder for the result.
-
-    Checkpointing stops recomputing once the last tensor has been saved, and a Function saves only
-    after its forward. A single Function would thus repeat a matrix product that PyTorch skips.
-    """
+class GatedLinearForward(Function):
+    """Saves the activation's inputs and the weight. Its last argument computes its result."""
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
-        ctx.activation, ctx.saves_fp8 = args[-2:]
-        form = ctx.activation.settings
-        inputs, weight = args[: len(form.operand_counts)], args[len(form.operand_counts)]
+        ctx.activation, ctx.saves_fp8, compute = args[-3:]
+        count = len(ctx.activation.settings.operand_counts)
+        inputs, weight = args[:count], args[count]
         saved = fp8_cache.compress(ctx.activation, inputs) if ctx.saves_fp8 else inputs
         ctx.save_for_backward(weight, *saved)
-        return placeholder(forms.value_shape(form, inputs), weight)
+        return compute()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
@@ -227,17 +223,4 @@ def _backproject(
     return input_grads, as_dtype(DERIVATIVE.derive(activation, inputs).call(inputs)[0], rows.dtype)
 
 
-class GatedLinearForward(Function):
-    """Computes the result for which a placeholder stands, and passes its gradient straight on."""
-
-    @staticmethod
-    def forward(ctx: Any, stand_in: Tensor, compute: Callable[[], Tensor]) -> Tensor:
-        # F.linear may return a view, which could not be written to once it has left a Function.
-        return compute().detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Gradients:
-        return grad, None
-
-
-_apply_save, apply_forward = direct_apply(GatedLinearSave), direct_apply(GatedLinearForward)
+_apply = direct_apply(GatedLinearForward)

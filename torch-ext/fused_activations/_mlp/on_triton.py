@@ -36,12 +36,16 @@ def forward(mlp: MLP, keeps: bool, tensors: Tensors, separately: Run) -> Run:
     dense = [t.t() if transposed and 1 <= i <= len(weights) else t for i, t in enumerate(tensors)]
     if spec.layout == "interleaved" or not _are_dense_16_bit(dense, width, depth):
         return separately
-    if tokens <= FEW_TOKENS and not (keeps or transposed) and devices.can_multiply(x.dtype):
+    if not _suits_hopper(x.device, tokens, width * (1 + mlp.activation.gated), depth, False):
+        if (
+            keeps
+            or transposed
+            or not (_are_few(x, tokens, width) and devices.can_multiply(x.dtype))
+        ):
+            return separately
         from . import few_tokens  # This imports Triton, which may not be installed.
 
         return _Attempt(partial(few_tokens.forward, mlp), separately, ("few", mlp, x.dtype))
-    if not _suits_hopper(x.device, tokens, width * (1 + mlp.activation.gated), depth, False):
-        return separately
 
     def prepare(tensors: Tensors) -> Run | None:
         from . import hopper_trial  # This imports Gluon, which may fail.
@@ -91,6 +95,13 @@ def _are_dense_16_bit(tensors: list[Tensor] | Tensors, *row_lengths: int) -> boo
         x.dtype is dtype and x.is_contiguous() and x.numel() and x.data_ptr() % 16 == 0
         for x in tensors
     ) and not any(map(is_lazy, tensors))
+
+
+def _are_few(x: Tensor, tokens: int, width: int) -> bool:
+    """On Hopper a narrow layer can take more, as long as its programs need at most two rounds."""
+    programs = math.ceil(tokens / FEW_TOKENS) * math.ceil(width / 64)
+    fits = tokens <= 4 * FEW_TOKENS and programs <= 2 * devices.hopper_processors(x.device)
+    return tokens <= FEW_TOKENS or fits
 
 
 def _suits_hopper(

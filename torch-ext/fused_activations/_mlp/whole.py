@@ -22,7 +22,8 @@ from .._runtime.backends import Backend
 from .._runtime.modes import EAGER
 from .._runtime.operation import Operation, Plan
 from . import on_triton, tiled
-from .gated_linear import apply_forward, placeholder, plan_gated_linear, record_gated_linear
+from .deferral import apply_deferring
+from .gated_linear import plan_gated_linear, record_gated_linear
 from .linear import linear_dtype
 from .projections import PROJECT, ProjectSettings, apply_projections, project
 from .settings import MLP, Keep, activation_of
@@ -97,8 +98,7 @@ class WholeMLP(Operation[MLP]):
         tensors = (tensors[0].contiguous(), *tensors[1:])
         if mlp.keep is Keep.INPUT:
             tensors = _converted(tensors)
-            plan = self.derive(plan, tensors)
-            return (apply_forward(_apply_save_input(*tensors, plan), lambda: plan.run(tensors)[0]),)
+            return (_record_tiled(self.derive(plan, tensors), tensors),)
         first, down = _converted(tensors[:count]), tensors[count:]
         needs_grad = any([x.requires_grad for x in first])
         projecting = PROJECT.derive(plan, first, ProjectSettings, needs_grad)
@@ -179,14 +179,24 @@ class KnownValue(Function):
         return gradients(ctx.plan, inputs, ctx.needs_input_grad, (True,), (grad,))
 
 
+def _record_tiled(plan: Plan[MLP], tensors: Tensors) -> Tensor:
+    def compute() -> Tensor:
+        return plan.run(tensors)[0].detach()  # It may be a view, like the result of F.linear.
+
+    down_weight = tensors[plan.settings.first_half()]
+    return apply_deferring(
+        _apply_save_input, (*tensors, plan), compute, tensors[0].size, down_weight
+    )
+
+
 class SaveInput(Function):
-    """For keep="input". Like `GatedLinearSave`, it returns only a placeholder for the result."""
+    """For keep="input". Its last argument computes its result."""
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
-        tensors, ctx.plan = args[:-1], args[-1]
-        ctx.save_for_backward(*tensors)
-        return placeholder(tensors[0].shape, tensors[ctx.plan.settings.first_half()])
+        ctx.plan, compute = args[-2:]
+        ctx.save_for_backward(*args[:-2])
+        return compute()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
@@ -194,7 +204,7 @@ class SaveInput(Function):
         if not create_graph:
             operands = (*tensors, grad)
             tiles = tiled.TILED_BACKWARD.derive(
-                ctx.plan, operands, tiled.TiledSettings, needed[:-1]
+                ctx.plan, operands, tiled.TiledSettings, needed[:-2]
             )
             if tiles.mode is EAGER:
                 return spread(tiles.run(operands), needed)
