@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from models import assert_same, our_calls, transformers
+from models import assert_same, build, our_calls, results, transformers
 from support import DEVICE, bytes_of, compiled, fa, private, randn, stops_fusing, tensors_kept
 from twins import MLP, WIDTH, assert_alike, example, step, twins, wide_tensors, with_forward
 
@@ -270,9 +270,14 @@ def test_where_the_product_is_kept_the_projections_still_run_fused(backend, leng
             assert_alike(fused, plain)
 
 
-def test_t5_decodes_through_the_whole_operation():
-    from models import build, results
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("keep", ["projections", "input"])
+def test_a_nested_input_is_left_to_torch(keep):
+    x = torch.nested.as_nested_tensor([example(), example(2, 4)])
+    torch.testing.assert_close(*(module(x).unbind() for module in twins(MLP(), keep=keep)))
 
+
+def test_t5_decodes_through_the_whole_operation():
     model = build("t5-gated").eval()
     expected = results(model)
     details = set(fa.fuse(model).details.values())

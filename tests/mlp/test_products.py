@@ -171,6 +171,20 @@ def test_a_flop_counter_sees_the_products():
     assert counter.get_total_flops() == 3 * 2 * 16 * 24
 
 
+def test_a_function_mode_sees_them_too_unless_it_only_sets_the_device(launches):
+    class Negating(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            return -result if function is torch.nn.functional.linear else result
+
+    inputs = operands("gated", 1, hidden=16, width=24, outputs=16, dtype=torch.float16)
+    with Negating():
+        assert relative_error(ours("gated")(*inputs), plain("gated")(*inputs)) < 2**-8
+    with inputs[0].device:
+        ours("gated")(*inputs)
+    assert launches == {"fused_activation": 1, "project_few_tokens": 2}
+
+
 @needs_gpu
 @in_fresh_process()
 def test_decoding_is_two_launches_and_never_waits():

@@ -198,6 +198,14 @@ def test_autocast(backend, keep, kind, narrow):
     assert max(map(relative_error, actual, expected)) < 2**-9
 
 
+def test_backward_may_run_under_an_autocast_that_forward_did_not(backend, keep):
+    inputs = [x.requires_grad_() for x in operands("gated", 6, dtype=torch.float32)]
+    totals = [f(*inputs).sum() for f in (ours("gated", keep=keep), plain("gated"))]
+    with torch.autocast(DEVICE, torch.float16):
+        actual, expected = (torch.autograd.grad(total, inputs) for total in totals)
+    assert max(map(relative_error, actual, expected)) < 2**-8
+
+
 SAVING_PRODUCTS = partial(
     create_selective_checkpoint_contexts, [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
 )

@@ -87,7 +87,7 @@ def project_and_activate(
 ) -> Tensor | None:
     """Also do the work of the projections, and of the down projection if its tensors are given."""
     x = tensors[0]
-    if linear is not F.linear or not (type(x) is Tensor or type(x) is Parameter):
+    if linear is not F.linear or not (type(x) is Tensor or type(x) is Parameter) or x.is_nested:
         return None
     if call.widens and dtype_after(x, True, True) is not dtype_after(x, True, False):
         return None

@@ -55,7 +55,8 @@ def _is_unobserved(x: Tensor) -> bool:
 def input_gradient(pairs: Sequence[tuple[Tensor, Tensor]], out: Tensor | None = None) -> Tensor:
     """The sum of `grad_rows @ weight` over the pairs. Each is added within its matrix product."""
     total = torch.mm(*pairs[0], out=out)
-    in_place = out is not None or _is_unobserved(total)
+    narrowed = total.dtype is not pairs[0][0].dtype  # Autocast may be on during backward.
+    in_place = out is not None or (_is_unobserved(total) and not narrowed)
     for pair in pairs[1:]:
         total = torch.addmm(total, *pair, out=total if in_place else None)
     return total

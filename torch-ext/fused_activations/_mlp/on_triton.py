@@ -12,11 +12,12 @@ from typing import Callable
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function
 
 from .._core.geometry import Dims
 from .._core.tensors import Run, Tensors, is_lazy
 from .._host import devices
-from .._host.torch_state import may_be_watched
+from .._host.torch_state import function_mode_intercepts, may_be_watched
 from .._pointwise.forms import Form
 from .._runtime.backends import warn_once
 from .._runtime.cache import Cache
@@ -37,11 +38,8 @@ def forward(mlp: MLP, keeps: bool, tensors: Tensors, separately: Run) -> Run:
     if spec.layout == "interleaved" or not _are_dense_16_bit(dense, width, depth):
         return separately
     if not _suits_hopper(x.device, tokens, width * (1 + mlp.activation.gated), depth, False):
-        if (
-            keeps
-            or transposed
-            or not (_are_few(x, tokens, width) and devices.can_multiply(x.dtype))
-        ):
+        is_served = devices.can_multiply(x.dtype) and not (keeps or transposed)
+        if not (is_served and _are_few(x, tokens, width)):
             return separately
         from . import few_tokens  # This imports Triton, which may not be installed.
 
@@ -134,7 +132,8 @@ class _Attempt:
         self._run: Run | None = separately if _failures.get(kernel) else None
 
     def __call__(self, tensors: Tensors) -> Tensors:
-        if may_be_watched():  # Selective checkpointing and FLOP counters must see the products.
+        # Selective checkpointing, FLOP counters and fake quantisation must see the products.
+        if may_be_watched() or (has_torch_function(tensors) and function_mode_intercepts()):
             return self._separately(tensors)
         if self._run is not None:
             return self._run(tensors)

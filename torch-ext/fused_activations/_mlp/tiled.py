@@ -6,17 +6,22 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch.autograd import Function
 
 from .._core.portable import portable
-from .._core.tensors import Run, Tensors, as_dtype
+from .._core.tensors import Run, Tensors, as_dtype, autocast_dtype
+from .._host.autograd import direct_apply
 from .._host.torch_state import may_be_watched
+from .._pointwise.autograd import Gradients, spread
 from .._pointwise.forms import Flags
+from .._runtime.modes import EAGER
 from .._runtime.operation import Operation, Plan
 from .backprojection import BACKPROJECT, BackprojectSettings
+from .deferral import apply_deferring
 from .linear import as_rows, bias_gradient, input_gradient, is_transposed, multiplies_widely
 from .projections import PROJECT, ProjectSettings, project
-from .settings import MLP
+from .settings import MLP, Keep
 
 # Each tile reads and writes the weights' float32 gradients once, so shorter ones cost speed.
 TILE_TOKENS = 4096
@@ -34,6 +39,50 @@ def forward(plan: Plan[MLP], tensors: Tensors) -> Tensors:
     return (out,)
 
 
+def record(plan: Plan[MLP], tensors: Tensors) -> Tensor:
+    """Run the whole MLP's plan under autograd."""
+
+    def compute() -> Tensor:
+        return plan.run(tensors)[0].detach()  # It may be a view, like the result of F.linear.
+
+    down_weight = tensors[plan.settings.first_half()]
+    return apply_deferring(
+        _apply_save_input, (*tensors, plan), compute, tensors[0].size, down_weight
+    )
+
+
+class SaveInput(Function):
+    """Saves only the tensors of the call. Its last argument computes its result."""
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Tensor:
+        ctx.plan, compute = args[-2:]
+        ctx.save_for_backward(*args[:-2])
+        return compute()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        tensors, needed, create_graph = ctx.saved_tensors, ctx.needs_input_grad, is_grad_enabled()
+        if not create_graph:
+            operands = (*tensors, grad)
+            tiles = TILED_BACKWARD.derive(ctx.plan, operands, TiledSettings, needed[:-2])
+            if tiles.mode is EAGER:
+                return spread(tiles.run(operands), needed)
+        # The gradients must be differentiable, or batched. Views tell a tensor's uses apart.
+        with torch.enable_grad():
+            views = tuple([x.view_as(x) for x in tensors])
+            (out,) = ctx.plan.operation.derive(ctx.plan, views, _keeping_projections).call(views)
+        sources = [x for x, flag in zip(views, needed) if flag]
+        return spread(torch.autograd.grad(out, sources, grad, create_graph=create_graph), needed)
+
+
+_apply_save_input = direct_apply(SaveInput)
+
+
+def _keeping_projections(mlp: MLP) -> MLP:
+    return MLP(mlp.activation, mlp.biased, Keep.PROJECTIONS)
+
+
 @portable
 class TiledSettings(NamedTuple):
     mlp: MLP
@@ -41,8 +90,7 @@ class TiledSettings(NamedTuple):
 
 
 class TiledBackward(Operation[TiledSettings]):
-    """From an MLP's tensors and its output's gradient to the needed gradients. It is not itself
-    differentiable."""
+    """From an MLP's tensors and its output's gradient to the needed gradients, without a graph."""
 
     def prepare(self, plan: Plan[TiledSettings], tensors: Tensors) -> Run:
         return super().prepare(plan, tensors) if plan.in_graph else partial(_backward, plan)
@@ -62,6 +110,9 @@ TILED_BACKWARD = TiledBackward("tiled_backward")
 
 def _backward(plan: Plan[TiledSettings], tensors: Tensors) -> Tensors:
     (x, *parameters, grad), needed = tensors, plan.settings.needed
+    if autocast_dtype(x.device):  # The projections must come out as they did in forward.
+        with torch.autocast(x.device.type, enabled=False):
+            return _backward(plan, tensors)
     rows, grad_rows = as_rows(x), as_rows(grad)
     # A parameter's gradient is added up in float32 and rounded once, as within one matrix product.
     wide = torch.promote_types(x.dtype, torch.float32) if len(rows) > TILE_TOKENS else x.dtype
@@ -88,10 +139,8 @@ def _add_tile(
     backprojecting = BACKPROJECT.derive(plan, operands, _backprojection, not may_be_watched())
     results = backprojecting.run(operands)
     places = [*mlp.linears(range(down)), (down, down + 1)]
-    grads, inputs = (
-        [*results[: len(mlp.biased)], grad],
-        [*[tensors[0]] * len(mlp.biased), results[-1]],
-    )
+    grads = [*results[: len(mlp.biased)], grad]
+    inputs = [tensors[0]] * len(mlp.biased) + [results[-1]]
     for (weight, *bias), output_grad, layer_input in zip(places, grads, inputs):
         if weight in totals:
             _add_product(totals[weight], output_grad.t(), layer_input)

@@ -5,28 +5,25 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-import torch
 import torch.nn.functional as F
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 from torch.autograd import Function
 
-from .._core import checks
 from .._core.spec import Spec
 from .._core.tensors import Run, Tensors, as_dtype, autocast_dtype
 from .._host.autograd import direct_apply
 from .._pointwise import forms, on_torch
-from .._pointwise.autograd import ACTIVATE, Gradients, gradients, spread
+from .._pointwise.autograd import ACTIVATE, Gradients, gradients
 from .._pointwise.forms import Flags
 from .._quantized import fp8_cache
 from .._runtime.backends import Backend
-from .._runtime.modes import EAGER
 from .._runtime.operation import Operation, Plan
 from . import on_triton, tiled
-from .deferral import apply_deferring
 from .gated_linear import plan_gated_linear, record_gated_linear
 from .linear import linear_dtype
 from .projections import PROJECT, ProjectSettings, apply_projections, project
 from .settings import MLP, Keep, activation_of
+from .validation import check_tensors
 
 
 def is_short(x: Tensor, weight: Tensor) -> bool:
@@ -50,9 +47,7 @@ class WholeMLP(Operation[MLP]):
 
     def check(self, request: tuple[Spec, Flags, Keep, object], tensors: Tensors) -> MLP:
         spec, biased, keep, _ = request
-        names = ["gate_weight", "up_weight"][-len(biased) :]
-        names += [name.replace("weight", "bias") for name, flag in zip(names, biased) if flag]
-        _check_tensors(["x", *names, "down_weight", "down_bias"], tensors, bool(spec.layout))
+        check_tensors(biased, tensors, bool(spec.layout))
         return MLP(forms.initial(spec, len(biased)), biased, keep)
 
     def expression(self, mlp: MLP, tensors: Tensors) -> Tensors:
@@ -77,7 +72,7 @@ class WholeMLP(Operation[MLP]):
         first_half = PROJECT.derive(plan, tensors[:count], ProjectSettings, False).run
         if len(tensors) == count:
             return first_half
-        down: Run = lambda operands: (F.linear(*operands),)  # noqa: E731
+        down: Run = _linear
         if plan.backend is Backend.TRITON:
             down = on_triton.linear(mlp.product_shape(tensors), tensors[count:], down)
         return lambda tensors: down(first_half(tensors[:count]) + tensors[count:])
@@ -98,7 +93,7 @@ class WholeMLP(Operation[MLP]):
         tensors = (tensors[0].contiguous(), *tensors[1:])
         if mlp.keep is Keep.INPUT:
             tensors = _converted(tensors)
-            return (_record_tiled(self.derive(plan, tensors), tensors),)
+            return (tiled.record(self.derive(plan, tensors), tensors),)
         first, down = _converted(tensors[:count]), tensors[count:]
         needs_grad = any([x.requires_grad for x in first])
         projecting = PROJECT.derive(plan, first, ProjectSettings, needs_grad)
@@ -115,34 +110,6 @@ class WholeMLP(Operation[MLP]):
 WHOLE_MLP = WholeMLP("mlp")
 
 
-def _check_tensors(names: list[str], tensors: Tensors, packed: bool) -> None:
-    given, x = dict(zip(names, tensors)), tensors[0]
-    for name, tensor in given.items():
-        checks.floating(name, tensor)
-        checks.device(name, tensor, x.device, "x")
-        if linear_dtype(tensor.dtype, x.device) is not linear_dtype(x.dtype, x.device):
-            raise TypeError(f"{name} must have the dtype of x, {x.dtype}, got {tensor.dtype}")
-        if name.endswith("weight") and tensor.dim() != 2:
-            raise ValueError(f"{name} must be a matrix, got shape {tuple(tensor.shape)}")
-    if x.dim() == 0:
-        raise ValueError("x must have at least one dimension, got a 0-d tensor")
-    if packed:
-        checks.packed(names[1], tensors[1], 0)
-    rows, outputs = tensors[1].shape[0], given.get("down_weight", x).shape[0]
-    for name, tensor in list(given.items())[1:]:
-        if name.startswith("down"):
-            shape, source = (outputs, rows // 2 if packed else rows), names[1]
-        else:
-            shape, source = (rows, x.shape[-1]), "x" if name == names[1] else names[1]
-        if name.endswith("bias"):
-            shape, source = shape[:1], name.replace("bias", "weight")  # type: ignore[assignment]
-        if tensor.shape != shape:
-            raise ValueError(
-                f"{name} must have shape {shape}, to match {source} of shape "
-                f"{tuple(given[source].shape)}, got {tuple(tensor.shape)}"
-            )
-
-
 def _tokens(x: Tensor) -> int:
     return x.shape[:-1].numel()
 
@@ -153,8 +120,8 @@ def _converted(tensors: Tensors) -> Tensors:
     return tuple([as_dtype(x, dtype) for x in tensors])
 
 
-def _keeping_projections(mlp: MLP) -> MLP:
-    return MLP(mlp.activation, mlp.biased, Keep.PROJECTIONS)
+def _linear(tensors: Tensors) -> Tensors:
+    return (F.linear(*tensors),)
 
 
 def _in_plain_torch(mlp: MLP, tensors: Tensors) -> Tensors:
@@ -179,41 +146,4 @@ class KnownValue(Function):
         return gradients(ctx.plan, inputs, ctx.needs_input_grad, (True,), (grad,))
 
 
-def _record_tiled(plan: Plan[MLP], tensors: Tensors) -> Tensor:
-    def compute() -> Tensor:
-        return plan.run(tensors)[0].detach()  # It may be a view, like the result of F.linear.
-
-    down_weight = tensors[plan.settings.first_half()]
-    return apply_deferring(
-        _apply_save_input, (*tensors, plan), compute, tensors[0].size, down_weight
-    )
-
-
-class SaveInput(Function):
-    """For keep="input". Its last argument computes its result."""
-
-    @staticmethod
-    def forward(ctx: Any, *args: Any) -> Tensor:
-        ctx.plan, compute = args[-2:]
-        ctx.save_for_backward(*args[:-2])
-        return compute()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Gradients:
-        tensors, needed, create_graph = ctx.saved_tensors, ctx.needs_input_grad, is_grad_enabled()
-        if not create_graph:
-            operands = (*tensors, grad)
-            tiles = tiled.TILED_BACKWARD.derive(
-                ctx.plan, operands, tiled.TiledSettings, needed[:-2]
-            )
-            if tiles.mode is EAGER:
-                return spread(tiles.run(operands), needed)
-        # The gradients must be differentiable, or batched. Views tell a tensor's uses apart.
-        with torch.enable_grad():
-            views = tuple([x.view_as(x) for x in tensors])
-            (out,) = WHOLE_MLP.derive(ctx.plan, views, _keeping_projections).call(views)
-        sources = [x for x, flag in zip(views, needed) if flag]
-        return spread(torch.autograd.grad(out, sources, grad, create_graph=create_graph), needed)
-
-
-_apply_known_value, _apply_save_input = direct_apply(KnownValue), direct_apply(SaveInput)
+_apply_known_value = direct_apply(KnownValue)
