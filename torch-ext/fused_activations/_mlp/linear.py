@@ -36,7 +36,7 @@ def weight_gradient(grad_rows: Tensor, input_rows: Tensor, transposed: bool) -> 
 
 def bias_gradient(grad_rows: Tensor, dtype: torch.dtype) -> Tensor:
     """The sum of the rows. On many, cuBLAS is faster than `sum`, and needs less scratch space."""
-    if not (multiplies_widely(grad_rows) and len(grad_rows) >= 2**15 and len(grad_rows) % 8 == 0):
+    if not (multiplies_widely(grad_rows) and len(grad_rows) >= 4096 and len(grad_rows) % 8 == 0):
         return grad_rows.sum(0, dtype=dtype)
     ones = grad_rows.new_ones(8, len(grad_rows))  # Eight rows are aligned for the fast kernels.
     return torch.mm(ones, grad_rows, out_dtype=torch.float32)[0].to(dtype, copy=True)
