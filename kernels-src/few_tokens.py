@@ -43,7 +43,8 @@ def project_few_tokens(
     first = tl.full((ROWS, BLOCK if TOKENS == 1 else TOKENS), 0, tl.float32)
     second = first
     # For one token the loads are kept in flight by unrolling, and for more by the launch's stages.
-    UNROLL: tl.constexpr = min((DEPTH + BLOCK - 1) // BLOCK, 16) if TOKENS == 1 else 1
+    STEPS: tl.constexpr = (DEPTH + BLOCK - 1) // BLOCK
+    UNROLL: tl.constexpr = 1 if TOKENS > 1 else 16 if STEPS > 16 else STEPS
     for start in tl.range(0, DEPTH, BLOCK, loop_unroll_factor=UNROLL):
         k = start + columns
         inside = k < DEPTH if DEPTH % BLOCK else tl.full((BLOCK,), 1, tl.int1)
