@@ -7,7 +7,7 @@ same 128 columns of each of two. Its warps have two jobs:
 - Two groups multiply, each for 64 of the rows. They round the result and hand it over, through
   shared memory, in blocks of 64 by 64. The second group also starts the loads of the operands.
 - The finishing group applies the rule to each block and stores the results. Meanwhile the others
-  have begun the next tile, so the rule's arithmetic and memory traffic take almost no time.
+  have begun the next tile, which hides most of the rule's time if the product is deep enough.
 
 Operands and blocks each travel through a ring of slots in shared memory, in numbered turns. A ring
 has two barriers for each slot, which signal that it is full and that it is empty again.

@@ -82,7 +82,7 @@ def activate(call: Call, inputs: Tensors) -> Tensor | None:
     return plan.call(inputs)[0]
 
 
-def project_and_activate(
+def mlp_from_input(
     call: Call, biased: Flags, linear: Callable[..., Tensor], tensors: Tensors
 ) -> Tensor | None:
     """Also do the work of the projections, and of the down projection if its tensors are given."""

@@ -2,7 +2,7 @@
 
 For Llama's MLP it comes to this, where the names c0, c1 and so on are constants:
 
-    v8 = project_and_activate(call, (False, False), linear, (v0, the three weights))
+    v8 = mlp_from_input(call, (False, False), linear, (v0, the three weights))
     if v8 is None:
         v2 = linear(v0, gate_proj's weight, None)
         v5 = linear(v0, up_proj's weight, None)
@@ -100,6 +100,7 @@ def _indented(head: list[str], body: list[str]) -> list[str]:
 
 
 def _attempt(result: int, call: str, otherwise: list[str]) -> list[str]:
+    """Lines that make one of our calls, and run `otherwise` if it returns None."""
     return _indented([f"v{result} = {call}", f"if v{result} is None:"], otherwise)
 
 
@@ -184,19 +185,15 @@ class _PathWriter:
             arguments = f"{call}, {inputs}, {linear}, {self._slots(down)}"
             lines = _attempt(result, f"{name(calls.activate_and_project)}({arguments})", lines)
         if self.projects:
-            operands = [self._steps[i].inputs() for i in sources]  # Each is x, a weight, any bias.
-            tensors = [
-                operands[0][0],
-                *[o[1] for o in operands],
-                *[b for o in operands for b in o[2:]],
-            ]
-            biased, linear = (
-                tuple([len(o) == 3 for o in operands]),
-                name(self._steps[sources[0]].target),
-            )
-            arguments = f"{call}, {biased}, {linear}, {self._slots([*tensors, *down])}"
+            projections = [self._steps[i] for i in sources]
+            operands = [step.inputs() for step in projections]  # Each is x, a weight and any bias.
+            weights = [weight for _, weight, *_ in operands]
+            biases = [bias for _, _, *rest in operands for bias in rest]
+            biased = tuple([len(each) == 3 for each in operands])
+            tensors = self._slots([operands[0][0], *weights, *biases, *down])
+            arguments = f"{call}, {biased}, {name(projections[0].target)}, {tensors}"
             lines = [*map(self._repeat, sorted(sources)), *lines]
-            lines = _attempt(result, f"{name(calls.project_and_activate)}({arguments})", lines)
+            lines = _attempt(result, f"{name(calls.mlp_from_input)}({arguments})", lines)
         return lines
 
     def _slots(self, indices: Iterable[int]) -> str:

@@ -220,8 +220,9 @@ class Tracer:
         """Trace a simple child's forward. Any other child will really be called."""
         read = self.fact(index).read
         excluded = read.parent == MODULE and read.key in self._excluded
-        is_part = read.parent == MODULE and self._function.__name__ == FEED_FORWARD
-        forward = None if excluded else self.read(Read(index, Access.FORWARD, is_part))
+        # BERT's two halves hold linear layers of their own, and are traced all the same.
+        may_have_children = read.parent == MODULE and self._function.__name__ == FEED_FORWARD
+        forward = None if excluded else self.read(Read(index, Access.FORWARD, may_have_children))
         symbols = [x for x in (*args, *kwargs.values()) if type(x) is Symbol]
         if forward is not None:
             before, outer = list(self._steps), self._caller

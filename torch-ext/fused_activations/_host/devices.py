@@ -126,7 +126,7 @@ def shared_memory(device: torch.device) -> int:
     return 2**16 if _is_interpreted() else _properties(device)["max_shared_mem"]
 
 
-def can_multiply(dtype: torch.dtype) -> bool:
+def dot_accepts(dtype: torch.dtype) -> bool:
     """Whether `tl.dot` takes the dtype. The interpreter takes bfloat16's bits for integers."""
     return dtype is not torch.bfloat16 or not _is_interpreted()
 

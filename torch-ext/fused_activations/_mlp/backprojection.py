@@ -26,7 +26,7 @@ class BackprojectSettings(NamedTuple):
 
     def pointwise(self) -> Form:
         """The work that follows the matrix product."""
-        return forms.reverse_over(*self)
+        return forms.reverse_overwriting(*self)
 
 
 class Backproject(Operation[BackprojectSettings]):

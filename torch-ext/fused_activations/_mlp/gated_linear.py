@@ -27,6 +27,7 @@ from .._runtime.operation import Operation, Plan
 from .backprojection import BACKPROJECT, BackprojectSettings
 from .deferral import apply_deferring
 from .linear import as_rows, bias_gradient, is_transposed, linear_dtype, weight_gradient
+from .settings import activation_of
 
 
 def gated_linear(
@@ -110,7 +111,7 @@ class GatedLinear(Operation[LinearSettings]):
 
     def prepare(self, plan: Plan[LinearSettings], tensors: Tensors) -> Run:
         count = len(plan.settings.activation.operand_counts)
-        return _Steps(ACTIVATE.derive(plan, tensors[:count], _activation_of), count)
+        return _Steps(ACTIVATE.derive(plan, tensors[:count], activation_of), count)
 
     def record(self, plan: Plan[LinearSettings], tensors: Tensors) -> Tensors:
         steps = cast(_Steps, plan.run)
@@ -134,10 +135,6 @@ class _Steps:
 
 
 GATED_LINEAR = GatedLinear("gated_linear")
-
-
-def _activation_of(settings: LinearSettings) -> Form:
-    return settings.activation
 
 
 def record_gated_linear(

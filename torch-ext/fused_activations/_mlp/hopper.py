@@ -40,7 +40,7 @@ def backward(form: Form, tensors: Tensors, programs: int) -> Run:
     """The tensors are those of `Backproject`, and the results are those of the form."""
     *inputs, rows, weight = tensors
     width, with_product = weight.shape[1], form.kind is Kind.GRADIENTS_AND_VALUE
-    gradients = form.results[: len(form.results) - with_product]
+    gradients = form.gradient_results()
     overwritten = [result.like or 0 for result in gradients if result.overwrites]
     allocated = [] if overwritten else [row_major(inputs[0].shape, rows.dtype)] * len(gradients)
     allocated += [row_major((*inputs[0].shape[:-1], width), rows.dtype)] * with_product

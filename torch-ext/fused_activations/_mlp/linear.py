@@ -36,13 +36,15 @@ def weight_gradient(grad_rows: Tensor, input_rows: Tensor, transposed: bool) -> 
 
 def bias_gradient(grad_rows: Tensor, dtype: torch.dtype) -> Tensor:
     """The sum of the rows. On many, cuBLAS is faster than `sum`, and needs less scratch space."""
-    if not (multiplies_widely(grad_rows) and len(grad_rows) >= 4096 and len(grad_rows) % 8 == 0):
+    if not (
+        can_have_float32_product(grad_rows) and len(grad_rows) >= 4096 and len(grad_rows) % 8 == 0
+    ):
         return grad_rows.sum(0, dtype=dtype)
     ones = grad_rows.new_ones(8, len(grad_rows))  # Eight rows are aligned for the fast kernels.
     return torch.mm(ones, grad_rows, out_dtype=torch.float32)[0].to(dtype, copy=True)
 
 
-def multiplies_widely(x: Tensor) -> bool:
+def can_have_float32_product(x: Tensor) -> bool:
     """Whether a product of x can have a float32 result. Few of torch's modes support that."""
     return x.element_size() == 2 and _is_unobserved(x) and multiplies_into_float32(x.device)
 
@@ -56,7 +58,7 @@ def input_gradient(pairs: Sequence[tuple[Tensor, Tensor]], out: Tensor | None = 
     """The sum of `grad_rows @ weight` over the pairs. Each is added within its matrix product."""
     total = torch.mm(*pairs[0], out=out)
     narrowed = total.dtype is not pairs[0][0].dtype  # Autocast may be on during backward.
-    in_place = out is not None or (_is_unobserved(total) and not narrowed)
     for pair in pairs[1:]:
+        in_place = out is not None or (_is_unobserved(total) and not narrowed)
         total = torch.addmm(total, *pair, out=total if in_place else None)
     return total

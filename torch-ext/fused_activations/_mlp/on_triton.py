@@ -38,7 +38,7 @@ def forward(mlp: MLP, keeps: bool, tensors: Tensors, separately: Run) -> Run:
     if spec.layout == "interleaved" or not _are_dense_16_bit(dense, width, depth):
         return separately
     if not _suits_hopper(x.device, tokens, width * (1 + mlp.activation.gated), depth, False):
-        is_served = devices.can_multiply(x.dtype) and not (keeps or transposed)
+        is_served = devices.dot_accepts(x.dtype) and not (keeps or transposed)
         if not (is_served and _are_few(x, tokens, width)):
             return separately
         from . import few_tokens  # This imports Triton, which may not be installed.

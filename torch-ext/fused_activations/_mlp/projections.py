@@ -82,8 +82,8 @@ class _Separately:
         elif self._activation is not None:
             activation = self._activation
         else:
-            spare = len(projections) == 2 and not self._keeps
-            activation = DERIVATIVE.derive(self._plan, projections, _activation_of, spare)
+            over_the_gate = len(projections) == 2 and not self._keeps
+            activation = DERIVATIVE.derive(self._plan, projections, _activation_of, over_the_gate)
             self._activation = activation
         product = activation.run(projections)
         return product + projections if self._keeps else product

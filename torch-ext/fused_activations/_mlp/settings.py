@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from enum import Enum
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from .._core import checks
 from .._core.geometry import Dims
@@ -54,8 +54,8 @@ class MLP(NamedTuple):
     biased: Flags  # For each projection, whether it has a bias.
     keep: Keep
 
-    def first_half(self) -> int:
-        """How many of a call's tensors come before the down weight."""
+    def down_index(self) -> int:
+        """Where the down weight is among a call's tensors. Those before it make the activation."""
         return 1 + len(self.biased) + sum(self.biased)
 
     def bias_indices(self) -> tuple[int, ...]:
@@ -72,5 +72,6 @@ class MLP(NamedTuple):
         return (*tensors[0].shape[:-1], rows // 2 if self.activation.spec.layout else rows)
 
 
-def activation_of(settings: MLP) -> Form:
+def activation_of(settings: Any) -> Form:
+    """The rule that derives the pointwise plan from an MLP's or a `gated_linear`'s."""
     return settings.activation

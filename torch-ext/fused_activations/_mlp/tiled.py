@@ -19,7 +19,7 @@ from .._runtime.modes import EAGER
 from .._runtime.operation import Operation, Plan
 from .backprojection import BACKPROJECT, BackprojectSettings
 from .deferral import apply_deferring
-from .linear import as_rows, bias_gradient, input_gradient, is_transposed, multiplies_widely
+from .linear import as_rows, bias_gradient, can_have_float32_product, input_gradient, is_transposed
 from .projections import PROJECT, ProjectSettings, project
 from .settings import MLP, Keep
 
@@ -28,7 +28,7 @@ TILE_TOKENS = 4096
 
 
 def forward(plan: Plan[MLP], tensors: Tensors) -> Tensors:
-    x, count = tensors[0], plan.settings.first_half()
+    x, count = tensors[0], plan.settings.down_index()
     weight, *bias = tensors[count:]
     out = x.new_empty(*x.shape[:-1], weight.shape[0])
     multiply: Any = partial(torch.addmm, *bias) if bias else torch.mm
@@ -45,7 +45,7 @@ def record(plan: Plan[MLP], tensors: Tensors) -> Tensor:
     def compute() -> Tensor:
         return plan.run(tensors)[0].detach()  # It may be a view, like the result of F.linear.
 
-    down_weight = tensors[plan.settings.first_half()]
+    down_weight = tensors[plan.settings.down_index()]
     return apply_deferring(
         _apply_save_input, (*tensors, plan), compute, tensors[0].size, down_weight
     )
@@ -134,7 +134,7 @@ def _add_tile(
     x_grad: Tensor | None,
 ) -> None:
     """Add to the parameters' `totals`, which are keyed by their indices, and fill `x_grad`."""
-    mlp, down = plan.settings.mlp, plan.settings.mlp.first_half()
+    mlp, down = plan.settings.mlp, plan.settings.mlp.down_index()
     operands = (*project(mlp, tensors), grad, tensors[down])
     backprojecting = BACKPROJECT.derive(plan, operands, _backprojection, not may_be_watched())
     results = backprojecting.run(operands)
@@ -151,14 +151,14 @@ def _add_tile(
 
 
 def _backprojection(settings: TiledSettings, overwrites: bool) -> BackprojectSettings:
-    mlp, down_needed = settings.mlp, settings.needed[settings.mlp.first_half()]
+    mlp, down_needed = settings.mlp, settings.needed[settings.mlp.down_index()]
     return BackprojectSettings(mlp.activation, (True,) * len(mlp.biased), down_needed, overwrites)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     if is_transposed(total):
         total, left, right = total.t(), right.t(), left.t()
-    if total.dtype is not left.dtype and multiplies_widely(left):
+    if total.dtype is not left.dtype and can_have_float32_product(left):
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:
         torch.addmm(total, as_dtype(left, total.dtype), as_dtype(right, total.dtype), out=total)

@@ -12,7 +12,7 @@ from torch.autograd import Function
 from .._core.spec import Spec
 from .._core.tensors import Run, Tensors, as_dtype, autocast_dtype
 from .._host.autograd import direct_apply
-from .._pointwise import forms, on_torch
+from .._pointwise import forms
 from .._pointwise.autograd import ACTIVATE, Gradients, gradients
 from .._pointwise.forms import Flags
 from .._quantized import fp8_cache
@@ -52,13 +52,13 @@ class WholeMLP(Operation[MLP]):
 
     def expression(self, mlp: MLP, tensors: Tensors) -> Tensors:
         spec, saves_fp8 = mlp.activation.spec, mlp.keep is Keep.FP8
-        operands = project(mlp, tensors) + tensors[mlp.first_half() :]
-        if len(tensors) == mlp.first_half():
+        operands = project(mlp, tensors) + tensors[mlp.down_index() :]
+        if len(tensors) == mlp.down_index():
             return fp8_cache.activate_operation(saves_fp8).call(spec, operands)
         return plan_gated_linear(spec, len(mlp.biased), operands, saves_fp8).call(operands)
 
     def prepare(self, plan: Plan[MLP], tensors: Tensors) -> Run:
-        mlp, count = plan.settings, plan.settings.first_half()
+        mlp, count = plan.settings, plan.settings.down_index()
         dtype = linear_dtype(tensors[0].dtype, tensors[0].device)
         if any([x.dtype is not dtype for x in tensors]):
             converts_weights = any([x.dtype is not dtype for x in tensors[1:]])
@@ -82,11 +82,11 @@ class WholeMLP(Operation[MLP]):
 
     def empty_results(self, mlp: MLP, tensors: Tensors) -> list[Tensor]:
         *leading, width = mlp.product_shape(tensors)
-        down = tensors[mlp.first_half() :]
+        down = tensors[mlp.down_index() :]
         return [tensors[0].new_empty(*leading, down[0].shape[0] if down else width)]
 
     def record(self, plan: Plan[MLP], tensors: Tensors) -> Tensors:
-        mlp, count = plan.settings, plan.settings.first_half()
+        mlp, count = plan.settings, plan.settings.down_index()
         if not (mlp.keep is Keep.INPUT or plan.in_graph) and is_short(*tensors[:2]):
             return self.expression(mlp, tensors)
         # Like `F.linear`, we save a dense copy of a strided x, which the caller may then write to.
@@ -125,8 +125,8 @@ def _linear(tensors: Tensors) -> Tensors:
 
 
 def _in_plain_torch(mlp: MLP, tensors: Tensors) -> Tensors:
-    (product,) = on_torch.expression(mlp.activation, project(mlp, tensors))
-    down = tensors[mlp.first_half() :]
+    (product,) = PROJECT.expression(ProjectSettings(mlp, keeps=False), tensors)
+    down = tensors[mlp.down_index() :]
     return (F.linear(product, *down) if down else product,)
 
 

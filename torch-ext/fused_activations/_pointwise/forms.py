@@ -64,6 +64,10 @@ class Form(NamedTuple):
     def sums(self) -> list[Sum]:
         return [terms for result in self.results for terms in result.sums]
 
+    def gradient_results(self) -> tuple[Result, ...]:
+        """The results of a backward form, without the value that it may also compute."""
+        return self.results[:-1] if self.kind is Kind.GRADIENTS_AND_VALUE else self.results
+
     def max_order(self) -> int:
         """It is at least 1, because every formula computes a slope."""
         return max([1] + [term.order for terms in self.sums() for term in terms])
@@ -130,7 +134,7 @@ def forward(form: Form, given: Flags) -> Form:
     return Form(form.spec, Kind.GENERAL, form.gated, counts, tuple(tangents))
 
 
-def reverse_over(form: Form, needed: Flags, with_value: bool, over_inputs: bool) -> Form:
+def reverse_overwriting(form: Form, needed: Flags, with_value: bool, over_inputs: bool) -> Form:
     """A value's gradients, for a caller who owns the incoming gradient.
 
     With `with_value`, the last result is the value itself, which may overwrite that gradient. With

@@ -70,7 +70,9 @@ def in_pieces(prepare: Callable[[Form, Tensors], Run], form: Form, tensors: Tens
 
 def in_two_steps(prepare: Callable[[Form, Tensors], Run], form: Form, tensors: Tensors) -> Run:
     """Compute the gradients and then the value, for a backend that cannot do both at once."""
-    gradients = prepare(form._replace(kind=Kind.GRADIENTS, results=form.results[:-1]), tensors)
+    gradients = prepare(
+        form._replace(kind=Kind.GRADIENTS, results=form.gradient_results()), tensors
+    )
     value = prepare(form._replace(kind=Kind.VALUE), tensors[:-1])
     return lambda tensors: gradients(tensors) + value(tensors[:-1])
 

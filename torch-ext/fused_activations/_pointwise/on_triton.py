@@ -121,9 +121,8 @@ def places_of_sums(form: Form) -> list[int]:
     """
     if form.kind in (Kind.VALUE, Kind.GENERAL):
         return list(range(len(form.sums())))
-    with_value = form.kind is Kind.GRADIENTS_AND_VALUE
-    gradients = form.results[: len(form.results) - with_value]
-    return [i for result in gradients for i in form.operands(result.like or 0)] + [2] * with_value
+    places = [i for result in form.gradient_results() for i in form.operands(result.like or 0)]
+    return [*places, 2] if form.kind is Kind.GRADIENTS_AND_VALUE else places
 
 
 def rule_for(form: Form) -> tuple[Any, object]:
