@@ -9,6 +9,8 @@ same 128 columns of each of two. Its warps have two jobs:
 - The finishing group applies the rule to each block and stores the results. Meanwhile the others
   have begun the next tile, which hides most of the rule's time if the product is deep enough.
 
+A low-rank adapter is a second, narrow product, whose operands follow the first's as further steps.
+
 Operands and blocks each travel through a ring of slots in shared memory, in numbered turns. A ring
 has two barriers for each slot, which signal that it is full and that it is empty again.
 """
@@ -69,33 +71,60 @@ def tile_corner(index: gl.tensor, sizes: gl.tuple, WEIGHTS: gl.constexpr) -> gl.
 
 
 @gluon.jit
+def start_loads(
+    sources: gl.tuple,
+    FIRST: gl.constexpr,
+    corner: gl.tuple,
+    starts: gl.tuple,
+    operands: gl.tuple,
+    slot: gl.tensor,
+    TRANSPOSED: gl.constexpr,
+) -> None:
+    """Load from source FIRST, and from a weight after it for each of the `starts` along the depth.
+
+    Past an edge the loads read 0, and also before one.
+    """
+    x_slots, weight_slots, ring = operands
+    full, target = ring[0].index(slot), weight_slots.index(slot)
+    COLUMNS: gl.constexpr = 256 // len(starts)
+    async_load(sources[FIRST], [corner[0], starts[0]], full, x_slots.index(slot))
+    for i in gl.static_range(len(starts)):
+        weight = sources[FIRST + 1 + i]
+        if TRANSPOSED:
+            async_load(weight, [starts[i], corner[1]], full, target.slice(i * COLUMNS, COLUMNS, 1))
+        else:
+            async_load(weight, [corner[1], starts[i]], full, target.slice(i * COLUMNS, COLUMNS))
+
+
+@gluon.jit
 def load_operands(
     cursor: gl.tuple,
     sources: gl.tuple,
     operands: gl.tuple,
     sizes: gl.tuple,
     tiles: gl.tensor,
+    WEIGHTS: gl.constexpr,
     TRANSPOSED: gl.constexpr,
 ) -> gl.tuple:
-    """Start the loads of one step, and return the cursor of the next. Past an edge they read 0."""
+    """Start the loads of one step, and return the cursor of the next."""
     turn, index, row, column, k = cursor
-    x, weights = sources
-    x_slots, weight_slots, ring = operands
-    COLUMNS: gl.constexpr = 256 // len(weights)
+    ring, corner = operands[2], (row, column)
     if index < tiles:
         slot = wait_until_empty(ring, turn)
-        full, target = ring[0].index(slot), weight_slots.index(slot)
-        mbarrier.expect(full, (128 + 256) * 64 * 2)
-        async_load(x, [row, k], full, x_slots.index(slot))
-        for i in gl.static_range(len(weights)):
-            if TRANSPOSED:
-                async_load(weights[i], [k, column], full, target.slice(i * COLUMNS, COLUMNS, 1))
-            else:
-                async_load(weights[i], [column, k], full, target.slice(i * COLUMNS, COLUMNS))
+        mbarrier.expect(ring[0].index(slot), (128 + 256) * 64 * 2)
+        starts = (k,) if WEIGHTS == 1 else (k, k)
+        if len(sources) == 1 + WEIGHTS:  # noqa: SIM114  (Only this test is made while compiling.)
+            start_loads(sources, 0, corner, starts, operands, slot, TRANSPOSED)
+        elif k < sizes[3]:
+            start_loads(sources, 0, corner, starts, operands, slot, TRANSPOSED)
+        else:
+            past = k - sizes[3]
+            narrow = (past,) if WEIGHTS == 1 else (past, past - sizes[4])
+            start_loads(sources, 1 + WEIGHTS, corner, narrow, operands, slot, TRANSPOSED)
     k += 64
     if k >= sizes[2]:
         index, k = index + 1, gl.to_tensor(0)
-        row, column = tile_corner(index, sizes, len(weights))
+        row, column = tile_corner(index, sizes, WEIGHTS)
     return turn + 1, index, row, column, k
 
 
@@ -165,7 +194,7 @@ def multiply(
     cursor = (zero, zero) + tile_corner(zero, sizes, WEIGHTS) + (zero,)
     if LOADS:
         for _step in range(SLOTS):
-            cursor = load_operands(cursor, sources, operands, sizes, tiles, TRANSPOSED)
+            cursor = load_operands(cursor, sources, operands, sizes, tiles, WEIGHTS, TRANSPOSED)
     blank = quarters(gl.zeros((64, 256), x_slots.dtype, ACCUMULATOR))[0]
     held = (blank, blank)
     for index in range(tiles):
@@ -180,7 +209,9 @@ def multiply(
             if step > 0:
                 release(ring, index * steps + step - 1)
                 if LOADS:
-                    cursor = load_operands(cursor, sources, operands, sizes, tiles, TRANSPOSED)
+                    cursor = load_operands(
+                        cursor, sources, operands, sizes, tiles, WEIGHTS, TRANSPOSED
+                    )
             if (step == steps // 2) & (index > 0):
                 hand_over(held, blocks, 8 * index - 4 + 2 * GROUP)
 
@@ -191,7 +222,7 @@ def multiply(
             done += (rounded(sums[i] + biases[i].to(gl.float32), blank),)
         release(ring, (index + 1) * steps - 1)
         if LOADS:
-            cursor = load_operands(cursor, sources, operands, sizes, tiles, TRANSPOSED)
+            cursor = load_operands(cursor, sources, operands, sizes, tiles, WEIGHTS, TRANSPOSED)
         # With two weights, a pair is the same columns of gate and up.
         hand_over((done[0], done[WEIGHTS]), blocks, 8 * index + 2 * GROUP)
         held = (done[3 - WEIGHTS], done[3])
@@ -284,16 +315,21 @@ def finish(
                 )
 
 
-@gluon.jit(do_not_specialize=["tokens", "width", "depth", "stride"])
+@gluon.jit(do_not_specialize=["tokens", "width", "depth", "rank", "second_start", "stride"])
 def multiply_and_apply(
     inputs: gl.tuple,
     outputs: gl.tuple,
     x: tma.tensor_descriptor,
     weight: tma.tensor_descriptor,
-    second_weight: tma.tensor_descriptor,
+    third: tma.tensor_descriptor,
+    fourth: tma.tensor_descriptor,
+    fifth: tma.tensor_descriptor,
+    sixth: tma.tensor_descriptor,
     tokens: gl.tensor,
     width: gl.tensor,
     depth: gl.tensor,
+    rank: gl.tensor,
+    second_start: gl.tensor,
     stride: gl.tensor,
     given_options: gl.tuple,
     OPTIONS_USED: gl.constexpr,
@@ -309,21 +345,33 @@ def multiply_and_apply(
 ) -> None:
     """Apply RULE to the last SAVED inputs, followed by the rounded result for each weight.
 
-    - x and the weights are descriptors. x is [tokens, depth], and a weight is [width, depth], or
-      [depth, width] if TRANSPOSED. `second_weight` may be None.
+    - The descriptors are of x and each weight, and then of any adapters' operands. The rest are
+      None. x is [tokens, depth], and a weight is [width, depth], or [depth, width] if TRANSPOSED.
+    - The adapters have a left operand of [tokens, rank], and a factor for each weight. The first
+      factor takes its leading columns, and the second those from `second_start` on.
     - BIASES has, for each weight, the index of its bias among the inputs, or 0 for none.
     - The results are the rule's own, and then its inputs. Output i gets result STORED[i].
     - Each multiplying thread gets REGISTERS, and the finishing threads share what is left.
     - The rows of result PRODUCT are dense. All others, and the saved inputs, have `stride`.
     """
-    weights = (weight,)  # type: gl.tuple
-    if second_weight is not None:
-        weights += (second_weight,)
+    sources, optional = (x, weight), (third, fourth, fifth, sixth)  # type: gl.tuple, gl.tuple
+    for i in gl.static_range(len(optional)):
+        if optional[i] is not None:
+            sources += (optional[i],)
     saved = ()  # type: gl.tuple
     for i in gl.static_range(len(inputs) - SAVED, len(inputs)):
         saved += (inputs[i],)
-    WEIGHTS: gl.constexpr = len(weights)
-    sizes, all_tiles = (tokens, width, depth), gl.cdiv(tokens, 128) * gl.cdiv(width, 256 // WEIGHTS)
+    WEIGHTS: gl.constexpr = len(BIASES)
+    sizes = (tokens, width, depth)  # type: gl.tuple
+    if len(sources) > 1 + WEIGHTS:  # The depth of both products, and where the second begins.
+        sizes = (
+            tokens,
+            width,
+            gl.cdiv(depth, 64) * 64 + rank,
+            gl.cdiv(depth, 64) * 64,
+            second_start,
+        )
+    all_tiles = gl.cdiv(tokens, 128) * gl.cdiv(width, 256 // WEIGHTS)
     tiles = gl.cdiv(all_tiles - gl.program_id(0), gl.num_programs(0))
     options = options_in_use(given_options, OPTIONS_USED, gl.float32)
 
@@ -341,9 +389,9 @@ def multiply_and_apply(
         [
             (finish, (saved, outputs, stride, blocks, sizes, tiles, options,
                       RULE, RULE_ARGUMENT, FORMULA, STORED, PRODUCT, WEIGHTS)),
-            (multiply, (inputs, (x, weights), operands, blocks, sizes, tiles,
+            (multiply, (inputs, sources, operands, blocks, sizes, tiles,
                         UPPER, BIASES, TRANSPOSED)),
-            (multiply, (inputs, (x, weights), operands, blocks, sizes, tiles,
+            (multiply, (inputs, sources, operands, blocks, sizes, tiles,
                         LOWER, BIASES, TRANSPOSED)),
         ],
         [4, 4],

@@ -1,5 +1,6 @@
 """Builds the package for `get_kernel`, and turns on Triton's interpreter if there is no GPU."""
 
+import collections
 import importlib.util
 import os
 import tempfile
@@ -75,3 +76,32 @@ def backend(request):
         pytest.skip("Triton is not installed")
     with fa.use_backend(request.param):
         yield request.param
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Counts the launches of each kernel."""
+    from support import forget_plans, private
+
+    counts, launch = collections.Counter(), private("_runtime.launch").Launch
+    run = launch.run
+
+    def counting(self, inputs):
+        counts[self._kernel.__name__] += 1
+        return run(self, inputs)
+
+    monkeypatch.setattr(launch, "run", counting)
+    forget_plans()
+    yield counts
+    forget_plans()
+
+
+@pytest.fixture
+def short_tiles(monkeypatch):
+    """keep="input" takes four tokens at a time."""
+    from support import forget_plans, private
+
+    monkeypatch.setattr(private("_mlp.recomputation"), "TILE_TOKENS", 4)
+    forget_plans()
+    yield
+    forget_plans()

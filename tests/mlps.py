@@ -39,6 +39,41 @@ def ours(kind, activation="silu", keep="projections", layout="gate_last"):
     return {"gated": gated, "unary": unary, "packed": packed}[kind]
 
 
+def adapters(kind, inputs, ranks=(8, 72, 16)):
+    """For `adapted`: the reduced input, each projection's expander, and down's two factors."""
+    x, count = inputs[0], 2 if kind == "gated" else 1
+    ranks, (outputs, width) = ranks[2 - count :], inputs[count + 1].shape
+    tensors = [
+        randn(len(x), sum(ranks[:-1])),
+        *(randn(len(inputs[1]), n) / n**0.5 for n in ranks[:-1]),
+    ]
+    tensors += [randn(outputs, ranks[-1]) / ranks[-1] ** 0.5, randn(ranks[-1], width) / width**0.5]
+    return [t.to(x.dtype) for t in tensors]
+
+
+def adapted(kind, mask=None, formula=None):
+    """SiLU with LoRA, of x, the weights and then `adapters`. Only `fuse` offers ours."""
+    count, masks = 2 if kind == "gated" else 1, () if mask is None else (mask,)
+
+    def compute(x, *tensors):
+        weights, (down, reduced, *expanders, expander, reducer) = tensors[:count], tensors[count:]
+        if formula is None:
+            spec = private("_core.spec").Spec(
+                "silu", layout="gate_last" if kind == "packed" else None
+            )
+            tensors = (x, *weights, reduced, *expanders, down, expander, reducer, *masks)
+            keep, settings = private("_mlp.settings").Keep.PROJECTIONS, (True, 1, bool(masks))
+            plan = private("_mlp.whole").plan_mlp(spec, (False,) * count, keep, tensors, settings)
+            return plan.call(tensors)[0]
+        shares = reduced.split([each.shape[1] for each in expanders], 1)
+        parts = [x @ w.T + share @ e.T for w, share, e in zip(weights, shares, expanders)]
+        gate, *up = halves(*parts, "gate_last") if kind == "packed" else parts
+        product = formula["silu"](gate) * (up[0] if up else 1)
+        return product @ down.T + (product * mask if masks else product) @ reducer.T @ expander.T
+
+    return compute
+
+
 def _expression(table, kind, activation="silu", layout="gate_last"):
     gating = fa.Gating(activation) if isinstance(activation, str) else activation
 

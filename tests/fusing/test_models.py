@@ -64,15 +64,6 @@ def test_our_code_runs_and_changes_neither_logits_nor_gradients(backend, kind, t
     assert_identical(model.state_dict(), state)
 
 
-@pytest.mark.parametrize("implementation", ["eager", "batched_mm"])
-@pytest.mark.parametrize("kind", ["mixtral", "gpt-oss"])
-def test_other_implementations_of_the_experts(kind, implementation):
-    model = build(kind, experts_implementation=implementation)
-    expected = results(model)
-    fa.fuse(model)
-    assert_ran_and_same(model, expected)
-
-
 def test_vit():
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
     config = transformers.ViTConfig(**sizes, num_hidden_layers=2, image_size=8, patch_size=4)

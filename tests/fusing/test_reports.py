@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from models import build, our_calls, results, transformers
+from models import build, transformers
 from support import DEVICE, fa, one_warning
 from twins import MLP, assert_alike, example, twins, wide_tensors
 
@@ -121,18 +121,6 @@ def test_exclude():
     for function in fa.explain, fa.unfuse:
         with pytest.raises(TypeError, match="model must be an nn.Module, got dict"):
             function({})
-
-
-@pytest.mark.parametrize("implementation", ["eager", "batched_mm"])
-def test_experts_are_reported_by_what_runs(implementation):
-    model = build("mixtral", experts_implementation=implementation, num_hidden_layers=1)
-    report, path = fa.fuse(model), "model.layers.0.mlp.experts"
-    with our_calls() as specs:
-        results(model)
-    eager = implementation == "eager"
-    assert report.fused == [f"{path}.act_fn" if eager else path]
-    assert {spec.layout for spec in specs} == {None if eager else "gate_first"}
-    assert ("experts_implementation=" in report.skipped.get(path, "")) == eager
 
 
 def test_the_cache_is_not_claimed_where_it_has_no_effect():

@@ -9,11 +9,12 @@ import pytest
 import torch
 
 from reference import EVERY_OPTION
-from support import ACTIVATIONS, in_fresh_process, private
+from support import ACTIVATIONS, in_fresh_process, private, value_and_grads
 
 triton = pytest.importorskip("triton")
 
-from mlps import operands, ours  # noqa: E402
+import experts_formula  # noqa: E402
+from mlps import adapted, adapters, operands, ours  # noqa: E402
 from stand_in_gpu import StandInGPU  # noqa: E402
 
 compiling = in_fresh_process(
@@ -48,6 +49,43 @@ def test_the_few_token_kernel_compiles_once_for_each_bound_and_fits(target):
         assert re.search(r"ld\.global\S*\.v4|cp\.async\.cg", binary.asm["ptx"])
 
 
+@pytest.mark.parametrize(
+    "target, dtype", [("sm_80", "bfloat16"), ("sm_80", "float32"), ("gfx942", "float16")]
+)
+@compiling
+def test_the_experts_kernels_compile_once_for_short_runs_and_once_for_long(target, dtype):
+    if target == "gfx942" and triton.__version__.startswith("3.4."):
+        return
+    gpu, counts = StandInGPU(target, shared_memory=2**16), []
+    sort = private(
+        "_experts.routing"
+    ).SORT  # Nothing runs here, but torch indexes with its results.
+    sort.on_triton = lambda *given, kernel=sort.on_triton: (
+        kernel(*given)(given[1]) and sort.on_torch(*given)
+    )
+    for tokens in 3, 16, 100, 129:
+        index, inputs = experts_formula.problem(tokens, 2, 4, 80, 48, getattr(torch, dtype))
+        function = experts_formula.ours(index, layout="interleaved")
+        value_and_grads(function, inputs)
+        counts.append(len(gpu.binaries))
+    assert counts[0] == counts[1] < counts[2] == counts[3]
+
+
+@compiling
+def test_the_masked_kernels_compile_once():
+    gpu = StandInGPU("sm_80", shared_memory=2**16)
+    private("_mlp.whole").is_short = lambda *tensors: False
+    for tokens in 80, 2001:
+        inputs = operands("unary", tokens, hidden=8, width=528, outputs=8, dtype=torch.bfloat16)[:3]
+        mask = torch.ones(tokens, 528, dtype=torch.bool)
+        value_and_grads(adapted("unary", mask), inputs + adapters("unary", inputs))
+    kernels = private("_kernels.masked")
+    compiled = binaries(kernels.multiply_masked) + binaries(kernels.expand_masked)
+    assert len(compiled) == 3 and len(gpu.binaries) == 5
+    for binary in compiled:
+        assert re.search(r"ld\.global\S*\.v4|cp\.async\.cg", binary.asm["ptx"])
+
+
 def remarks_of_the_assembler(ptx):
     from triton.backends.nvidia.compiler import get_ptxas
 
@@ -72,8 +110,11 @@ def hopper_steps(kind, activation, dtype, biases=True, transposed=False):
     for tokens, width in (128, 16), (131, 24):
         inputs = operands(kind, tokens, hidden=8, width=width, outputs=8, dtype=dtype)
         inputs = [x.t().contiguous().t() if transposed and i else x for i, x in enumerate(inputs)]
-        leaves = [x.requires_grad_() for x in inputs if biases or x.dim() == 2]
-        ours(kind, activation)(*leaves).sum().backward()
+        inputs = [x for x in inputs if biases or x.dim() == 2]
+        if activation == "LoRA":
+            value_and_grads(adapted(kind), inputs + adapters(kind, inputs))
+        else:
+            value_and_grads(ours(kind, activation), inputs)
 
 
 @needs_gluon
@@ -81,6 +122,7 @@ def hopper_steps(kind, activation, dtype, biases=True, transposed=False):
     "kind, activation, dtype, biases, transposed",
     [
         ("gated", "silu", "bfloat16", False, False),
+        ("gated", "LoRA", "bfloat16", False, False),
         ("unary", "gelu", "bfloat16", True, True),
         ("packed", "every option", "float16", True, False),
     ],
@@ -90,7 +132,7 @@ def test_the_hopper_kernel_compiles_once_and_its_products_overlap(
     kind, activation, dtype, biases, transposed
 ):
     gpu = StandInGPU()
-    activation = activation if activation in ACTIVATIONS else EVERY_OPTION
+    activation = EVERY_OPTION if activation == "every option" else activation
     hopper_steps(kind, activation, getattr(torch, dtype), biases, transposed)
     compiled = binaries(private("_kernels.hopper").multiply_and_apply)
     assert len(gpu.binaries) == len(compiled) == 2

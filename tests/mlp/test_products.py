@@ -1,6 +1,5 @@
 """Our own matrix products. `make sanitize` runs this file."""
 
-import collections
 from functools import partial
 from unittest import mock
 
@@ -9,7 +8,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from mlps import KINDS, operands, ours, plain, true
+from mlps import KINDS, adapted, adapters, operands, ours, plain, true
+from oracles import PLAIN, TRUE
 from reference import EVERY_OPTION, assert_as_accurate_as_plain, in_float64, relative_error
 from support import (
     ACTIVATIONS,
@@ -18,7 +18,6 @@ from support import (
     assert_identical,
     compiled,
     fa,
-    forget_plans,
     in_fresh_process,
     needs_gpu,
     needs_triton,
@@ -40,22 +39,6 @@ every_activation = pytest.mark.parametrize("activation", [*ACTIVATIONS, EVERY_OP
 def on_triton():
     with fa.use_backend("triton"):
         yield
-
-
-@pytest.fixture
-def launches(monkeypatch):
-    """Counts the launches of each kernel."""
-    counts, launch = collections.Counter(), private("_runtime.launch").Launch
-    run = launch.run
-
-    def counting(self, inputs):
-        counts[self._kernel.__name__] += 1
-        return run(self, inputs)
-
-    monkeypatch.setattr(launch, "run", counting)
-    forget_plans()
-    yield counts
-    forget_plans()
 
 
 @pytest.fixture
@@ -243,6 +226,40 @@ def test_hopper_at_ragged_sizes_with_one_binary(at_any_size, launches, kind, tra
         check_on_hopper(launches, kind, "silu", [x.bfloat16() for x in inputs])
         binaries.add(len(kernel.device_caches[0][0]))
     assert len(binaries) <= 2  # The one without gradients comes with the second size.
+
+
+def check_adapted(kind, sizes, ranks, dtype, masked):
+    tokens, hidden, width = sizes
+    inputs = operands(kind, tokens, hidden=hidden, width=width, outputs=hidden + 8, dtype=dtype)
+    inputs = [x for x in inputs if x.dim() == 2]
+    inputs += adapters(kind, inputs, ranks)
+    mask = randn(tokens, width) < 1 if masked else None
+    functions = [adapted(kind, mask, formula) for formula in (None, PLAIN, TRUE)]
+    grad = randn(tokens, hidden + 8, dtype=dtype)
+    assert_as_accurate_as_plain(*functions, inputs, grad)
+    if ON_GPU:
+        assert_identical(*(value_and_grads(functions[0], inputs, grad) for _ in range(2)))
+
+
+@needs_hopper
+@every_kind
+def test_hopper_adds_adapters_at_ragged_sizes(at_any_size, launches, kind):
+    for sizes, ranks in [
+        ((129, 520, 264), (16, 16, 16)),
+        ((300, 64, 72), (8, 72, 136)),
+        ((4099, 1032, 1800), (128, 8, 64)),
+    ]:
+        check_adapted(kind, sizes, ranks, torch.bfloat16, masked=False)
+    assert set(launches) == {"multiply_and_apply"}
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize(
+    "sizes, rank", [((70, 16, 1100), 8), ((600, 16, 35), 72), *[((5001, 512, 4104), 16)] * ON_GPU]
+)
+def test_masked_products_at_ragged_sizes(launches, sizes, rank, dtype):
+    check_adapted("gated", sizes, (8, 8, rank), dtype, masked=True)
+    assert {"multiply_masked", "expand_masked"} <= set(launches)
 
 
 @needs_hopper

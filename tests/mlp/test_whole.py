@@ -46,7 +46,7 @@ def limits(monkeypatch):
 
     def set_limits(short, tile):
         monkeypatch.setattr(private("_mlp.whole"), "is_short", lambda *tensors: short)
-        monkeypatch.setattr(private("_mlp.tiled"), "TILE_TOKENS", tile)
+        monkeypatch.setattr(private("_mlp.recomputation"), "TILE_TOKENS", tile)
 
     forget_plans()
     yield set_limits
@@ -341,14 +341,14 @@ def saved_projections(out):
 def backprojections(monkeypatch, no_garbage):
     """For each backward of a down projection, whether it wrote the gradients over its inputs."""
     module, overwritten = private("_mlp.gated_linear"), []
-    original = module._backproject
+    original = module.backproject
 
-    def spy(activation, operands, *options):
-        grads, product = original(activation, operands, *options)
-        overwritten.append([g.data_ptr() for g in grads] == [x.data_ptr() for x in operands[:-2]])
+    def spy(activation, inputs, *options):
+        grads, product = original(activation, inputs, *options)
+        overwritten.append([g.data_ptr() for g in grads] == [x.data_ptr() for x in inputs])
         return grads, product
 
-    monkeypatch.setattr(module, "_backproject", spy)
+    monkeypatch.setattr(module, "backproject", spy)
     return overwritten
 
 

@@ -5,6 +5,7 @@ from . import _host  # noqa: F401  (It comes first, so that too old a torch is r
 # isort: split
 from . import _pickles, layers, te
 from ._core.gating import Gating
+from ._experts.functional import gated_experts
 from ._fusing.fuse import explain, fuse, unfuse
 from ._fusing.hub import kernel_mapping
 from ._fusing.report import Report
@@ -57,6 +58,7 @@ __all__ = [
     "explain",
     "fuse",
     "gated",
+    "gated_experts",
     "gated_fp8",
     "gated_linear",
     "gated_mlp",

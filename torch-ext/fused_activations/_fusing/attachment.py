@@ -19,7 +19,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._host import modules
-from .methods import FEED_FORWARD
+from .experts import ExpertsRunner
+from .methods import FEED_FORWARD, GATE
 from .outlining import outline
 from .recognition import Refusal
 from .runner import Runner
@@ -28,12 +29,16 @@ _REDUCE = "__reduce_ex__"  # `copy` and `pickle` both look this up on the instan
 
 
 class Attachment:
-    """Puts the runner in place of the module's method of that name."""
+    """Puts the runner in place of the module's method of that name.
+
+    For the gate of experts, it also puts an `ExpertsRunner` in place of their forward.
+    """
 
     def __init__(self, module: nn.Module, method: str, runner: Runner) -> None:
         self.method, self.runner = method, runner
         self.reference = weakref.ref(module, self._outlive)
         self._class, self._state = type(module), vars(module)
+        self.experts = ExpertsRunner() if method == GATE else None
         self._replaced: Any = None  # This is the function of a kernelized layer, if there was one.
         self.outlined_method = _with_piece_run_by(runner, getattr(type(module), method))
 
@@ -43,6 +48,9 @@ class Attachment:
         make_entry = _outlined_entry if self.outlined_method else _entry
         entry = make_entry(getattr(type(module), self.method))
         vars(module)[modules.method_slot(module, self.method)] = MethodType(entry, self)
+        if self.experts and modules.instance_method(module, "forward") is None:
+            forward = MethodType(_experts_entry(type(module).forward), self)
+            vars(module)[modules.method_slot(module, "forward")] = forward
         self._take_over_copying(module)
 
     def _take_over_copying(self, module: nn.Module) -> None:
@@ -53,15 +61,19 @@ class Attachment:
         """If other code has wrapped our method meanwhile, that method only passes calls on."""
         module, self.runner = self.module(), self.runner.for_copy()  # Replicas share theirs.
         self.runner.stopped = Refusal("it has been unfused")
-        slot, was_in_place = modules.method_slot(module, self.method), self.is_in_place()
+        in_place = [method for method in {self.method, "forward"} if self.is_in_place(method)]
         self._remove_from(vars(module))
-        if was_in_place and (self._replaced or slot != self.method):
-            function = self._replaced or getattr(type(module), self.method)
-            vars(module)[slot] = MethodType(function, module)
+        for method in in_place:
+            slot, replaced = (
+                modules.method_slot(module, method),
+                method == self.method and self._replaced,
+            )
+            if replaced or slot != method:
+                vars(module)[slot] = MethodType(replaced or getattr(type(module), method), module)
 
-    def is_in_place(self) -> bool:
+    def is_in_place(self, method: str = "") -> bool:
         module = self.module()
-        return self._is_mine(vars(module).get(modules.method_slot(module, self.method)))
+        return self._is_mine(vars(module).get(modules.method_slot(module, method or self.method)))
 
     def module(self) -> nn.Module:
         """If only a bound method has outlived the module, a new one is made from its state."""
@@ -83,7 +95,9 @@ class Attachment:
 
     def _attach_twin(self, twin: nn.Module, runner: Runner) -> None:
         if self.is_in_place():
-            Attachment(twin, self.method, runner).attach()
+            attachment = Attachment(twin, self.method, runner)
+            attachment.experts = copy.copy(self.experts)
+            attachment.attach()
 
     def _replicate_module(self) -> nn.Module:
         module = self.module()
@@ -100,7 +114,7 @@ class Attachment:
             return reduced  # The class has a way of its own, which does not use its `__dict__`.
         make, arguments, state, *rest = reduced
         state = {k: v for k, v in state.items() if k not in (_REDUCE, modules.REPLICATE)}
-        if modules.method_slot(module, self.method) != self.method:
+        if modules.has_accelerate_hook(module) and self.is_in_place("forward"):
             return make, arguments, state, *rest  # accelerate needs the method to stay.
         self._remove_from(state)
         is_ordinary = arguments == (type(module),) and make is copyreg.__newobj__  # type: ignore[attr-defined]
@@ -188,6 +202,23 @@ def _outlined_entry(original: Any) -> FunctionType:
         return method(module, *args, **kwargs)
 
     return disguised(entry, original, original.__name__)
+
+
+@lru_cache(maxsize=1024)
+def _experts_entry(original: Any) -> FunctionType:
+    """Like `_entry`, for the forward of experts. Their gate must still be ours."""
+    type_of, get, length, gate = type, getattr, len, GATE
+
+    def entry(attachment: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+        module = attachment.module()
+        owner = get(module.__dict__.get(gate), "__self__", None)
+        if length(args) == 3 and not kwargs and owner is attachment:
+            result = attachment.experts.call(module, attachment.runner, *args)
+            if result is not None:
+                return result
+        return type_of(module).forward(module, *args, **kwargs)
+
+    return disguised(entry, original, "forward")
 
 
 def _with_piece_run_by(runner: Runner, method: Any) -> Any:

@@ -102,6 +102,14 @@ def _is_property(parent: object, name: str) -> bool:
     return isinstance(getattr(type(parent), name, None), property)
 
 
+def is_torchs(function: Any) -> bool:
+    """Whether it is one of torch's own functions, and not a patch."""
+    if isinstance(function, FunctionType):
+        return function.__globals__.get("__name__", "").partition(".")[0] == torch.__name__
+    # The methods that are written in C have __objclass__.
+    return isinstance(function, BuiltinFunctionType) or hasattr(function, "__objclass__")
+
+
 def traceable_forward(child: nn.Module, may_have_children: bool = False) -> Any:
     """The function that a call of `child` comes down to, or None if it has to be called."""
     if why_it_must_be_called(child, may_have_children):

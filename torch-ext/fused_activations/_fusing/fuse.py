@@ -14,7 +14,7 @@ from .._core import checks
 from .._core.ownership import is_ours
 from .._host import modules
 from .._mlp.settings import Keep, read_keep
-from . import methods, reasons
+from . import experts, methods, reasons
 from .attachment import Attachment, attachment_of
 from .layers import adopted_forward
 from .outlining import outline
@@ -72,7 +72,10 @@ def fuse(
             if previous := attachment_of(module):
                 previous.detach()
             runner.remember(recognise(module, function, runner.options))
-            Attachment(module, method, runner).attach()
+            attachment = Attachment(module, method, runner)
+            attachment.attach()
+            if attachment.experts:
+                attachment.experts.verdict = experts.verdict(module, outcome)
             if method != methods.GATE:
                 absorbed |= _skipped_children(module, outcome)
     return _survey(model, _NOT_APPLIED, excluded)
@@ -158,21 +161,43 @@ def _survey(model: nn.Module, why_not_fused: str, excluded: set[int]) -> Report:
         if id(module) in absorbed or _is_our_own(module, method):
             continue
         outcome, is_active = _examine(module, method)
-        if isinstance(outcome, Program) and methods.calls_its_gate(module, method):
+        gate_only = isinstance(outcome, Program) and _why_only_the_gate(module, method, outcome)
+        if isinstance(outcome, Program) and (not gate_only or methods.calls_its_gate(module)):
             if method == methods.GATE or is_active or id(module) not in excluded:
                 absorbed |= _skipped_children(module, outcome)
             if is_active:
                 report.fused.append(path)
-                report.details[path] = outcome.details
+                report.details[path] = _details(module, method, outcome, gate_only or "")
             else:
                 report.skipped[path] = "it is excluded" if id(module) in excluded else why_not_fused
         elif isinstance(outcome, Program):
-            report.skipped[path] = methods.EAGER
+            report.skipped[path] = f"{gate_only}, and does not call the gate that we fuse"
         elif is_active or method == methods.GATE or reasons.looks_fusable(path, module):
             function = _class_method(module, method)
             replaced = _replacement(module, method)
             report.skipped[path] = replaced or reasons.in_users_words(module, function, outcome)
     return report
+
+
+def _why_only_the_gate(module: nn.Module, method: str, program: Program) -> str:
+    """For experts, why their forward cannot be fused as a whole, or "" if it can."""
+    if method != methods.GATE:
+        return ""
+    attachment = attachment_of(module)
+    has_other_forward = modules.instance_method(module, "forward") is not None
+    if not attachment.is_in_place("forward") if attachment else has_other_forward:
+        return "its forward has been replaced"
+    verdict = experts.verdict(module, program)
+    return verdict.obstacle(module) if verdict else "its gate does more than activate"
+
+
+def _details(module: nn.Module, method: str, program: Program, gate_only: str) -> str:
+    attachment = attachment_of(module)
+    if method == methods.GATE and attachment and not gate_only:
+        return experts.details(program, attachment.runner.options.keep)
+    return program.details(module) + (
+        gate_only and f" (only the gate is fused, because {gate_only})"
+    )
 
 
 def _examine(module: nn.Module, method: str) -> tuple[Outcome, bool]:

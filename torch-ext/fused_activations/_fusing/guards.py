@@ -9,6 +9,7 @@ from typing import Any, Callable
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from .._core.tensors import are_plain
 from .._host import modules
@@ -29,7 +30,7 @@ def write_guard(
     source = Source(function, facts)
     name = source.constant
     names = {MODULE: "self", FUNCTION: name(function)}
-    lines = [_require(f"type(self) is {name(type(values[MODULE]))}"), "d0 = self.__dict__"]
+    lines = [_require(_test_of_class(values[MODULE], facts, name)), "d0 = self.__dict__"]
     lines += [_require(f"{name(torch)}.{n} is {name(attrgetter(n)(torch))}") for n in implied]
     functions = [f for f in values if isinstance(f, FunctionType)]  # Reloaders swap their code.
     lines += [_require(f"{name(f)}.__code__ is {name(f.__code__)}") for f in functions]
@@ -65,6 +66,17 @@ def write_guard(
     body = ["try:", *[f"    {line}" for line in dict.fromkeys(lines)]]
     body += ["except (AttributeError, LookupError, ValueError):", "    return False", "return True"]
     return source.function("holds(self, recording)", body)
+
+
+def _test_of_class(module: nn.Module, facts: list[Fact], name: Callable[[Any], str]) -> str:
+    """For each call, peft's LoRA on experts parametrises the module, which gives it a new class.
+
+    That class only adds properties. If the trace read one of those names, its own test fails.
+    """
+    if any(fact.kind is FactKind.PROPERTY for fact in facts):
+        return f"type(self) is {name(type(module))}"
+    kind = name(type_before_parametrizations(module))
+    return f"type(self) is {kind} or {name(type_before_parametrizations)}(self) is {kind}"
 
 
 def _test_of(fact: Fact, own: str, kind: type, name: Callable[[Any], str]) -> str:

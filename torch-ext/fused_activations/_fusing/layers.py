@@ -17,7 +17,7 @@ from .._pointwise.autograd import ACTIVATE
 from .._pointwise.scriptable import is_for_torch
 from .attachment import disguised
 from .recognition import FusingOptions
-from .runner import Runner, call_under_dynamo
+from .runner import Runner, choose_under_dynamo
 
 __all__ = [
     "FastGELU",
@@ -82,7 +82,7 @@ def _fuses_adopter(default: Method) -> Any:
     def compute(self: nn.Module, x: Tensor) -> Tensor:
         function = _own_forward(self, default)
         if is_dynamo_compiling():
-            return call_under_dynamo(self, function, FusingOptions(), x)
+            return choose_under_dynamo(self, function, FusingOptions(), x)(self, x)
         if is_exporting():  # torch.export gets the module's own code, and forbids new attributes.
             return function(self, x)
         if self.__dict__.get(_RUNNER) is None:

@@ -32,9 +32,15 @@ class Group(NamedTuple):
 
 
 class Matcher:
-    """`plain_tensors` are the indices of the steps that read a tensor of no subclass."""
+    """Finds the group among the steps of one path.
 
-    def __init__(self, steps: list[Step], plain_tensors: set[int]) -> None:
+    Args:
+        plain_tensors: The indices of the steps that read a tensor of no subclass.
+        lora_layers: The indices of the steps that call a LoRA layer on one tensor.
+    """
+
+    def __init__(self, steps: list[Step], plain_tensors: set[int], lora_layers: set[int]) -> None:
+        self.lora_layers = lora_layers
         transposes = {
             i for i, s in enumerate(steps) if s.op == "t" and s.inputs()[0] in plain_tensors
         }
@@ -78,6 +84,11 @@ class Matcher:
         step = self.steps[index]
         is_input = self.is_fresh(index) and of in (None, step.inputs()[0])
         return is_input and not step.kwargs and isinstance(step.args[1], Slot)
+
+    def is_projection(self, index: int, of: int | None = None) -> bool:
+        """The same, but it may also be a LoRA layer."""
+        is_lora = index in self.lora_layers and of in (None, self.steps[index].inputs()[0])
+        return is_lora or self.is_plain_linear(index, of)
 
     def _is_unknown(self, index: int) -> bool:
         return not self._is_pointwise(index) and self.steps[index].op not in _STRUCTURAL
@@ -192,8 +203,8 @@ class Matcher:
     def _pays(self, source: int, members: set[int]) -> bool:
         """Whether to fuse a unary activation in this method, and not as a child or not at all."""
         steps, root = [self.steps[i] for i in members], max(members)
-        follows = self.is_plain_linear(source)
-        precedes = len(self.users[root]) == 1 and self.is_plain_linear(self.users[root][0], root)
+        follows = self.is_projection(source)
+        precedes = len(self.users[root]) == 1 and self.is_projection(self.users[root][0], root)
         # Any other activation among the children would run its own code here, instead of ours.
         others = [i for i in range(len(self.steps)) if i not in members and self._is_pointwise(i)]
         is_alone = not any(self.steps[i].caller in self._stateless for i in others)

@@ -9,11 +9,6 @@ GATE = "_apply_gate"  # The experts call this method between their two matrix pr
 # BERT and its descendants split their MLP over two children, and join those in this method.
 FEED_FORWARD = "feed_forward_chunk"
 
-EAGER = (
-    "its eager implementation does not call the gate that we fuse. "
-    'Load the model with experts_implementation="grouped_mm" or "batched_mm"'
-)
-
 
 def method_to_fuse(module: nn.Module) -> str:
     if hasattr(type(module), GATE) and getattr(module, "has_gate", True):
@@ -22,12 +17,13 @@ def method_to_fuse(module: nn.Module) -> str:
     return FEED_FORWARD if is_split else "forward"
 
 
-def calls_its_gate(module: nn.Module, method: str) -> bool:
-    """Whether a call of the module reaches `method`. Most eager experts have the gate inline."""
-    if method != GATE:
-        return True
-    implementation = getattr(getattr(module, "config", None), "_experts_implementation", None)
-    return implementation not in (None, "eager") or _forward_mentions(module, GATE)
+def implementation_of(module: nn.Module) -> str:
+    return getattr(getattr(module, "config", None), "_experts_implementation", None) or "eager"
+
+
+def calls_its_gate(experts: nn.Module) -> bool:
+    """Whether their own forward calls GATE. Most eager ones have the gate inline."""
+    return implementation_of(experts) != "eager" or _forward_mentions(experts, GATE)
 
 
 def _forward_mentions(module: nn.Module, name: str) -> bool:

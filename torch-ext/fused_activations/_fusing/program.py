@@ -21,14 +21,16 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import Any, Callable, NamedTuple
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from .._core.spec import Options, Spec
 from .._mlp.settings import Keep
-from . import calls
+from . import adapted_calls, calls, lora
 from .calls import Call, Saves
 from .facts import Access, FactKind
 from .matching import Group, Matcher
@@ -40,8 +42,10 @@ _SAVE_THEIR_OPERANDS = ("silu", "gelu", "gelu_tanh", "pow", "square", "erf", "ac
 
 
 class Program(NamedTuple):
-    run: Callable[..., Tensor]  # It takes the module and x.
-    details: str  # This says what runs and what it keeps, for the report.
+    # It takes the module and x. If the method is nothing but the gated activation of a packed x, it
+    # has the attributes `packed_spec`, a function that returns the spec, and `traced`, as below.
+    run: Callable[..., Tensor]
+    details: Callable[[nn.Module], str]  # For the report: what would run now, and what it keeps.
     called: frozenset[str]  # These are the paths of the modules under its own that it calls,
     traced: frozenset[str]  # and of those whose work it does itself.
 
@@ -64,9 +68,15 @@ def write_program(function: Any, tracer: Tracer, keep: Keep, for_dynamo: bool) -
     for writer in writers:  # The paths must agree up to their branches.
         writer.projects = projects
     run = source.function("fused(self, v0)", _merge([w.statements() for w in writers], set()))
-    details = "; or, with other dtypes, ".join(sorted({writer.details() for writer in writers}))
+
+    def details(module: nn.Module) -> str:
+        return "; or, with other dtypes, ".join(sorted({each.details(module) for each in writers}))
+
     called = {tracer.path(step.target) for path in paths for step in path if step.op == "child"}
     reached = {tracer.path(f.read.parent) for f in tracer.facts if f.read.access is Access.FORWARD}
+    if len(writers) == 1 and (spec := writers[0].packed_spec()):
+        run.packed_spec = source.function("packed_spec()", [f"return {spec}"])
+        run.traced = frozenset(reached)
     return Program(run, details, frozenset(called), frozenset(reached - called))
 
 
@@ -113,7 +123,7 @@ class _PathWriter:
         self._source, self._steps, self._for_dynamo = source, steps, for_dynamo
         facts = {i: tracer.fact(s.target) for i, s in enumerate(steps) if s.op == "tensor"}
         plain = {i for i, fact in facts.items() if fact.kind is FactKind.TENSOR and fact.value}
-        matcher = Matcher(steps, plain)
+        matcher = Matcher(steps, plain, _lora_layers(tracer, steps))
         self._group = group = matcher.find()
         in_place = any(steps[i].mutates for i in group.members)
         fresh = all(map(matcher.is_fresh, group.sources))
@@ -129,6 +139,7 @@ class _PathWriter:
 
         self._has_power = any(steps[i].op in ("pow", "square") for i in group.members)
         widens = self._has_power and not feeds_linear  # Autocast narrows a linear layer's input.
+        self._adapted_call = Call(group.spec, saves, keep, in_place, widens)
         if not (self._joins or (keep is Keep.FP8 and group.is_gated())):
             keep = Keep.PROJECTIONS
         self._call = Call(group.spec, saves, keep, in_place, widens)
@@ -144,35 +155,71 @@ class _PathWriter:
             and (self._joins or saves is Saves.INPUTS)
         )
 
-    def details(self) -> str:
-        gated, keep = self._group.is_gated(), self._call.keep
+        # LoRA layers are read on each call, since their switches change often.
+        layers = (*group.sources, user)
+        self._lora = {i: tracer.path(steps[i].target) for i in layers if i in matcher.lora_layers}
+        feeds_projection = users == [user] and matcher.is_projection(user, group.members[-1])
+        self._adapts_down = feeds_projection and user in self._lora and saves is Saves.INPUTS
+        between = {*range(min(group.sources), user)} - {*group.sources, *group.members}
+        self._adapts_all = (
+            bool(self._lora and feeds_projection)
+            and all(map(matcher.is_projection, group.sources))
+            and len({steps[i].inputs()[0] for i in group.sources}) == 1
+            and all(i in self._lora or steps[i].target is F.linear for i in layers)
+            and all(steps[i].op in ("tensor", "t") for i in between)
+        )
+
+    def packed_spec(self) -> str | None:
+        """The source of the spec, if the method does nothing but activate a packed x."""
+        is_all = self._group.sources == (0,) and len(self._steps) == len(self._group.members) + 2
+        return self._text(self._call.spec) if is_all and self._call.spec.layout else None
+
+    def details(self, module: nn.Module) -> str:
+        layers = {path: attrgetter(path)(module) for path in self._lora.values()}
+        obstacles = {path: adapted_calls.obstacle_to_whole(it) for path, it in layers.items()}
+        called = [f" ({path} is called, because {why})" for path, why in obstacles.items() if why]
+        keep = self._adapted_call.keep
+        if self._adapts_all and not called:
+            return self._phrase(True, True, keep, "the projections and their LoRA")
+        down = layers.get(self._lora.get(self._user, ""))
+        if self._adapts_down and not isinstance(lora.read(down), str):
+            phrase = self._phrase(False, True, keep, "the down projection's LoRA")
+        else:
+            phrase = self._phrase(self.projects, self._joins, self._call.keep)
+        return phrase + "".join(called[:1])
+
+    def _phrase(self, projects: bool, joins: bool, keep: Keep, joined: str = "") -> str:
+        gated = self._group.is_gated()
         name = f"{'gated ' * gated}{self._call.spec.activation}"
-        if not (gated or self.projects or self._joins):
+        if not (gated or projects or joins):
             return f"{name}; keeps {self._call.saves.value}"
         kept = ("gate and up" if gated else "its projection") + " in FP8" * (keep is Keep.FP8)
-        if self.projects and self._joins:
+        if projects and joins:
             kept = "only its input" if keep is Keep.INPUT else kept
-            return f"{name} with all the projections; keeps {kept}"
-        if self._joins:
-            return f"{name} with the down projection; keeps {kept}"
-        name += f" with the projection{'s' * gated} before it" * self.projects
+            return f"{name} with all {joined or 'the projections'}; keeps {kept}"
+        if joins:
+            return f"{name} with {joined or 'the down projection'}; keeps {kept}"
+        name += f" with the projection{'s' * gated} before it" * projects
         result = "their product" if gated else "its result"
         return f"{name}; keeps {kept}, and the next layer may keep {result}"
 
     def statements(self) -> list[_Statement]:
         statements = []
-        replaced = {0, *self._group.members, *[self._user] * self._joins}
-        replaced |= {*self._group.sources} if self.projects else set()
+        replaced = {0, *self._group.members}
+        replaced |= {self._user} if self._joins or self._adapts_down or self._adapts_all else set()
+        replaced |= {*self._group.sources} if self.projects or self._adapts_all else set()
         for index, step in enumerate(self._steps):
             if index == self._user:
-                statements.append(_Statement(tuple(self._our_call())))
+                adapts = self._adapts_all or self._adapts_down
+                lines = self._our_adapted_call() if adapts else self._our_call(self.projects)
+                statements.append(_Statement(tuple(lines)))
             if step.op == "branch":
                 statements.append(_Statement((self._text(step.args[0]),), step.target))
             elif index not in replaced:
                 statements.append(_Statement((self._repeat(index),)))
         return statements
 
-    def _our_call(self) -> list[str]:
+    def _our_call(self, projects: bool) -> list[str]:
         """From the activation alone outwards, each call falls back on the lines before it."""
         name, (_, sources, members) = self._source.constant, self._group
         call, inputs = self._text(self._call), self._slots(sources)
@@ -184,7 +231,7 @@ class _PathWriter:
             lines += [" = ".join([*(f"v{i}" for i in sources), "None"]), self._repeat(result)]
             arguments = f"{call}, {inputs}, {linear}, {self._slots(down)}"
             lines = _attempt(result, f"{name(calls.activate_and_project)}({arguments})", lines)
-        if self.projects:
+        if projects:
             projections = [self._steps[i] for i in sources]
             operands = [step.inputs() for step in projections]  # Each is x, a weight and any bias.
             weights = [weight for _, weight, *_ in operands]
@@ -195,6 +242,34 @@ class _PathWriter:
             lines = [*map(self._repeat, sorted(sources)), *lines]
             lines = _attempt(result, f"{name(calls.mlp_from_input)}({arguments})", lines)
         return lines
+
+    def _our_adapted_call(self) -> list[str]:
+        """`_our_call`, with the attempts that take LoRA layers around it."""
+        name, sources, user = self._source.constant, self._group.sources, self._user
+        call, projects = self._text(self._adapted_call), self.projects and not self._adapts_down
+        lines = self._our_call(projects)
+        if not self._joins:
+            lines += [" = ".join([*(f"v{i}" for i in sources), "None"]), self._repeat(user)]
+        if self._adapts_down:
+            arguments = f"{call}, {self._slots(sources)}, {self._layer(user)}"
+            lines = _attempt(user, f"{name(adapted_calls.activate_and_adapt)}({arguments})", lines)
+        if (self.projects or self._adapts_all) and not projects:
+            lines = [*map(self._repeat, sorted(sources)), *lines]
+        if self._adapts_all:
+            x, up_first = self._steps[sources[0]].inputs()[0], sources[0] > sources[-1]
+            arguments = (
+                f"{call}, v{x}, ({', '.join(map(self._layer, (*sources, user)))}), {up_first}"
+            )
+            lines = _attempt(user, f"{name(adapted_calls.adapted_mlp)}({arguments})", lines)
+        return lines
+
+    def _layer(self, index: int) -> str:
+        step = self._steps[index]
+        return (
+            self._source.path(step.target)
+            if index in self._lora
+            else self._slots(step.inputs()[1:])
+        )
 
     def _slots(self, indices: Iterable[int]) -> str:
         return self._text(tuple(map(Slot, indices)))
@@ -239,6 +314,17 @@ class _PathWriter:
         if is_finite_float or type(value) in (type(None), type(...), bool, int, str, slice):
             return repr(value)
         return self._source.constant(value)
+
+
+def _lora_layers(tracer: Tracer, steps: list[Step]) -> set[int]:
+    """The tracer has asked for the forward of each child that is not excluded."""
+    allowed = {fact.read.parent for fact in tracer.facts if fact.read.access is Access.FORWARD}
+    return {
+        i
+        for i, step in enumerate(steps)
+        if step.op == "child" and step.target in allowed and not step.kwargs
+        if [*map(type, step.args)] == [Slot] and lora.is_lora_layer(tracer.fact(step.target).value)
+    }
 
 
 def _what_to_save(group: Group, steps: list[Step], fresh: bool) -> Saves:

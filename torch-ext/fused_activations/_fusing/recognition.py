@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import lru_cache, partial
 from operator import attrgetter
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, Callable, NamedTuple, Union
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .._host.dynamo import constant
 from .._mlp.settings import Keep
-from .facts import Access, Finding, look_up
+from .facts import Access, Finding, is_torchs, look_up
 from .guards import Guard, write_guard
 from .program import Program, write_program
 from .symbols import Unproven
@@ -66,17 +66,10 @@ def _outcome(
 
 
 def _unless_patched(outcome: Outcome, implied: set[str]) -> Outcome:
-    patched = sorted(name for name in implied if not _is_torchs(attrgetter(name)(torch)))
+    patched = sorted(name for name in implied if not is_torchs(attrgetter(name)(torch)))
     if patched and isinstance(outcome, Program):
         return Refusal(f"torch.{patched[0]} has been patched")
     return outcome
-
-
-def _is_torchs(function: Any) -> bool:
-    if isinstance(function, FunctionType):
-        return function.__globals__.get("__name__", "").partition(".")[0] == torch.__name__
-    # The methods that are written in C have __objclass__.
-    return isinstance(function, BuiltinFunctionType) or hasattr(function, "__objclass__")
 
 
 def recognise_under_dynamo(

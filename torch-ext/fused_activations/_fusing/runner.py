@@ -49,9 +49,13 @@ class Runner:
 
     def call(self, module: nn.Module, function: Any, x: Tensor) -> Tensor:
         """Compute `function(module, x)`, with our code wherever that is known to give the same."""
+        return self.choose(module, function, x)(module, x)
+
+    def choose(self, module: nn.Module, function: Any, x: Tensor) -> Any:
+        """The function for that: a program's `run`, or else `function` itself."""
         watched = may_be_watched()
         if watched and is_dynamo_compiling():
-            return call_under_dynamo(module, function, None if self.stopped else self.options, x)
+            return choose_under_dynamo(module, function, None if self.stopped else self.options, x)
         run, recording = function, is_grad_enabled()
         is_ordinary = not (watched or has_torch_function((x,))) or _is_unobserved(x)
         if is_ordinary and CAN_INSPECT and not (self.stopped or any(GLOBAL_HOOKS)):
@@ -65,7 +69,7 @@ class Runner:
                 run = outcome.run
         if recording and (hooks := saved_tensor_hooks()):
             run = as_in_forward(hooks, self, run)
-        return run(module, x)
+        return run
 
     def outcome(self, module: nn.Module, function: Any) -> Outcome:
         """What the next call would run. Asking changes nothing."""
@@ -105,13 +109,13 @@ class Runner:
         return type(None), ()
 
 
-def call_under_dynamo(
+def choose_under_dynamo(
     module: nn.Module, function: Any, options: FusingOptions | None, x: Tensor
-) -> Tensor:
+) -> Any:
     run, served = None, CAN_INSPECT and describe((x,))[0] is Mode.COMPILE
     if options and served and not (any(GLOBAL_HOOKS) or function_mode_intercepts()):
         run = recognise_under_dynamo(module, function, options)
-    return function(module, x) if run is None else run(module, x)
+    return function if run is None else run
 
 
 def _is_unobserved(x: Tensor) -> bool:

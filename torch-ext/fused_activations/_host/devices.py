@@ -138,6 +138,14 @@ def multiplies_into_float32(device: torch.device) -> bool:
     return is_nvidia and torch.cuda.get_device_capability(device) >= _OLDEST_NVIDIA
 
 
+@cache
+def has_grouped_kernel(device: torch.device) -> bool:
+    """Whether `F.grouped_mm`, which came with torch 2.10, is one kernel there for bfloat16."""
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    is_served = is_nvidia and torch.cuda.get_device_capability(device)[0] in (9, 10)
+    return is_served and hasattr(torch.nn.functional, "grouped_mm")
+
+
 def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
     """A function from (shape, strides, dtype) to an empty tensor. `device` must be current.
 

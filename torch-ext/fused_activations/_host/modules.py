@@ -30,6 +30,11 @@ def children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def parameters(module: nn.Module) -> dict[str, Any]:
+    """Its own. One that a parametrisation computes is not among them."""
+    return module._parameters
+
+
 def registry_of(module: nn.Module, name: str) -> str:
     """The name of the dictionary from which `getattr` takes a child, a parameter or a buffer."""
     if name not in module.__dict__ and not hasattr(type(module), name):
@@ -45,6 +50,19 @@ def has_contents(module: nn.Module) -> bool:
 
 def has_hooks(module: nn.Module) -> bool:
     return any([getattr(module, name) for name in _HOOKS])
+
+
+def is_bare(module: nn.Module) -> bool:
+    """Whether a call of it does nothing but run its class's forward. It is quick to answer."""
+    forward_hooks = module._forward_pre_hooks or module._forward_hooks
+    if forward_hooks or module._backward_pre_hooks or module._backward_hooks:
+        return False
+    kind = type(module)
+    return (
+        "forward" not in module.__dict__
+        and kind.__call__ is _CALL
+        and kind._call_impl is _CALL_IMPL
+    )
 
 
 def is_intercepted(module: nn.Module, stateless: bool) -> bool:

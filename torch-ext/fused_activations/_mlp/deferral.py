@@ -13,6 +13,7 @@ from typing import Any, Callable
 from torch import Tensor
 from torch.autograd import Function
 
+from .._core.geometry import Dims
 from .._host.autograd import direct_apply
 from .._host.checkpointing import saved_tensor_hooks
 from .linear import linear_dtype
@@ -24,34 +25,34 @@ def apply_deferring(
     apply: Callable[..., Tensor],
     arguments: tuple[Any, ...],
     compute: Compute,
-    input_shape: Callable[[], tuple[int, ...]],
+    shape: Callable[[], Dims],
     weight: Tensor,
 ) -> Tensor:
     """`apply(*arguments, compute)`, for a Function whose forward returns what that computes.
 
-    The result is that of a linear layer with this weight, on an input with these leading sizes.
+    The result has that shape, and is that of a linear layer with this weight.
     """
     if not saved_tensor_hooks():
         return apply(*arguments, compute)
+    return deferred(apply(*arguments, lambda: placeholder(weight, shape())), compute)
 
-    def placeholder() -> Tensor:
-        shape = (*input_shape()[:-1], weight.shape[0])
-        dtype = linear_dtype(weight.dtype, weight.device)
-        return weight.new_empty_strided(shape, (0,) * len(shape), dtype=dtype)
 
-    return _apply_deferred(apply(*arguments, placeholder), compute)
+def placeholder(operand: Tensor, shape: Dims) -> Tensor:
+    """It stands for the result of a matrix product with that operand, and takes no memory."""
+    dtype = linear_dtype(operand.dtype, operand.device)
+    return operand.new_empty_strided(shape, (0,) * len(shape), dtype=dtype)
 
 
 class DeferredResult(Function):
-    """Computes the result for which a placeholder stands, and passes its gradient straight on."""
+    """Its last argument computes the sum of the others, the first of which is a placeholder."""
 
     @staticmethod
-    def forward(ctx: Any, placeholder: Tensor, compute: Compute) -> Tensor:
-        return compute()
+    def forward(ctx: Any, *args: Any) -> Tensor:
+        return args[-1]()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return tuple([grad if flag else None for flag in ctx.needs_input_grad])
 
 
-_apply_deferred = direct_apply(DeferredResult)
+deferred = direct_apply(DeferredResult)

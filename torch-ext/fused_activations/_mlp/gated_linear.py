@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch.nn.functional as F
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 from torch.autograd import Function
 
 from .._core import checks
 from .._core.gating import Gating, gating_spec
+from .._core.geometry import Dims
 from .._core.portable import portable
 from .._core.spec import Spec
-from .._core.tensors import Run, Tensors, are_plain, as_dtype, autocast_dtype
+from .._core.tensors import Run, Tensors, as_dtype, autocast_dtype
 from .._host.autograd import direct_apply
-from .._host.saved_tensors import is_unshared, take_saved
-from .._host.torch_state import may_be_watched
 from .._pointwise import forms
-from .._pointwise.autograd import ACTIVATE, DERIVATIVE, Gradients, gradients, spread
-from .._pointwise.forms import Flags, Form
+from .._pointwise.autograd import ACTIVATE, Gradients
+from .._pointwise.forms import Form
 from .._quantized import fp8_cache
-from .._runtime.modes import EAGER
 from .._runtime.operation import Operation, Plan
-from .backprojection import BACKPROJECT, BackprojectSettings
+from . import saving
+from .backprojection import backproject
 from .deferral import apply_deferring
 from .linear import as_rows, bias_gradient, is_transposed, linear_dtype, weight_gradient
 from .settings import activation_of
@@ -155,7 +153,9 @@ def record_gated_linear(
         # F.linear may return a view, which could not be written to once it has left a Function.
         return F.linear(value, *converted).detach()
 
-    shape = partial(forms.value_shape, activation.settings, inputs)
+    def shape() -> Dims:
+        return (*forms.value_shape(activation.settings, inputs)[:-1], weight.shape[0])
+
     return apply_deferring(
         _apply, (*inputs, *linear, activation, saves_fp8), compute, shape, weight
     )
@@ -166,58 +166,28 @@ class GatedLinearForward(Function):
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
-        ctx.activation, ctx.saves_fp8, compute = args[-3:]
+        ctx.activation, saves_fp8, compute = args[-3:]
         count = len(ctx.activation.settings.operand_counts)
-        inputs, weight = args[:count], args[count]
-        saved = fp8_cache.compress(ctx.activation, inputs) if ctx.saves_fp8 else inputs
-        ctx.save_for_backward(weight, *saved)
+        saving.save(ctx, args[:count], saves_fp8, args[count : count + 1])
         return compute()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         activation, count = ctx.activation, len(ctx.activation.settings.operand_counts)
         needed, (weight_needed, *rest) = ctx.needs_input_grad[:count], ctx.needs_input_grad[count:]
-        unobserved = not (is_grad_enabled() or activation.in_graph or may_be_watched())
-        weight, *saved = take_saved(ctx) if unobserved else ctx.saved_tensors
-        inputs = fp8_cache.restore(activation, saved) if ctx.saves_fp8 else tuple(saved)
+        inputs, (weight,), overwrites = saving.restore(ctx, needed, grad.dtype)
         rows = as_rows(grad).contiguous()
-        overwrites = unobserved and _can_hold_their_gradients(inputs, needed, rows)
         # Convert the weight again as autocast did, so that no converted copy has to be saved.
-        operands = (*inputs, rows, as_dtype(weight, grad.dtype))
-        input_grads, product = _backproject(activation, operands, needed, weight_needed, overwrites)
+        factors = (rows, as_dtype(weight, grad.dtype))
+        input_grads, product = backproject(
+            activation, inputs, factors, needed, weight_needed, overwrites
+        )
         weight_grad = None
         if weight_needed:
             weight_grad = weight_gradient(rows, as_rows(product), is_transposed(weight))
         # Of the remaining arguments, only the bias can need a gradient.
         others = [bias_gradient(rows, rows.dtype) if flag else None for flag in rest]
         return *input_grads, weight_grad, *others
-
-
-def _can_hold_their_gradients(inputs: Tensors, needed: Flags, rows: Tensor) -> bool:
-    """Whether nothing else can read the inputs, and each has the layout of its gradient."""
-    if not are_plain(inputs) or inputs[0].shape != inputs[-1].shape:
-        return False
-    targets = [x for x, flag in zip(inputs, needed) if flag]
-    return all([x.dtype is rows.dtype and x.is_contiguous() and is_unshared(x) for x in targets])
-
-
-def _backproject(
-    activation: Plan[Form], operands: Tensors, needed: Flags, with_product: bool, overwrites: bool
-) -> tuple[Gradients, Any]:
-    """The gradients of the activation's inputs, and its value if `with_product` is set."""
-    if not is_grad_enabled():
-        options = (needed, with_product, overwrites)
-        fused = BACKPROJECT.derive(activation, operands, BackprojectSettings, *options)
-        if fused.mode is EAGER:
-            results = fused.run(operands)
-            return spread(results, needed), results[-1]
-    # The gradients must be differentiable, or batched.
-    inputs, (rows, weight) = operands[:-2], operands[-2:]
-    product_grad = rows.mm(weight).view(forms.value_shape(activation.settings, inputs))
-    input_grads = gradients(activation, inputs, needed, (True,), (product_grad,))
-    if not with_product:
-        return input_grads, None
-    return input_grads, as_dtype(DERIVATIVE.derive(activation, inputs).call(inputs)[0], rows.dtype)
 
 
 _apply = direct_apply(GatedLinearForward)

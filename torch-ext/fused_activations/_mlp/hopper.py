@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
 
 from .._core.geometry import Layout, View, row_major
 from .._core.spec import Spec
@@ -32,13 +35,14 @@ def forward(mlp: MLP, keeps: bool, tensors: Tensors, programs: int) -> Run:
     return _launch(
         mlp.activation, tensors, sources, allocated, (), targets, programs,
         width=shape[-1], stored=range(len(targets)), biases=biases,
-        transposed=is_transposed(tensors[1]),
+        transposed=is_transposed(tensors[1]), adapted=mlp.adapted,
     )  # fmt: skip
 
 
 def backward(form: Form, tensors: Tensors, programs: int) -> Run:
     """The tensors are those of `Backproject`, and the results are those of the form."""
-    *inputs, rows, weight = tensors
+    count = len(form.operand_counts) - 1
+    inputs, (rows, weight, *adapter) = tensors[:count], tensors[count:]
     width, with_product = weight.shape[1], form.kind is Kind.GRADIENTS_AND_VALUE
     gradients = form.gradient_results()
     overwritten = [result.like or 0 for result in gradients if result.overwrites]
@@ -49,9 +53,10 @@ def backward(form: Form, tensors: Tensors, programs: int) -> Run:
     targets += [View(len(allocated) - 1)] * with_product
     saved = [view for i in range(len(inputs)) for view in _columns(form.spec, i, width)]
     run = _launch(
-        form, tensors, [View(len(inputs)), View(len(inputs) + 1), *saved], allocated, overwritten,
+        form, tensors, [*map(View, range(count, len(tensors))), *saved], allocated, overwritten,
         targets, programs,
         width=width, stored=places_of_sums(form), biases=(0,), transposed=not is_transposed(weight),
+        adapted=bool(adapter),
     )  # fmt: skip
     return lambda tensors: (results := run(tensors))[first:] + results[:first]
 
@@ -74,21 +79,24 @@ def _launch(
     stored: Sequence[int],
     biases: tuple[int, ...],
     transposed: bool,
+    adapted: bool,
 ) -> Run:
-    """The first sources are the operands of the matrix product, and the last are the saved ones."""
-    x, weight = tensors[sources[0].tensor], tensors[sources[1].tensor]
-    tokens, depth, columns = math.prod(x.shape[:-1]), x.shape[-1], 256 // len(biases)
-    order = slice(None, None, -1 if transposed else 1)  # A descriptor lists memory's order.
-    shape, block, strides = [width, depth][order], [columns, 64][order], [max(weight.stride()), 1]
-    descriptors = [TensorDescriptor(x, [tokens, depth], [depth, 1], [128, 64], _SHARED)]
-    descriptors += [TensorDescriptor(weight, shape, strides, block, _SHARED)] * len(biases)
+    """The first sources are the operands of the products, and the last are the saved ones."""
+    operands = [tensors[view.tensor] for view in sources[: (1 + len(biases)) * (1 + adapted)]]
+    main, low_rank = operands[: 1 + len(biases)], operands[1 + len(biases) :]
+    descriptors = _descriptors(main, width, transposed)
+    descriptors += _descriptors(low_rank, width, transposed) if adapted else []
+    tokens, depth, columns = math.prod(main[0].shape[:-1]), main[0].shape[-1], 256 // len(biases)
+    rank = low_rank[0].shape[1] if adapted else 0
     is_backward, spec = form.kind is not Kind.VALUE, form.spec
     rule, rule_argument = rule_for(form)
     arguments = dict(  # These are in the order of the kernel's parameters.
-        **({"second_weight": None} if len(biases) == 1 else {}),
+        **dict.fromkeys(("third", "fourth", "fifth", "sixth")[len(descriptors) - 2 :]),
         tokens=tokens,
         width=width,
         depth=depth,
+        rank=rank,
+        second_start=rank - descriptors[-1].shape[0 if transposed else 1] if adapted else 0,
         stride=2 * width if spec.layout else width,
         given_options=tuple(spec.options),
         OPTIONS_USED=options_used(spec.options),
@@ -107,6 +115,20 @@ def _launch(
         multiply_and_apply, min(programs, tiles), list(arguments.values()),
         tensors, allocated, overwritten, sources, targets, descriptors, num_warps=4, maxnreg=168,
     ).run  # fmt: skip
+
+
+def _descriptors(operands: list[Tensor], width: int, transposed: bool) -> list[Any]:
+    """For the left operand of a product and for each weight. They list sizes in memory's order."""
+    x, *weights = operands
+    tokens, depth, columns = math.prod(x.shape[:-1]), x.shape[-1], 256 // len(weights)
+    descriptors = [TensorDescriptor(x, [tokens, depth], [depth, 1], [128, 64], _SHARED)]
+    for weight in weights:
+        row = max(weight.stride())
+        shape, block = (
+            ([depth, width], [64, columns]) if transposed else ([width, row], [columns, 64])
+        )
+        descriptors.append(TensorDescriptor(weight, shape, [row, 1], block, _SHARED))
+    return descriptors
 
 
 def _multiplying_registers(is_backward: bool, gated: bool) -> int:

@@ -19,13 +19,14 @@ from .._pointwise import on_torch
 from .._pointwise.forms import Form
 from .._runtime.cache import Cache
 from . import hopper
-from .linear import is_transposed
+from .linear import input_gradient, is_transposed
 from .settings import MLP
+from .vendor import project
 
 Draw = Callable[..., Tensor]  # From a shape to a random tensor.
 
 # Every size ends within a tile or a step, and each program gets several tiles.
-_TOKENS, _WIDTH, _DEPTH, _PROGRAMS = 300, 328, 392, 2
+_TOKENS, _WIDTH, _DEPTH, _PROGRAMS, _RANKS = 300, 328, 392, 2, (72, 16)
 
 _passed: Cache[bool] = Cache(1024)
 
@@ -37,7 +38,11 @@ def forward(mlp: MLP, keeps: bool, tensors: Tensors) -> Run | None:
         weights = [_weight(draw, rows, _DEPTH, transposed) for _ in mlp.biased]
         biases = [draw(rows) for flag in mlp.biased if flag]
         given = (draw(_TOKENS, _DEPTH), *weights, *biases)
-        projections = tuple([_rounded_linear(given[0], *linear) for linear in mlp.linears(given)])
+        if mlp.adapted:
+            ranks = _RANKS[: len(weights)]
+            given += (draw(_TOKENS, sum(ranks)), *[_weight(draw, rows, n, False) for n in ranks])
+        exact = project(mlp, tuple([x.double() for x in given]))
+        projections = tuple([x.to(given[0].dtype).double() for x in exact])
         return given, on_torch.expression(mlp.activation, projections) + projections * keeps
 
     prepare = partial(hopper.forward, mlp, keeps)
@@ -45,23 +50,25 @@ def forward(mlp: MLP, keeps: bool, tensors: Tensors) -> Run | None:
 
 
 def backward(form: Form, tensors: Tensors) -> Run | None:
-    columns, transposed = _WIDTH * (2 if form.spec.layout else 1), is_transposed(tensors[-1])
+    columns, count = _WIDTH * (2 if form.spec.layout else 1), len(form.operand_counts) - 1
+    transposed, depths = (
+        is_transposed(tensors[count + 1]),
+        [_DEPTH, *_RANKS[:1] * len(tensors[count + 3 :])],
+    )
 
     def problem(draw: Draw) -> tuple[Tensors, Tensors]:
-        inputs = [draw(_TOKENS, columns) for _ in tensors[:-2]]
-        rows, weight = draw(_TOKENS, _DEPTH), _weight(draw, _DEPTH, _WIDTH, transposed)
-        operands = (*[x.double() for x in inputs], _rounded_linear(rows, weight.t()))
-        return (*inputs, rows, weight), on_torch.expression(form, operands)
+        inputs = [draw(_TOKENS, columns) for _ in range(count)]
+        pairs = [(draw(_TOKENS, n), _weight(draw, n, _WIDTH, transposed)) for n in depths]
+        exact = input_gradient([(rows.double(), weight.double()) for rows, weight in pairs])
+        operands = tuple([x.to(inputs[0].dtype).double() for x in (*inputs, exact)])
+        return (*inputs, *[x for pair in pairs for x in pair]), on_torch.expression(form, operands)
 
-    return _after_trial(partial(hopper.backward, form), problem, tensors, (form, transposed))
+    binary = (form, transposed, len(depths))
+    return _after_trial(partial(hopper.backward, form), problem, tensors, binary)
 
 
 def _weight(draw: Draw, rows: int, columns: int, transposed: bool) -> Tensor:
     return (draw(columns, rows).t() if transposed else draw(rows, columns)) / 16
-
-
-def _rounded_linear(x: Tensor, weight: Tensor, bias: Tensor | float = 0.0) -> Tensor:
-    return (x.double() @ weight.double().t() + bias).to(x.dtype).double()
 
 
 def _after_trial(

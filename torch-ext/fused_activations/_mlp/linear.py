@@ -26,7 +26,7 @@ def as_rows(x: Tensor) -> Tensor:
 
 def is_transposed(weight: Tensor) -> bool:
     """Whether it lies in memory as [inputs, outputs], as the weight of GPT-2's Conv1D does."""
-    return weight.stride(0) == 1 and weight.stride(1) != 1
+    return weight.stride(-2) == 1 and weight.stride(-1) != 1
 
 
 def weight_gradient(grad_rows: Tensor, input_rows: Tensor, transposed: bool) -> Tensor:
@@ -49,16 +49,21 @@ def can_have_float32_product(x: Tensor) -> bool:
     return x.element_size() == 2 and _is_unobserved(x) and multiplies_into_float32(x.device)
 
 
-def _is_unobserved(x: Tensor) -> bool:
-    """Whether x is a plain tensor, and torch neither traces nor differentiates what we do to it."""
-    return not (is_grad_enabled() or may_be_watched()) and describe((x,))[0] is EAGER
+def _is_unobserved(*tensors: Tensor) -> bool:
+    """Whether they are plain, and torch neither traces nor differentiates what we do to them."""
+    return not (is_grad_enabled() or may_be_watched()) and describe(tensors)[0] is EAGER
 
 
 def input_gradient(pairs: Sequence[tuple[Tensor, Tensor]], out: Tensor | None = None) -> Tensor:
     """The sum of `grad_rows @ weight` over the pairs. Each is added within its matrix product."""
     total = torch.mm(*pairs[0], out=out)
-    narrowed = total.dtype is not pairs[0][0].dtype  # Autocast may be on during backward.
     for pair in pairs[1:]:
-        in_place = out is not None or (_is_unobserved(total) and not narrowed)
-        total = torch.addmm(total, *pair, out=total if in_place else None)
+        total = add_product(total, *pair) if out is None else torch.addmm(total, *pair, out=out)
     return total
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """`total + left @ right`. The caller must own `total`, which is overwritten if that is safe."""
+    alike = total.dtype is left.dtype is right.dtype  # Autocast may have narrowed the total.
+    in_place = alike and _is_unobserved(total, left, right)
+    return torch.addmm(total, left, right, out=total if in_place else None)

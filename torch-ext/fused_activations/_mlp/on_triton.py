@@ -35,10 +35,12 @@ def forward(mlp: MLP, keeps: bool, tensors: Tensors, separately: Run) -> Run:
     *leading, width = mlp.product_shape(tensors)
     tokens, depth, transposed = math.prod(leading), x.shape[-1], is_transposed(weights[0])
     dense = [t.t() if transposed and 1 <= i <= len(weights) else t for i, t in enumerate(tensors)]
-    if spec.layout == "interleaved" or not _are_dense_16_bit(dense, width, depth):
+    ranks = [expander.shape[1] for expander in tensors[mlp.reduced_index() + 1 :]]
+    unserved = spec.layout == "interleaved" or (transposed and mlp.adapted)
+    if unserved or not _are_dense_16_bit(dense, width, depth, *ranks):
         return separately
     if not _suits_hopper(x.device, tokens, width * (1 + mlp.activation.gated), depth, False):
-        is_served = devices.dot_accepts(x.dtype) and not (keeps or transposed)
+        is_served = devices.dot_accepts(x.dtype) and not (keeps or transposed or mlp.adapted)
         if not (is_served and _are_few(x, tokens, width)):
             return separately
         from . import few_tokens  # This imports Triton, which may not be installed.
@@ -67,11 +69,13 @@ def linear(shape: Dims, parameters: Tensors, separately: Run) -> Run:
 
 def backward(form: Form, tensors: Tensors, separately: Run) -> Run:
     """For the product of a gradient with the down weight, and then `form`."""
-    *inputs, rows, weight = tensors
+    count = len(form.operand_counts) - 1
+    inputs, (rows, weight, *adapter) = tensors[:count], tensors[count:]
     (tokens, depth), width, transposed = rows.shape, weight.shape[1], is_transposed(weight)
-    dense = [*inputs, rows, weight.t() if transposed else weight]
+    dense = [*inputs, rows, weight.t() if transposed else weight, *adapter]
+    ranks = [len(reducer) for reducer in adapter[1:]]
     alike = form.spec.layout != "interleaved" and inputs[0].shape == inputs[-1].shape
-    if not (alike and _are_dense_16_bit(dense, width, depth)):
+    if (transposed and adapter) or not (alike and _are_dense_16_bit(dense, width, depth, *ranks)):
         return separately
     if not _suits_hopper(rows.device, tokens, width, depth, True):
         return separately
@@ -81,7 +85,7 @@ def backward(form: Form, tensors: Tensors, separately: Run) -> Run:
 
         return hopper_trial.backward(form, tensors)
 
-    return _Attempt(prepare, separately, ("backward", form, transposed, rows.dtype))
+    return _Attempt(prepare, separately, ("backward", form, transposed, len(ranks), rows.dtype))
 
 
 def _are_dense_16_bit(tensors: list[Tensor] | Tensors, *row_lengths: int) -> bool:

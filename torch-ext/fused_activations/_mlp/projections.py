@@ -5,6 +5,7 @@ from __future__ import annotations
 from types import BuiltinFunctionType
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
@@ -16,26 +17,25 @@ from .._host.autograd import direct_apply
 from .._host.torch_state import may_be_watched
 from .._pointwise import forms, on_torch
 from .._pointwise.autograd import DERIVATIVE, Gradients
-from .._pointwise.forms import Form
+from .._pointwise.forms import Flags, Form
 from .._runtime.backends import Backend
 from .._runtime.operation import Operation, Plan
-from . import on_triton
-from .linear import as_rows, bias_gradient, input_gradient, is_transposed, weight_gradient
+from . import low_rank, on_triton
+from .linear import (
+    as_rows,
+    bias_gradient,
+    input_gradient,
+    is_transposed,
+    weight_gradient,
+)
 from .settings import MLP
+from .vendor import project
 
 
 @portable
 class ProjectSettings(NamedTuple):
     mlp: MLP
     keeps: bool  # Whether the projections are results too, after their activation.
-
-
-def project(mlp: MLP, tensors: Tensors) -> Tensors:
-    """The projections, each by the vendor's matrix product."""
-    projections: Tensors = ()  # Decoding runs this, and a loop is quicker than `mlp.linears`.
-    for i, bias in enumerate(mlp.bias_indices(), 1):
-        projections += (F.linear(tensors[0], tensors[i], tensors[bias] if bias else None),)
-    return projections
 
 
 class Project(Operation[ProjectSettings]):
@@ -107,7 +107,8 @@ class RecordedProjections(Function):
         x, weights = tensors[0], tensors[1 : 1 + len(mlp.biased)]
         ctx.shape, ctx.transposed = x.shape, [is_transposed(weight) for weight in weights]
         trained = any([weight.requires_grad for weight in weights])
-        ctx.save_for_backward(x if trained else None, *(weights if x.requires_grad else ()))
+        saved = [weight if x.requires_grad else None for weight in weights]
+        ctx.save_for_backward(x if trained else None, *saved, *tensors[mlp.reduced_index() :])
         ctx.set_materialize_grads(False)
         results = tuple([y.detach() for y in plan.run(tensors)])  # F.linear may return a view.
         ctx.mark_non_differentiable(results[0])
@@ -126,7 +127,19 @@ class RecordedProjections(Function):
                 results[1 + i] = weight_gradient(rows, as_rows(x), ctx.transposed[i])
             if (bias := ctx.mlp.bias_indices()[i]) and needed[bias]:
                 results[bias] = bias_gradient(rows, rows.dtype)
+        if given and ctx.mlp.adapted:
+            start, adapters = ctx.mlp.reduced_index(), weights[len(grads) :]
+            results[start:-1] = _adapter_gradients(grads, adapters, needed[start:])
         return tuple(results)
+
+
+def _adapter_gradients(grads: Gradients, adapters: list[Tensor], needed: Flags) -> Gradients:
+    """Those of the reduced input and of each expander."""
+    (reduced, *expanders), some = adapters, next(grad for grad in grads if grad is not None)
+    given = [torch.zeros_like(some) if grad is None else grad for grad in grads]
+    reduced_grad = low_rank.reduced_gradient(given, expanders) if needed[0] else None
+    terms = zip(given, low_rank.shares(reduced, expanders, 1), needed[1:])
+    return reduced_grad, *[grad.t().mm(share) if flag else None for grad, share, flag in terms]
 
 
 apply_projections = direct_apply(RecordedProjections)

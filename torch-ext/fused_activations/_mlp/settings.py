@@ -1,15 +1,22 @@
 """What an MLP computes, and where each of its tensors is to be found.
 
-The tensors of a call are x, the weights of the projections, the biases that they have, the down
-weight, and the down bias if there is one. Without those last two, the result is the activation,
-and `keep` must not be INPUT.
+The tensors of a call are, in order:
+
+- x, the weights of the projections, and the biases that they have;
+- if the projections have adapters (see low_rank.py), their reduced input and an expander for each;
+- the down weight, and the down bias if there is one;
+- if the down projection has adapters, their expander, their reducers and any masks.
+
+Without a down weight the result is the activation, and `keep` must not be INPUT. With any adapter,
+x must be a matrix.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import Enum
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from .._core import checks
 from .._core.geometry import Dims
@@ -46,6 +53,17 @@ _BIAS_INDICES: dict[Flags, tuple[int, ...]] = {
 }
 
 
+@dataclass
+class Down(Generic[T]):
+    """The items for the down projection's tensors. The tuples are empty for what it lacks."""
+
+    weight: T
+    bias: tuple[T, ...]
+    expander: tuple[T, ...]
+    reducers: tuple[T, ...]
+    masks: tuple[T, ...]
+
+
 @portable
 class MLP(NamedTuple):
     """There is one projection if the activation is packed or not gated, and otherwise two."""
@@ -53,10 +71,29 @@ class MLP(NamedTuple):
     activation: Form
     biased: Flags  # For each projection, whether it has a bias.
     keep: Keep
+    adapted: bool = False  # Whether the projections have adapters.
+    down_reducers: int = 0
+    masked: bool = False  # Whether each of those has a mask.
+
+    def reduced_index(self) -> int:
+        return 1 + len(self.biased) + sum(self.biased)
 
     def down_index(self) -> int:
         """Where the down weight is among a call's tensors. Those before it make the activation."""
-        return 1 + len(self.biased) + sum(self.biased)
+        return self.reduced_index() + self.adapted * (1 + len(self.biased))
+
+    def down(self, items: Sequence[T]) -> Down[T]:
+        rest, count = tuple(items[self.down_index() :]), self.down_reducers
+        masks = len(rest) - count * self.masked
+        reducers = masks - count
+        expander = reducers - (count > 0)
+        return Down(
+            rest[0], rest[1:expander], rest[expander:reducers], rest[reducers:masks], rest[masks:]
+        )
+
+    def token_indices(self, count: int) -> list[int]:
+        """Which of that many tensors have a row for each token."""
+        return [0, *[self.reduced_index()] * self.adapted, *self.down(range(count)).masks]
 
     def bias_indices(self) -> tuple[int, ...]:
         """For each projection, where its bias is among the tensors, or 0 if it has none."""

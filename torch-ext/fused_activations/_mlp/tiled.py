@@ -1,158 +1,102 @@
-"""An MLP with keep="input", which works through its tokens a tile at a time in both directions."""
+"""What an MLP with keep="input" does with each tile of its tokens, forward and backward."""
 
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
-from torch.autograd import Function
+from torch import Tensor
 
-from .._core.portable import portable
-from .._core.tensors import Run, Tensors, as_dtype, autocast_dtype
-from .._host.autograd import direct_apply
+from .._core.tensors import Tensors, as_dtype
 from .._host.torch_state import may_be_watched
-from .._pointwise.autograd import Gradients, spread
-from .._pointwise.forms import Flags
-from .._runtime.modes import EAGER
-from .._runtime.operation import Operation, Plan
-from .backprojection import BACKPROJECT, BackprojectSettings
-from .deferral import apply_deferring
+from .._pointwise.autograd import ACTIVATE
+from .._pointwise.forms import Form
+from .._runtime.operation import Plan
+from . import low_rank
+from .adapted_linear import adapted_linear, backproject_adapted
+from .backprojection import backproject
 from .linear import as_rows, bias_gradient, can_have_float32_product, input_gradient, is_transposed
-from .projections import PROJECT, ProjectSettings, project
-from .settings import MLP, Keep
-
-# Each tile reads and writes the weights' float32 gradients once, so shorter ones cost speed.
-TILE_TOKENS = 4096
+from .projections import PROJECT, ProjectSettings
+from .recomputation import TiledBackward, TiledSettings, tiles
+from .settings import MLP
+from .vendor import project
 
 
 def forward(plan: Plan[MLP], tensors: Tensors) -> Tensors:
-    x, count = tensors[0], plan.settings.down_index()
-    weight, *bias = tensors[count:]
-    out = x.new_empty(*x.shape[:-1], weight.shape[0])
-    multiply: Any = partial(torch.addmm, *bias) if bias else torch.mm
-    for rows, target in zip(as_rows(x).split(TILE_TOKENS), as_rows(out).split(TILE_TOKENS)):
-        tile = (rows, *tensors[1:count])
-        projecting = PROJECT.derive(plan, tile, ProjectSettings, False)
-        multiply(projecting.run(tile)[0], weight.t(), out=target)
+    x, mlp, count = tensors[0], plan.settings, plan.settings.down_index()
+    out = x.new_empty(*x.shape[:-1], tensors[count].shape[0])
+    for rows, tile in tiles(mlp, tensors):
+        down, target = mlp.down(tile), as_rows(out)[rows]
+        projecting = PROJECT.derive(plan, tile[:count], ProjectSettings, False)
+        if down.reducers:
+            target.copy_(adapted_linear(plan, projecting.run(tile[:count])[0], down))
+        else:
+            multiply: Any = partial(torch.addmm, *down.bias) if down.bias else torch.mm
+            multiply(projecting.run(tile[:count])[0], down.weight.t(), out=target)
     return (out,)
 
 
-def record(plan: Plan[MLP], tensors: Tensors) -> Tensor:
-    """Run the whole MLP's plan under autograd."""
-
-    def compute() -> Tensor:
-        return plan.run(tensors)[0].detach()  # It may be a view, like the result of F.linear.
-
-    down_weight = tensors[plan.settings.down_index()]
-    return apply_deferring(
-        _apply_save_input, (*tensors, plan), compute, tensors[0].size, down_weight
-    )
-
-
-class SaveInput(Function):
-    """Saves only the tensors of the call. Its last argument computes its result."""
-
-    @staticmethod
-    def forward(ctx: Any, *args: Any) -> Tensor:
-        ctx.plan, compute = args[-2:]
-        ctx.save_for_backward(*args[:-2])
-        return compute()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Gradients:
-        tensors, needed, create_graph = ctx.saved_tensors, ctx.needs_input_grad, is_grad_enabled()
-        if not create_graph:
-            operands = (*tensors, grad)
-            tiles = TILED_BACKWARD.derive(ctx.plan, operands, TiledSettings, needed[:-2])
-            if tiles.mode is EAGER:
-                return spread(tiles.run(operands), needed)
-        # The gradients must be differentiable, or batched. Views tell a tensor's uses apart.
-        with torch.enable_grad():
-            views = tuple([x.view_as(x) for x in tensors])
-            (out,) = ctx.plan.operation.derive(ctx.plan, views, _keeping_projections).call(views)
-        sources = [x for x, flag in zip(views, needed) if flag]
-        return spread(torch.autograd.grad(out, sources, grad, create_graph=create_graph), needed)
+class TiledMLPBackward(TiledBackward):
+    def add_tile(
+        self, plan: Plan[TiledSettings], tensors: Tensors, grad: Tensor, grads: dict[int, Tensor]
+    ) -> None:
+        mlp: MLP = plan.settings.forward
+        projection_grads = _through_down(plan, tensors, grad, grads)
+        for places, projection_grad in zip(mlp.linears(range(len(tensors))), projection_grads):
+            _add_linear(grads, places, projection_grad, tensors[0])
+        if 0 in grads:
+            input_gradient(list(zip(projection_grads, tensors[1:])), out=grads[0])
+        if mlp.adapted:
+            start = mlp.reduced_index()
+            reduced, *expanders = tensors[start : mlp.down_index()]
+            terms = zip(projection_grads, low_rank.shares(reduced, expanders, 1))
+            for place, term in enumerate(terms, start + 1):
+                _add_linear(grads, (place,), *term)
+            if start in grads:
+                grads[start].copy_(low_rank.reduced_gradient(projection_grads, expanders))
 
 
-_apply_save_input = direct_apply(SaveInput)
+TILED_BACKWARD = TiledMLPBackward("tiled_backward")
 
 
-def _keeping_projections(mlp: MLP) -> MLP:
-    return MLP(mlp.activation, mlp.biased, Keep.PROJECTIONS)
+def _through_down(
+    plan: Plan[TiledSettings], tensors: Tensors, grad: Tensor, grads: dict[int, Tensor]
+) -> Any:
+    """Add the gradients of the down projection's parameters, and return the projections' own."""
+    mlp: MLP = plan.settings.forward
+    down, places, inputs = mlp.down(tensors), mlp.down(range(len(tensors))), project(mlp, tensors)
+    activation = ACTIVATE.derive(plan, inputs, _activation_of)
+    needed, overwrites = (True,) * len(inputs), not may_be_watched()
+    if down.reducers:
+        reduced_grad, adapter = grad.mm(*down.expander), (down.reducers, down.masks)
+        input_grads, product = backproject_adapted(
+            activation, inputs, (grad, reduced_grad), (down.weight,), *adapter, needed, overwrites
+        )
+        _add_linear(grads, places.expander, grad, low_rank.reduce(plan, product, *adapter))
+        parts = low_rank.reducer_gradients(plan, product, reduced_grad, *adapter)
+        for place, part in zip(places.reducers, parts):
+            if place in grads:
+                grads[place] += part
+    else:
+        input_grads, product = backproject(
+            activation, inputs, (grad, down.weight), needed, places.weight in grads, overwrites
+        )
+    _add_linear(grads, (places.weight, *places.bias), grad, product)
+    return input_grads
 
 
-@portable
-class TiledSettings(NamedTuple):
-    mlp: MLP
-    needed: Flags  # Which of the MLP's tensors need a gradient.
+def _activation_of(settings: TiledSettings) -> Form:
+    return settings.forward.activation
 
 
-class TiledBackward(Operation[TiledSettings]):
-    """From an MLP's tensors and its output's gradient to the needed gradients, without a graph."""
-
-    def prepare(self, plan: Plan[TiledSettings], tensors: Tensors) -> Run:
-        return super().prepare(plan, tensors) if plan.in_graph else partial(_backward, plan)
-
-    def for_compiler(self, settings: TiledSettings) -> None:
-        """The compiler would unroll the loop, for one length of input only."""
-
-    def empty_results(self, settings: TiledSettings, tensors: Tensors) -> list[Tensor]:
-        pairs = enumerate(zip(tensors, settings.needed))
-        return [
-            torch.empty_like(x) if i else x.new_empty(x.shape) for i, (x, flag) in pairs if flag
-        ]
-
-
-TILED_BACKWARD = TiledBackward("tiled_backward")
-
-
-def _backward(plan: Plan[TiledSettings], tensors: Tensors) -> Tensors:
-    (x, *parameters, grad), needed = tensors, plan.settings.needed
-    if autocast_dtype(x.device):  # The projections must come out as they did in forward.
-        with torch.autocast(x.device.type, enabled=False):
-            return _backward(plan, tensors)
-    rows, grad_rows = as_rows(x), as_rows(grad)
-    # A parameter's gradient is added up in float32 and rounded once, as within one matrix product.
-    wide = torch.promote_types(x.dtype, torch.float32) if len(rows) > TILE_TOKENS else x.dtype
-    totals = {i: torch.zeros_like(p, dtype=wide) for i, p in enumerate(parameters, 1) if needed[i]}
-    x_grad = x.new_empty(x.shape) if needed[0] else None
-    for start in range(0, len(rows), TILE_TOKENS):
-        tile = slice(start, start + TILE_TOKENS)
-        target = None if x_grad is None else as_rows(x_grad)[tile]
-        _add_tile(plan, (rows[tile], *parameters), grad_rows[tile].contiguous(), totals, target)
-    results = tuple([as_dtype(totals.pop(i), x.dtype) for i in list(totals)])
-    return results if x_grad is None else (x_grad, *results)
-
-
-def _add_tile(
-    plan: Plan[TiledSettings],
-    tensors: Tensors,
-    grad: Tensor,
-    totals: dict[int, Tensor],
-    x_grad: Tensor | None,
-) -> None:
-    """Add to the parameters' `totals`, which are keyed by their indices, and fill `x_grad`."""
-    mlp, down = plan.settings.mlp, plan.settings.mlp.down_index()
-    operands = (*project(mlp, tensors), grad, tensors[down])
-    backprojecting = BACKPROJECT.derive(plan, operands, _backprojection, not may_be_watched())
-    results = backprojecting.run(operands)
-    places = [*mlp.linears(range(down)), (down, down + 1)]
-    grads = [*results[: len(mlp.biased)], grad]
-    inputs = [tensors[0]] * len(mlp.biased) + [results[-1]]
-    for (weight, *bias), output_grad, layer_input in zip(places, grads, inputs):
-        if weight in totals:
-            _add_product(totals[weight], output_grad.t(), layer_input)
-        if bias and bias[0] in totals:
-            totals[bias[0]] += bias_gradient(output_grad, totals[bias[0]].dtype)
-    if x_grad is not None:
-        input_gradient(list(zip(grads[:-1], tensors[1:])), out=x_grad)
-
-
-def _backprojection(settings: TiledSettings, overwrites: bool) -> BackprojectSettings:
-    mlp, down_needed = settings.mlp, settings.needed[settings.mlp.down_index()]
-    return BackprojectSettings(mlp.activation, (True,) * len(mlp.biased), down_needed, overwrites)
+def _add_linear(grads: dict[int, Tensor], places: tuple[int, ...], grad: Tensor, x: Tensor) -> None:
+    """Add the gradients of a linear layer whose weight and any bias have those places."""
+    weight, *bias = places
+    if weight in grads:
+        _add_product(grads[weight], grad.t(), x)
+    if bias and bias[0] in grads:
+        grads[bias[0]] += bias_gradient(grad, grads[bias[0]].dtype)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -5,9 +5,30 @@ from .._core.geometry import Dims
 from .._core.tensors import Tensors
 from .._pointwise.forms import Flags
 from .linear import linear_dtype
+from .settings import MLP
 
 
-def check_tensors(biased: Flags, tensors: Tensors, packed: bool) -> None:
+def check_tensors(mlp: MLP, tensors: Tensors) -> None:
+    plain = tensors
+    if mlp.adapted or mlp.down_reducers:
+        _check_adapters(mlp, tensors)
+        down = mlp.down(tensors)
+        plain = (*tensors[: mlp.reduced_index()], down.weight, *down.bias)
+    _check_linears(mlp.biased, plain, bool(mlp.activation.spec.layout))
+
+
+def _check_adapters(mlp: MLP, tensors: Tensors) -> None:
+    """Only `fuse` passes adapters, and on an error it calls their layers, which raise their own."""
+    down, adapters = mlp.down(tensors), tensors[mlp.reduced_index() : mlp.down_index()]
+    fits = all([expander.shape[0] == tensors[1].shape[0] for expander in adapters[1:]])
+    fits = fits and all([reducer.shape[1:] == down.weight.shape[1:] for reducer in down.reducers])
+    if not (
+        fits and all([expander.shape[0] == down.weight.shape[0] for expander in down.expander])
+    ):
+        raise ValueError("an adapter does not have the sizes of its projection")
+
+
+def _check_linears(biased: Flags, tensors: Tensors, packed: bool) -> None:
     weights = ["gate_weight", "up_weight"][-len(biased) :]
     biases = [name.replace("weight", "bias") for name, flag in zip(weights, biased) if flag]
     names = ["x", *weights, *biases, "down_weight", "down_bias"]

@@ -7,11 +7,19 @@ from .settings import MLP
 
 
 def projection_views(mlp: MLP, tensors: Tensors) -> tuple[list[View], tuple[int, ...]]:
-    """The views of x, each weight and each bias; and for each weight, its bias's index or 0."""
-    spec = mlp.activation.spec
-    if not spec.layout:
-        return [View(i) for i in range(len(tensors))], mlp.bias_indices()
-    views = [View(0)]
-    for i, packed in enumerate(tensors[1:], 1):
-        views += geometry.halves(spec._replace(dim=0), i, packed.shape, packed.stride())[1]
-    return views, mlp._replace(biased=mlp.biased * 2).bias_indices()
+    """The views that a kernel reads, and for each weight its bias's index among them, or 0.
+
+    They are those of x and each weight, of any reduced input and each expander, and of each bias.
+    """
+    spec, count, reduced = mlp.activation.spec, len(mlp.biased), mlp.reduced_index()
+    views = []
+    for i in *range(1 + count), *range(reduced, len(tensors)), *range(1 + count, reduced):
+        if spec.layout and i not in (0, reduced):
+            views += geometry.halves(
+                spec._replace(dim=0), i, tensors[i].shape, tensors[i].stride()
+            )[1]
+        else:
+            views.append(View(i))
+    biased = mlp.biased * 2 if spec.layout else mlp.biased
+    first = len(views) - sum(biased)
+    return views, tuple([first + sum(biased[:i]) if flag else 0 for i, flag in enumerate(biased)])

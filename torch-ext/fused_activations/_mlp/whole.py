@@ -18,12 +18,14 @@ from .._pointwise.forms import Flags
 from .._quantized import fp8_cache
 from .._runtime.backends import Backend
 from .._runtime.operation import Operation, Plan
-from . import on_triton, tiled
+from . import on_triton, recomputation, tiled
+from .adapted_linear import adapted_linear, record_adapted_linear
 from .gated_linear import plan_gated_linear, record_gated_linear
 from .linear import linear_dtype
-from .projections import PROJECT, ProjectSettings, apply_projections, project
+from .projections import PROJECT, ProjectSettings, apply_projections
 from .settings import MLP, Keep, activation_of
 from .validation import check_tensors
+from .vendor import project
 
 
 def is_short(x: Tensor, weight: Tensor) -> bool:
@@ -35,24 +37,30 @@ def is_short(x: Tensor, weight: Tensor) -> bool:
     return tokens < 1024 or tokens * weight.numel() < 2**34
 
 
-def plan_mlp(spec: Spec, biased: Flags, keep: Keep, tensors: Tensors) -> Plan[MLP]:
-    """settings.py gives the order of the tensors."""
+def plan_mlp(
+    spec: Spec, biased: Flags, keep: Keep, tensors: Tensors, adapters: tuple[Any, ...] = ()
+) -> Plan[MLP]:
+    """settings.py gives the order of the tensors. `adapters` holds the last fields of `MLP`."""
     # Autocast is part of the request because it decides which mixtures of dtypes are valid.
     autocast = autocast_dtype(tensors[0].device) if isinstance(tensors[0], Tensor) else None
-    return WHOLE_MLP.plan((spec, biased, keep, autocast), tensors)
+    return WHOLE_MLP.plan((spec, biased, keep, adapters, autocast), tensors)
 
 
 class WholeMLP(Operation[MLP]):
     is_composite = True
 
-    def check(self, request: tuple[Spec, Flags, Keep, object], tensors: Tensors) -> MLP:
-        spec, biased, keep, _ = request
-        check_tensors(biased, tensors, bool(spec.layout))
-        return MLP(forms.initial(spec, len(biased)), biased, keep)
+    def check(self, request: tuple[Spec, Flags, Keep, Any, object], tensors: Tensors) -> MLP:
+        spec, biased, keep, adapters, _ = request
+        mlp = MLP(forms.initial(spec, len(biased)), biased, keep, *adapters)
+        check_tensors(mlp, tensors)
+        return mlp
 
     def expression(self, mlp: MLP, tensors: Tensors) -> Tensors:
         spec, saves_fp8 = mlp.activation.spec, mlp.keep is Keep.FP8
         operands = project(mlp, tensors) + tensors[mlp.down_index() :]
+        if mlp.down_reducers:
+            (product,) = ACTIVATE.call(spec, operands[: len(mlp.biased)])
+            return (adapted_linear(None, product, mlp.down(tensors)),)
         if len(tensors) == mlp.down_index():
             return fp8_cache.activate_operation(saves_fp8).call(spec, operands)
         return plan_gated_linear(spec, len(mlp.biased), operands, saves_fp8).call(operands)
@@ -60,18 +68,22 @@ class WholeMLP(Operation[MLP]):
     def prepare(self, plan: Plan[MLP], tensors: Tensors) -> Run:
         mlp, count = plan.settings, plan.settings.down_index()
         dtype = linear_dtype(tensors[0].dtype, tensors[0].device)
-        if any([x.dtype is not dtype for x in tensors]):
-            converts_weights = any([x.dtype is not dtype for x in tensors[1:]])
-            if converts_weights and not (plan.in_graph or mlp.keep is Keep.INPUT):
+        unconverted = [x.is_floating_point() and x.dtype is not dtype for x in tensors]
+        if any(unconverted):
+            if any(unconverted[1:]) and not (plan.in_graph or mlp.keep is Keep.INPUT):
                 return partial(self.expression, mlp)  # Autocast caches its conversions of weights.
             return lambda tensors: plan.run_on_others(_converted(tensors))
         if plan.in_graph:
             return super().prepare(plan, tensors)
-        if mlp.keep is Keep.INPUT and _tokens(tensors[0]) > tiled.TILE_TOKENS:
+        if mlp.keep is Keep.INPUT and _tokens(tensors[0]) > recomputation.TILE_TOKENS:
             return partial(tiled.forward, plan)
         first_half = PROJECT.derive(plan, tensors[:count], ProjectSettings, False).run
         if len(tensors) == count:
             return first_half
+        if mlp.down_reducers:
+            return lambda tensors: (
+                adapted_linear(plan, first_half(tensors[:count])[0], mlp.down(tensors)),
+            )
         down: Run = _linear
         if plan.backend is Backend.TRITON:
             down = on_triton.linear(mlp.product_shape(tensors), tensors[count:], down)
@@ -87,21 +99,26 @@ class WholeMLP(Operation[MLP]):
 
     def record(self, plan: Plan[MLP], tensors: Tensors) -> Tensors:
         mlp, count = plan.settings, plan.settings.down_index()
-        if not (mlp.keep is Keep.INPUT or plan.in_graph) and is_short(*tensors[:2]):
+        saves_less = mlp.keep is Keep.INPUT or mlp.down_reducers
+        if not (saves_less or plan.in_graph) and is_short(*tensors[:2]):
             return self.expression(mlp, tensors)
         # Like `F.linear`, we save a dense copy of a strided x, which the caller may then write to.
         tensors = (tensors[0].contiguous(), *tensors[1:])
         if mlp.keep is Keep.INPUT:
-            tensors = _converted(tensors)
-            return (tiled.record(self.derive(plan, tensors), tensors),)
+            tensors, shape = _converted(tensors), (*tensors[0].shape[:-1], tensors[count].shape[0])
+            plan = self.derive(plan, tensors)
+            return (recomputation.record(plan, tensors, tiled.TILED_BACKWARD, shape),)
         first, down = _converted(tensors[:count]), tensors[count:]
         needs_grad = any([x.requires_grad for x in first])
         projecting = PROJECT.derive(plan, first, ProjectSettings, needs_grad)
         if not needs_grad:  # Saving the product takes one tensor, and nothing else is needed.
-            return (F.linear(projecting.run(first)[0], *down),)
+            return (_project_down(plan, mlp, projecting.run(first)[0], tensors),)
         product, *rest = apply_projections(*first, projecting)
         projections, saves_fp8 = tuple(rest), mlp.keep is Keep.FP8
         activation = ACTIVATE.derive(plan, projections, activation_of)
+        if mlp.down_reducers:
+            adapted = mlp.down(tensors)
+            return (record_adapted_linear(activation, projections, adapted, saves_fp8, product),)
         if down:
             return (record_gated_linear(activation, projections, down, saves_fp8, product),)
         return (_apply_known_value(*projections, (activation, saves_fp8, product)),)
@@ -117,7 +134,7 @@ def _tokens(x: Tensor) -> int:
 def _converted(tensors: Tensors) -> Tensors:
     """The tensors as autocast would give them to `F.linear`."""
     dtype = linear_dtype(tensors[0].dtype, tensors[0].device)
-    return tuple([as_dtype(x, dtype) for x in tensors])
+    return tuple([as_dtype(x, dtype) if x.is_floating_point() else x for x in tensors])
 
 
 def _linear(tensors: Tensors) -> Tensors:
@@ -126,8 +143,14 @@ def _linear(tensors: Tensors) -> Tensors:
 
 def _in_plain_torch(mlp: MLP, tensors: Tensors) -> Tensors:
     (product,) = PROJECT.expression(ProjectSettings(mlp, keeps=False), tensors)
+    return (_project_down(None, mlp, product, tensors),)
+
+
+def _project_down(plan: Plan[MLP] | None, mlp: MLP, product: Tensor, tensors: Tensors) -> Tensor:
     down = tensors[mlp.down_index() :]
-    return (F.linear(product, *down) if down else product,)
+    if mlp.down_reducers:
+        return adapted_linear(plan, product, mlp.down(tensors))
+    return F.linear(product, *down) if down else product
 
 
 class KnownValue(Function):

@@ -9,7 +9,7 @@ import torch
 
 from .._core import geometry
 from .._core.geometry import Dims, Layout, View
-from .._core.spec import NO_OPTIONS
+from .._core.spec import NO_OPTIONS, Options
 from .._core.tensors import Run, Tensors, reduce_to
 from .._kernels import rules
 from .._kernels.recurrences import ORDER_LIMIT
@@ -135,9 +135,12 @@ def rule_for(form: Form) -> tuple[Any, object]:
         return rules.sums_of_terms, (form.gated, form.max_order(), *sums)
     if form.kind is Kind.VALUE:
         return rules.forward, False
-    up_is_clamped = form.spec.options.up_low > -math.inf or form.spec.options.up_high < math.inf
     rule = rules.backward if form.kind is Kind.GRADIENTS else rules.backward_and_forward
-    return rule, up_is_clamped
+    return rule, up_is_clamped(form.spec.options)
+
+
+def up_is_clamped(options: Options) -> bool:
+    return options.up_low > -math.inf or options.up_high < math.inf
 
 
 def _tile(form: Form, tensors: Tensors, dense: bool) -> tuple[int, int]:

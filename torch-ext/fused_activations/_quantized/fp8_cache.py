@@ -37,20 +37,13 @@ class Conversion(Operation[None]):
         layouts = [row_major(x.shape, tensors[1].dtype)] if self.restores else cache_layouts(x)
         return [layout.allocate_like(x) for layout in layouts]
 
-    def convert(self, parent: Plan[Any], tensors: Tensors) -> Tensors:
-        return self.derive(parent, tensors, _no_settings).run(tensors)
-
 
 QUANTIZE, DEQUANTIZE = Conversion("quantize", False), Conversion("dequantize", True)
 
 
-def _no_settings(settings: object) -> None:
-    """A conversion takes only the backend from the plan that it serves."""
-
-
 def compress(plan: Plan[Any], inputs: Tensors) -> list[Tensor]:
     """What the plan's Function should save: the values and the scales of each input."""
-    return [part for x in inputs for part in QUANTIZE.convert(plan, (x,))]
+    return [part for x in inputs for part in QUANTIZE.step(plan, x)]
 
 
 def restore(plan: Plan[Any], saved: Sequence[Tensor]) -> Tensors:
@@ -60,7 +53,7 @@ def restore(plan: Plan[Any], saved: Sequence[Tensor]) -> Tensors:
             'create_graph=True needs the exact input, but cache_quantized_input=True or keep="fp8" '
             "kept only an FP8 copy: turn the cache off to take higher derivatives"
         )
-    return tuple([DEQUANTIZE.convert(plan, pair)[0] for pair in zip(saved[::2], saved[1::2])])
+    return tuple([DEQUANTIZE.step(plan, *pair)[0] for pair in zip(saved[::2], saved[1::2])])
 
 
 class QuantizedCache(Function):

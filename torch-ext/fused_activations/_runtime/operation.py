@@ -63,6 +63,10 @@ def _unchanged(settings: Settings) -> Settings:
     return settings
 
 
+def _no_settings(settings: object) -> None:
+    """The rule for a step that takes only the backend from the plan that it serves."""
+
+
 class Operation(Generic[Settings]):
     """A function from tensors to tensors. Its settings are all else that the results depend on.
 
@@ -165,6 +169,10 @@ class Operation(Generic[Settings]):
         plan = Plan(self, rule(parent.settings, *arguments), parent.backend, mode, parent.in_graph)
         self.route(plan, tensors)
         return self.plans.put(key, plan) if key else plan
+
+    def step(self, parent: Plan[Any], *tensors: Tensor) -> Tensors:
+        """Derive a plan and call it, for an operation that has no settings."""
+        return self.derive(parent, tensors, _no_settings).call(tensors)
 
     def route(self, plan: Plan[Settings], tensors: Tensors) -> Plan[Settings]:
         """Give a new plan its `run`. This is the one place that decides what runs in each mode."""

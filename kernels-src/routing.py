@@ -1,0 +1,155 @@
+"""The passes that take tokens to their experts and back.
+
+A slot is one choice of one token, numbered token · CHOICES + choice. Sorted by expert, the slots
+become rows. `order` has each row's slot and `owners` its expert. `position` has each slot's row.
+A slot whose expert does not exist comes last, and its owner and position are -1.
+"""
+
+import triton
+import triton.language as tl
+
+from .rules import backward_and_forward, forward, options_in_use
+
+
+@triton.jit(do_not_specialize=["slots"])
+def sort_slots(
+    inputs: tl.tuple,
+    outputs: tl.tuple,
+    slots: tl.tensor,
+    EXPERTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A stable counting sort of at most BLOCK slots. Program e places the slots of expert e."""
+    order, owners, position, ends = outputs
+    expert, slot = tl.program_id(0), tl.arange(0, BLOCK)
+    chosen = tl.load(inputs[0] + slot, slot < slots, -1)
+    key = tl.where((chosen >= 0) & (chosen < EXPERTS), chosen, EXPERTS)
+    mine, exists = (key == expert) & (slot < slots), expert < EXPERTS
+    start = tl.sum((key < expert).to(tl.int32))
+    row = start + tl.cumsum(mine.to(tl.int32), 0) - 1
+    tl.store(order + row, slot, mine)
+    tl.store(owners + row, tl.where(exists, expert, -1), mine)
+    tl.store(position + slot, tl.where(exists, row, -1), mine)
+    tl.store(ends + expert, start + tl.sum(mine.to(tl.int32)), exists)
+
+
+@triton.jit
+def row_and_columns(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    program = tl.program_id(0)
+    return (program // BLOCKS).to(tl.int64), program % BLOCKS * BLOCK + tl.arange(0, BLOCK)
+
+
+@triton.jit
+def gather_rows(
+    inputs: tl.tuple,
+    outputs: tl.tuple,
+    CHOICES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Copy each row's token."""
+    x, order = inputs
+    row, columns = row_and_columns(WIDTH, BLOCK)
+    token = tl.load(order + row).to(tl.int64) // CHOICES
+    values = tl.load(x + token * WIDTH + columns, columns < WIDTH)
+    tl.store(outputs[0] + row * WIDTH + columns, values, columns < WIDTH)
+
+
+@triton.jit
+def combine_rows(
+    inputs: tl.tuple,
+    outputs: tl.tuple,
+    CHOICES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Add up each token's rows, in the order of its choices.
+
+    The inputs are the rows and `position`. With `owners`, the routing weights and a bias for each
+    expert after those, each row also brings its expert's bias times its weight.
+    """
+    rows, position = inputs[0], inputs[1]
+    token, columns = row_and_columns(WIDTH, BLOCK)
+    total = tl.full((BLOCK,), 0, tl.float32)
+    for choice in tl.range(0, CHOICES, loop_unroll_factor=8 if CHOICES > 8 else CHOICES):
+        row = tl.load(position + token * CHOICES + choice).to(tl.int64)
+        inside = columns < tl.where(row >= 0, WIDTH, 0)
+        total += tl.load(rows + row * WIDTH + columns, inside, 0.0).to(tl.float32)
+        if len(inputs) > 2:
+            expert = tl.load(inputs[2] + row, row >= 0, 0).to(tl.int64)
+            weight = tl.load(inputs[3] + token * CHOICES + choice, row >= 0, 0.0).to(tl.float32)
+            total += weight * tl.load(inputs[4] + expert * WIDTH + columns, inside, 0.0).to(
+                tl.float32
+            )
+    tl.store(outputs[0] + token * WIDTH + columns, total, columns < WIDTH)
+
+
+@triton.jit
+def load_pair(
+    row: tl.tensor, start: tl.tensor, STARTS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A block of gate and of up. STARTS says where each begins, unless they alternate."""
+    if STARTS is None:
+        both = 2 * start + tl.arange(0, 2 * BLOCK)
+        gate, up = tl.split(tl.reshape(tl.load(row + both, both < 2 * WIDTH, 0.0), (BLOCK, 2)))
+    else:
+        columns = start + tl.arange(0, BLOCK)
+        gate = tl.load(row + STARTS[0] + columns, columns < WIDTH, 0.0)
+        up = tl.load(row + STARTS[1] + columns, columns < WIDTH, 0.0)
+    return gate.to(tl.float32), up.to(tl.float32)
+
+
+@triton.jit
+def activate_rows(
+    inputs: tl.tuple,
+    outputs: tl.tuple,
+    given_options: tl.tuple,
+    OPTIONS_USED: tl.constexpr,
+    FORMULA: tl.constexpr,
+    UP_CLAMPED: tl.constexpr,
+    STARTS: tl.constexpr,
+    BIASED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Store each row's activation times its routing weight, as the last output.
+
+    The inputs are the packed projection, the routing weights, `order`, `owners`, and the experts'
+    biases if BIASED. In backward the gradient of the result comes last, and the first two outputs
+    get the gradients of the routing weights and of the projection. The wide outputs may be inputs.
+    """
+    IS_BACKWARD: tl.constexpr = len(outputs) == 3
+    projection, row = inputs[0], tl.program_id(0).to(tl.int64)
+    slot, owner = tl.load(inputs[2] + row), tl.load(inputs[3] + row).to(tl.int64)
+    weight = tl.load(inputs[1] + slot).to(tl.float32)
+    options = options_in_use(given_options, OPTIONS_USED, tl.float32)
+    weight_grad = tl.full((BLOCK,), 0, tl.float32)
+    for start in range(0, WIDTH, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        gate, up = load_pair(projection + row * 2 * WIDTH, start, STARTS, WIDTH, BLOCK)
+        if BIASED:
+            biases = inputs[4] + tl.maximum(owner, 0) * 2 * WIDTH
+            gate_bias, up_bias = load_pair(biases, start, STARTS, WIDTH, BLOCK)
+            gate = (gate + gate_bias).to(projection.dtype.element_ty).to(tl.float32)
+            up = (up + up_bias).to(projection.dtype.element_ty).to(tl.float32)
+        if IS_BACKWARD:
+            source = inputs[len(inputs) - 1] + row * WIDTH + columns
+            grad = tl.load(source, columns < WIDTH, 0.0).to(tl.float32)
+            gate_grad, up_grad, value = backward_and_forward(
+                (gate, up, grad * weight), options, FORMULA, UP_CLAMPED
+            )
+            weight_grad += value * grad
+            tl.debug_barrier()  # An element may be stored by another thread than loads it.
+            target = outputs[1] + row * 2 * WIDTH
+            if STARTS is None:
+                both = 2 * start + tl.arange(0, 2 * BLOCK)
+                tl.store(target + both, tl.interleave(gate_grad, up_grad), both < 2 * WIDTH)
+            else:
+                tl.store(target + STARTS[0] + columns, gate_grad, columns < WIDTH)
+                tl.store(target + STARTS[1] + columns, up_grad, columns < WIDTH)
+        else:
+            value = forward((gate, up), options, FORMULA, False)[0]
+        tl.store(outputs[len(outputs) - 1] + row * WIDTH + columns, value * weight, columns < WIDTH)
+    if IS_BACKWARD:
+        tl.store(outputs[0] + slot, tl.where(owner >= 0, tl.sum(weight_grad), 0.0))

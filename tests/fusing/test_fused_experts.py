@@ -1,0 +1,237 @@
+"""`fuse` on transformers' experts."""
+
+import copy
+import pickle
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from models import assert_same, build, results, transformers
+from reference import relative_error
+from support import DEVICE, bytes_of, compiled, fa, private, randn, tensors_kept
+
+moe = pytest.importorskip("transformers.integrations.moe")
+REGISTRY = moe.ALL_EXPERTS_FUNCTIONS
+IMPLEMENTATIONS = ["eager", "grouped_mm", "batched_mm", *["auto"] * ("auto" in REGISTRY)]
+WHOLE = "with all the experts' projections; keeps the packed projection"
+both_kinds = pytest.mark.parametrize("kind", ["mixtral", "gpt-oss"])
+
+
+@pytest.fixture
+def whole_calls(monkeypatch):
+    """Counts the calls that run as one operation."""
+    module = private("_fusing.experts")
+    monkeypatch.setattr(module, "plan_experts", spy := mock.Mock(wraps=module.plan_experts))
+    return spy
+
+
+def experts_of(kind="mixtral", implementation="grouped_mm", **changes):
+    model = build(kind, experts_implementation=implementation, num_hidden_layers=1, **changes)
+    return model.model.layers[0].mlp.experts
+
+
+def step(experts, call=None, index=None, hidden=16):
+    torch.manual_seed(0)
+    x, weights = randn(6, hidden).requires_grad_(), randn(6, 2).requires_grad_()
+    index = randn(6, 3).topk(2).indices if index is None else index
+    out = (experts if call is None else call)(x, index, weights)
+    sources = [x, weights, *(p for p in experts.parameters() if p.requires_grad)]
+    return [out, *torch.autograd.grad(out.sin().sum(), sources, materialize_grads=True)]
+
+
+@both_kinds
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+def test_each_implementation_runs_as_one_operation(whole_calls, kind, implementation):
+    model = build(kind, experts_implementation=implementation)
+    expected, report = results(model), fa.fuse(model)
+    assert report.fused == [f"model.layers.{i}.mlp.experts" for i in (0, 1)] and not report.skipped
+    assert report.details[report.fused[0]].endswith(WHOLE)
+    assert_same(results(model), expected)
+    assert whole_calls.call_count == 2
+
+
+@both_kinds
+def test_wide_experts_are_tried_out_narrow(kind):
+    experts = experts_of(kind, "eager", hidden_size=72, intermediate_size=80)
+    expected = step(experts, hidden=72)
+    assert fa.fuse(experts).details[""].endswith(WHOLE)
+    assert_same(step(experts, hidden=72), expected)
+
+
+@pytest.mark.parametrize("keep, wide", [("projections", 2), ("fp8", 0.5), ("input", 0)])
+def test_what_it_keeps(keep, wide):
+    experts = experts_of(intermediate_size=256)
+    fa.fuse(experts, keep=keep)
+    inputs = [randn(6, 16).requires_grad_(), randn(6, 3).topk(2).indices, randn(6, 2)]
+    with tensors_kept() as kept:
+        experts(*inputs)
+    own = [*inputs, *experts.parameters()]
+    assert wide <= (bytes_of(kept + own) - bytes_of(own)) / (12 * 256 * 4) < wide + 0.02
+
+
+@both_kinds
+def test_expert_parallelisms_missing_experts(kind):
+    experts, index = experts_of(kind), torch.tensor([[0, 3], [3, 3], [2, 1]] * 2, device=DEVICE)
+    if hasattr(experts, "_is_expert_parallel"):
+        experts._is_expert_parallel = True
+    expected = step(experts, index=index)
+    assert fa.fuse(experts).details[""].endswith(WHOLE)
+    assert_same(step(experts, index=index), expected)
+
+
+@both_kinds
+@pytest.mark.parametrize("first", ["fuse", "peft"])
+@pytest.mark.filterwarnings("error:fused-activations")
+def test_lora_on_the_experts_parameters(whole_calls, kind, first):
+    peft, model = pytest.importorskip("peft"), build(kind, num_hidden_layers=1)
+    names = ["experts.gate_up_proj", "experts.down_proj"]
+
+    def adapted(model):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(
+            target_modules=[], target_parameters=names, init_lora_weights=False
+        )
+        return peft.get_peft_model(model, config)
+
+    expected = results(adapted(copy.deepcopy(model)))
+    if first == "fuse":
+        fa.fuse(model)
+    model = adapted(model)
+    if first == "peft":
+        fa.fuse(model)
+    with mock.patch.object(private("_fusing.trials"), "run") as trial:
+        for _ in range(10):  # Each call gives the experts a new class.
+            assert_same(results(model), expected)
+    assert whole_calls.call_count == 10 and not trial.called
+
+
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+def test_autocast_applies_where_it_did(implementation):
+    experts = experts_of(implementation=implementation)
+    exact = step(experts)[0]
+    with torch.autocast(DEVICE, torch.bfloat16):
+        usual = step(experts)[0]
+        fa.fuse(experts)
+        actual = step(experts)[0]
+    assert actual.dtype is usual.dtype
+    assert relative_error(actual, exact) < 1.5 * relative_error(usual, exact) + 1e-6
+
+
+@both_kinds
+def test_compile_and_checkpointing(kind):
+    experts, graphs = experts_of(kind), []
+    expected = step(experts)
+    fa.fuse(experts)
+    assert_same(step(experts, partial(checkpoint, experts, use_reentrant=False)), expected)
+    assert_same(step(experts, compiled(experts, dynamic=True)), expected)
+    step(experts, compiled(experts, backend=lambda graph, _: graphs.append(graph.code) or graph))
+    assert '"experts"' in graphs[0]
+
+
+def test_copies_pickles_and_unfuse(whole_calls):
+    experts = experts_of()
+    expected, names = step(experts), set(vars(experts))
+    fa.fuse(experts)
+    twin, restored = copy.deepcopy(experts), pickle.loads(pickle.dumps(experts))
+    fa.unfuse(experts)
+    for module in experts, restored, twin:
+        assert not whole_calls.called
+        assert_same(step(module), expected)
+    assert whole_calls.called and set(vars(experts)) == set(vars(restored)) == names
+
+
+def test_offloaded_experts(whole_calls):
+    hooks, experts = pytest.importorskip("accelerate.hooks"), experts_of().requires_grad_(False)
+    expected = step(experts)
+    hooks.attach_align_device_hook(experts, execution_device=DEVICE, offload=True)
+    fa.fuse(experts)
+    assert_same(step(experts), expected)
+    fa.unfuse(experts)
+    assert_same(step(experts), expected)
+    assert whole_calls.call_count == 1
+
+
+def halved(self, *inputs):
+    return moe.batched_mm_experts_forward(self, *inputs) / 2
+
+
+@pytest.mark.parametrize("name", ["custom", "grouped_mm"])
+def test_other_implementations_are_left_alone(whole_calls, name):
+    experts = experts_of()
+    plain = copy.deepcopy(experts)
+    fa.fuse(experts)
+    with mock.patch.dict(REGISTRY._global_mapping, {name: halved}):
+        experts.config._experts_implementation = plain.config._experts_implementation = name
+        assert_same(step(experts), step(plain))
+        assert "only the gate is fused, because" in fa.explain(experts).details[""]
+    assert not whole_calls.called
+
+
+Mixtral = transformers.models.mixtral.modeling_mixtral.MixtralExperts
+
+
+def with_feature(after=lambda self, y: y, before=lambda self, x: x, **attributes):
+    def forward(self, x, index, weights):
+        return after(self, Mixtral.forward(self, before(self, x), index, weights))
+
+    experts = experts_of(implementation="eager")
+    experts.__class__ = type("Novel", (Mixtral,), {"forward": forward})
+    for name, value in attributes.items():
+        setattr(experts, name, value)
+    return experts
+
+
+FEATURES = {
+    "a scale": lambda: with_feature(lambda self, y: y * 1.001),
+    "a distant clamp": lambda: with_feature(before=lambda self, x: x.clamp(max=500)),
+    "a detached input": lambda: with_feature(before=lambda self, x: x.detach()),
+    "dropout": lambda: with_feature(lambda self, y: F.dropout(y, 0.1, self.training)),
+    "a parameter that starts at 1": lambda: with_feature(
+        lambda self, y: y * self.gain, gain=nn.Parameter(torch.ones((), device=DEVICE))
+    ),
+    "an optional buffer": lambda: with_feature(
+        lambda self, y: y + getattr(self, "shift", 0),
+        shift=nn.Buffer(torch.zeros((), device=DEVICE)),
+    ),
+    "a child": lambda: with_feature(lambda self, y: self.norm(y), norm=nn.Identity()),
+    "a counter": lambda: with_feature(lambda self, y: setattr(self, "calls", 1) or y),
+    "more experts than weights": lambda: with_feature(num_experts=4),
+}
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_a_feature_that_we_do_not_know_is_noticed(whole_calls, feature):
+    experts = FEATURES[feature]().train()
+    expected, report = step(experts), fa.fuse(experts)
+    assert report.skipped[""].startswith("its forward ") and report.fused == ["act_fn"]
+    assert_same(step(experts), expected)
+    assert not whole_calls.called
+
+
+CHANGES = {
+    "a setting": lambda experts: setattr(experts, "gain", 2.0),
+    "the config": lambda experts: setattr(experts.config, "gain", 2.0),
+    "the activation": lambda experts: setattr(experts, "act_fn", nn.Mish()),
+    "a hook": lambda experts: experts.act_fn.register_forward_hook(lambda *args: 2 * args[-1]),
+    "the gate": lambda experts: setattr(experts, "_apply_gate", lambda x: x[:, ::2]),
+    "the class": lambda experts: setattr(type(experts), "forward", halved),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.filterwarnings("ignore:fused-activations has stopped")
+def test_a_later_change_is_noticed(whole_calls, change):
+    after = lambda self, y: y * self.gain * getattr(self.config, "gain", 1)  # noqa: E731
+    experts = with_feature(after, gain=1.0)
+    plain = copy.deepcopy(experts)
+    fa.fuse(experts)
+    assert_same(step(experts), step(plain))
+    for module in experts, plain:
+        CHANGES[change](module)
+    assert_same(step(experts), step(plain))
+    assert whole_calls.call_count == 1 and WHOLE not in fa.explain(experts).details.get("", "")

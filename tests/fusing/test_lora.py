@@ -1,0 +1,414 @@
+"""Fused MLPs whose projections are peft's LoRA layers, beside unfused twins with the same seeds."""
+
+import copy
+import sys
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
+
+from models import assert_same, build, results
+from reference import relative_error
+from support import DEVICE, ON_GPU, assert_identical, compiled, fa, private, randn, tensors_kept
+from twins import MLP, WIDTH, assert_alike, example, step, with_forward
+
+peft = pytest.importorskip("peft")
+
+ALL = ["gate_proj", "up_proj", "down_proj"]
+WHOLE = "gated silu with all the projections and their LoRA; keeps gate and up"
+
+
+def adapt(module, name="default", targets=ALL, **options):
+    config = peft.LoraConfig(target_modules=targets, **{"r": 3, "lora_alpha": 5, **options})
+    peft.inject_adapter_in_model(config, module, name)
+    for path, parameter in module.named_parameters():
+        if f".{name}." in path:
+            nn.init.normal_(parameter, std=0.3)
+    return module
+
+
+def pair(module=None, keep=None, **options):
+    """The module with adapters, fused and unfused."""
+    module = adapt(module or MLP(), **options)
+    plain = copy.deepcopy(module)
+    fa.fuse(module, keep=keep)
+    return module, plain
+
+
+def wide_tensors(module, x=None, width=WIDTH):
+    """How many floating-point tensors of tokens×width backward keeps. FP8 counts for an eighth."""
+    x = example(7, 4) if x is None else x
+    with tensors_kept() as kept:
+        module(x.requires_grad_())
+    sizes = {
+        t.untyped_storage().data_ptr(): t.nbytes
+        for t in kept
+        if t.is_floating_point() and t.numel() % (x[..., 0].numel() * width) == 0
+    }
+    return sum(sizes.values()) / (x[..., 0].nbytes * width)
+
+
+def lora_layers(module):
+    return [layer for layer in module.modules() if isinstance(layer, peft.tuners.lora.LoraLayer)]
+
+
+CONFIGS = {
+    "all": {},
+    **{f"only {name}": {"targets": [name]} for name in ALL},
+    "gate and down": {"targets": ["gate_proj", "down_proj"], "lora_dropout": 0.4},
+    "ranks": {"rank_pattern": {"up_proj": 8, "down_proj": 17}, "alpha_pattern": {"gate_proj": 1}},
+    "rsLoRA": {"use_rslora": True},
+    "trained biases": {"bias": "all"},
+    "adapters' biases": {"lora_bias": True},
+    "dropout": {"lora_dropout": 0.4},
+}
+
+
+@pytest.mark.parametrize("config", CONFIGS)
+def test_it_is_one_operation_with_pefts_results_and_masks(backend, config):
+    fused, plain = pair(**CONFIGS[config])
+    assert_alike(fused, plain, example(2, 3, 4))
+    assert fa.explain(fused).details == {"": WHOLE} and wide_tensors(fused) == 2
+
+
+@pytest.mark.parametrize("config", CONFIGS)
+def test_keeping_only_the_input(short_tiles, config):
+    fused, plain = pair(keep="input", **CONFIGS[config])
+    # A longer input's masks are drawn tile by tile, and so differ from peft's.
+    assert_alike(fused, plain, example(4 if "lora_dropout" in CONFIGS[config] else 11, 4))
+    assert wide_tensors(fused) == 0
+
+
+def test_masks_that_are_drawn_in_tiles_serve_backward_too(short_tiles):
+    fused, _ = pair(keep="input", lora_dropout=0.4)
+    trained = [p for p in fused.parameters() if p.requires_grad]
+
+    def function(x, *_):
+        torch.manual_seed(0)
+        return fused(x)
+
+    inputs = [example(11, 4).requires_grad_(), *trained]
+    assert torch.autograd.gradcheck(function, inputs, fast_mode=True)
+    with tensors_kept() as kept:
+        fused(inputs[0])
+    assert [t.shape for t in kept if t.dtype is torch.uint8] == [(11, WIDTH // 8)]
+
+
+def test_fp8():
+    fused, plain = pair(keep="fp8", lora_dropout=0.2)
+    x = example(9, 4)
+    errors = [*map(relative_error, step(fused, x), step(plain, x))]
+    assert errors[0] < 1e-12 < max(errors) < 2**-3 and wide_tensors(fused) == 2 / 8
+
+
+def test_it_may_be_wrapped_after_fusing():
+    fused, plain = MLP(), MLP()
+    plain.load_state_dict(fused.state_dict())
+    fa.fuse(fused)
+    for module in fused, plain:
+        torch.manual_seed(0)
+        adapt(module)
+    assert_alike(fused, plain)
+    assert wide_tensors(fused) == 2 and fused.state_dict().keys() == plain.state_dict().keys()
+
+
+def set_adapters(names):
+    return lambda layer: layer.set_adapter(names)
+
+
+SWITCHES = {
+    "several": set_adapters(["default", "other"]),
+    "changed": set_adapters("other"),
+    "eval": nn.Module.eval,
+    "rescaled": lambda layer: layer.scale_layer(0.5),
+    "disabled": lambda layer: layer.enable_adapters(False),
+    "enabled": lambda layer: layer.enable_adapters(True),
+    "merged": lambda layer: layer.merge(),
+    "unmerged by the next call": lambda layer: layer.enable_adapters(False),
+    "back": lambda layer: (
+        layer.enable_adapters(True),
+        layer.train(),
+        layer.set_adapter("default"),
+    ),
+}
+
+
+@pytest.mark.parametrize("dropout", [0, 0.3])
+@pytest.mark.parametrize("way", ["eager", "compiled"])
+def test_it_follows_every_switch(way, dropout):
+    module = adapt(adapt(MLP(), lora_dropout=dropout), "other", ["up_proj", "down_proj"], r=33)
+    fused, plain = module, copy.deepcopy(module)
+    fa.fuse(fused)
+    call = compiled(fused, backend="aot_eager") if way == "compiled" else fused
+    chosen = SWITCHES if way == "eager" else ["several", "disabled"]
+    for name in chosen:
+        for layer in lora_layers(fused) + lora_layers(plain):
+            SWITCHES[name](layer)
+        x = example()
+        torch.testing.assert_close(step(fused, x, call), step(plain, x), msg=name)
+        assert wide_tensors(fused) == 2, name
+
+
+def up_first(self, x):
+    up = self.up_proj(x)
+    return self.down_proj(up * self.act_fn(self.gate_proj(x)))
+
+
+def packed(self, x):
+    gate, up = self.gate_proj(x).chunk(2, -1)
+    return self.down_proj(self.act_fn(gate) * up)
+
+
+def unary(self, x):
+    return self.down_proj(self.act_fn(self.gate_proj(x)))
+
+
+@pytest.mark.parametrize(
+    "forward, activation, wide",
+    [(up_first, nn.SiLU, 2), (packed, nn.SiLU, 2), (unary, nn.GELU, 1), (unary, nn.ReLU, 1)],
+)
+def test_other_shapes_of_mlp(forward, activation, wide):
+    module = with_forward(forward, MLP, act_fn=activation())
+    if forward is packed:
+        module.gate_proj = nn.Linear(4, 2 * WIDTH).to(DEVICE, torch.float64)
+    fused, plain = pair(module, lora_dropout=0.3)
+    assert_alike(fused, plain)
+    assert wide_tensors(fused) == wide and "their LoRA" in fa.explain(fused).details[""]
+
+
+@pytest.mark.parametrize("kind", ["llama", "phi3", "bert", "gpt2"])
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_transformers_models(kind):
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, lora_dropout=0.2)
+    model = peft.get_peft_model(build(kind), config).train()
+    expected, report = results(model), fa.fuse(model)
+    assert_same(results(model), expected)
+    assert "LoRA; keeps" in report.details[report.fused[0]] and not report.skipped
+
+
+def saving_products():
+    return create_selective_checkpoint_contexts([torch.ops.aten.mm.default])
+
+
+@pytest.mark.parametrize("keep", ["projections", "input"])
+@pytest.mark.parametrize("dropout", [0, 0.3])
+def test_checkpointing_and_higher_derivatives(keep, dropout):
+    fused, plain = pair(keep=keep, lora_dropout=dropout)
+    x = example()
+    for options in {}, {"context_fn": saving_products}:
+        again = partial(checkpoint, fused, use_reentrant=False, **options)
+        torch.testing.assert_close(step(fused, x, again), step(plain, x))
+
+    def second(module):
+        torch.manual_seed(0)
+        sources = [x.requires_grad_(), *(p for p in module.parameters() if p.requires_grad)]
+        grads = torch.autograd.grad(module(x).sin().sum(), sources, create_graph=True)
+        return torch.autograd.grad(sum(grad.square().sum() for grad in grads), sources)
+
+    torch.testing.assert_close(second(fused), second(plain))
+
+
+def test_checkpointing_does_not_repeat_the_down_product():
+    fused, x = pair(r=8)[0], example().requires_grad_()
+
+    def flops(call):
+        with FlopCounterMode(display=False) as counter:
+            torch.autograd.backward(call(x).sum())
+        return counter.get_total_flops()
+
+    with mock.patch.object(torch.utils.flop_counter, "ModuleTracker") as tracker:
+        tracker.return_value.parents = {"Global"}  # The real one sets global hooks.
+        extra = flops(partial(checkpoint, fused, use_reentrant=False)) - flops(fused)
+    assert extra == 2 * 5 * (2 * 4 * WIDTH + 2 * 8 * (4 + WIDTH) + 8 * WIDTH)
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_trained_base_and_an_input_that_is_written_to(requires_grad):
+    fused, plain = pair(lora_dropout=0.3)
+
+    def grads(module):
+        torch.manual_seed(0)
+        x = example().requires_grad_(requires_grad) * 1
+        x += module(x)
+        return torch.autograd.grad(x.sum(), [p for p in module.parameters() if p.requires_grad])
+
+    torch.testing.assert_close(grads(fused), grads(plain))
+    assert_alike(fused.requires_grad_(), plain.requires_grad_())
+
+
+def test_no_tokens(backend):
+    assert_alike(*pair(lora_dropout=0.3), example(0, 4))
+
+
+def assert_as_accurate(actual, usual, exact):
+    for ours, theirs, true in zip(actual[:-1], usual, exact):
+        assert ours.dtype is theirs.dtype
+        assert relative_error(ours, true) <= 1.5 * relative_error(theirs, true)
+    assert_identical(actual[-1], usual[-1])  # This is the next random number.
+
+
+class Sized(MLP):
+    def __init__(self, hidden, width):
+        super().__init__()
+        sizes = (hidden, width), (hidden, width), (width, hidden)
+        self.gate_proj, self.up_proj, self.down_proj = (nn.Linear(*s, bias=False) for s in sizes)
+
+
+@pytest.mark.parametrize("dropout", [0, 0.1])
+@pytest.mark.parametrize("autocast", [True, False])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_float32_adapters_on_16_bit_weights_lose_no_accuracy(backend, dtype, autocast, dropout):
+    tokens, hidden, width = (4500, 1024, 4096) if ON_GPU else (40, 72, 136)
+    fused = adapt(Sized(hidden, width).to(DEVICE, dtype), r=16, lora_dropout=dropout)
+    for parameter in (p for p in fused.parameters() if p.requires_grad):
+        parameter.data = parameter.data.float() / 8
+    plain, x = copy.deepcopy(fused), randn(tokens, hidden, dtype=dtype)
+    fa.fuse(fused)
+    exact = step(copy.deepcopy(plain).float(), x.float())  # float64 would draw other masks.
+    with torch.autocast(DEVICE, dtype, enabled=autocast):
+        actual, usual = step(fused, x), step(plain, x)
+        assert wide_tensors(fused, x, width) == 2
+    assert_as_accurate(actual, usual, exact)
+
+
+def with_torchao(module):
+    quantization = pytest.importorskip("torchao.quantization")
+    quantization.quantize_(module, quantization.Int8WeightOnlyConfig())
+    for layer in (m for m in module.modules() if isinstance(m, nn.Linear)):
+        layer.weight.requires_grad_(False)
+    return module
+
+
+def with_bitsandbytes(module, bits=4):
+    bnb = pytest.importorskip("bitsandbytes")
+    for name in ALL:
+        old = getattr(module, name).cpu()
+        sizes = old.in_features, old.out_features, False
+        new = bnb.nn.Linear4bit(*sizes, torch.float32, quant_type="nf4") if bits == 4 else None
+        new = new or bnb.nn.Linear8bitLt(*sizes, has_fp16_weights=False)
+        new.load_state_dict(old.state_dict())
+        setattr(module, name, new.to(DEVICE))
+    setattr(module, f"is_loaded_in_{bits}bit", True)
+    return module
+
+
+def with_hooked_bases(module):
+    for name in ALL:
+        getattr(module, name).register_forward_hook(lambda module, inputs, out: out * 1.5)
+    return module
+
+
+BASES = {"torchao": with_torchao, "4 bits": with_bitsandbytes, "hooked": with_hooked_bases}
+BASES["8 bits"] = partial(with_bitsandbytes, bits=8)
+
+
+@pytest.mark.parametrize("dropout", [0, 0.3])
+@pytest.mark.parametrize("base", BASES)
+@pytest.mark.filterwarnings("ignore:MatMul8bitLt")
+def test_bases_that_must_be_called_keep_two_wide_tensors_too(base, dropout):
+    module = adapt(BASES[base](Sized(64, 192).to(DEVICE)), lora_dropout=dropout).train()
+    x = randn(7, 64)
+    expected, before = step(module, x), wide_tensors(module, x, 192)
+    details = fa.fuse(module).details[""]
+    # 8-bit layers round their input, and the gradient, to float16.
+    assert max(map(relative_error, step(module, x), expected)) < (2e-3 if "8" in base else 1e-5)
+    assert wide_tensors(module, x, 192) == 2 < before
+    assert "the down projection's LoRA; keeps gate and up (gate_proj is called, because" in details
+
+
+def test_a_called_base_under_autocast_and_compile():
+    module, x = adapt(with_hooked_bases(Sized(64, 192).to(DEVICE)), r=16), randn(70, 64) / 8
+    exact = step(module, x)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        usual = step(module, x)
+        fa.fuse(module)
+        for call in module, compiled(module):
+            assert_as_accurate(step(module, x, call), usual, exact)
+
+
+def test_dora_is_called_and_the_report_says_so():
+    fused, plain = pair(use_dora=True)
+    assert_alike(fused, plain)
+    assert wide_tensors(fused) == wide_tensors(plain) - 1
+    assert fa.explain(fused).details[""] == (
+        "gated silu; keeps gate and up, and the next layer may keep their product "
+        "(gate_proj is called, because it has DoRA or another variant of LoRA)"
+    )
+
+
+def doubled(module, *args):
+    return 2 * args[-1] if len(args) == 2 else 2 * args[0][0]
+
+
+def subclassed(forward):
+    def change(layer):
+        layer.__class__ = type("Changed", (type(layer),), {"forward": forward})
+
+    return change
+
+
+Linear = peft.tuners.lora.Linear
+CHANGES = {
+    "a hook": lambda layer: layer.register_forward_hook(doubled),
+    "a hook on A": lambda layer: layer.lora_A.default.register_forward_pre_hook(doubled),
+    "a hook on B": lambda layer: layer.lora_B.default.register_forward_hook(doubled),
+    "a hook on dropout": lambda layer: layer.lora_dropout.default.register_forward_hook(doubled),
+    "another dropout": lambda layer: layer.lora_dropout.update({"default": nn.Tanh()}),
+    "dropout of everything": lambda layer: layer.lora_dropout.update({"default": nn.Dropout(1)}),
+    "a parametrised B": lambda layer: nn.utils.parametrizations.weight_norm(layer.lora_B.default),
+    "a scaling per output": lambda layer: layer.scaling.update(default=example(layer.out_features)),
+    "its own method": lambda layer: vars(layer).update(_cast_input_dtype=lambda x, dtype: 2 * x),
+    "another formula": subclassed(lambda self, x: Linear.forward(self, x) * 1.001),
+    "a clamp": subclassed(lambda self, x: Linear.forward(self, x).clamp(max=1000)),
+    "a detached input": subclassed(lambda self, x: Linear.forward(self, x.detach()) + 0 * x.sum()),
+    "an unknown switch": subclassed(
+        lambda self, x: Linear.forward(self, x) * getattr(self, "gain", 1)
+    ),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("name", ["up_proj", "down_proj"])
+def test_a_layer_that_does_anything_else_is_called(change, name):
+    fused, plain = pair()
+    fused(example())
+    for module in fused, plain:
+        torch.manual_seed(0)
+        CHANGES[change](getattr(module, name))
+    assert_alike(fused, plain)
+    assert f"({name} is called, because " in fa.explain(fused).details[""]
+
+
+def test_a_patch_of_pefts_class_is_noticed_and_so_is_its_end():
+    fused, plain = pair()
+    fused(example())
+    with mock.patch.object(Linear, "_cast_input_dtype", lambda self, x, dtype: x.tanh()):
+        assert_alike(fused, plain)
+    assert wide_tensors(fused) == 2
+
+
+def test_an_excluded_layer_is_called():
+    module = adapt(MLP())
+    assert "LoRA" not in fa.fuse(module, exclude=["down_proj"]).details[""]
+
+
+def test_mixed_batches_and_merging_a_whole_model():
+    config = peft.LoraConfig(target_modules=ALL, init_lora_weights=False)
+    model = peft.get_peft_model(build("llama"), config).eval()
+    tokens, names = torch.ones(2, 3, dtype=torch.long, device=DEVICE), ["default", "__base__"]
+    expected = [model(tokens, adapter_names=names).logits, model(tokens).logits]
+    fa.fuse(model)
+    actual = [model(tokens, adapter_names=names).logits, model.merge_and_unload()(tokens).logits]
+    assert_same(actual, expected)
+
+
+def test_a_trial_draws_no_random_number_and_does_not_import_peft():
+    fused, plain = pair(lora_dropout=0.3)
+    private("_fusing.lora")._verdicts.entries.clear()
+    with mock.patch.dict(sys.modules, peft=None):
+        assert_alike(fused, plain)
+        assert wide_tensors(fused) == 2

@@ -1,0 +1,121 @@
+"""Sorts the tokens' choices by expert, copies tokens into that order, and adds their rows up again.
+
+kernels-src/routing.py explains slots and rows. Nothing here uses atomics, so all is deterministic.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._core.geometry import Layout, row_major
+from .._core.tensors import Run, Tensors, widened
+from .._runtime.operation import Plan
+from .._runtime.step import Step
+
+_SORT_BLOCKS = (128, 4096)  # Our kernel sorts up to this many slots in one launch, and torch more.
+
+
+class Routing(NamedTuple):
+    order: Tensor  # For each row, its slot.
+    owners: Tensor  # For each row, its expert, or -1.
+    position: Tensor  # [tokens, choices]: for each slot, its row, or -1.
+    ends: Tensor  # For each expert, where its rows end.
+
+
+def route(plan: Plan[Any], index: Tensor, weight: Tensor) -> Routing:
+    """`weight` is only there to say how many experts exist."""
+    return Routing(*SORT.step(plan, index, weight.detach()))
+
+
+class Sort(Step[None]):
+    def expression(self, settings: None, tensors: Tensors) -> Tensors:
+        index, experts = tensors[0], tensors[1].shape[0]
+        keys = torch.where((index >= 0) & (index < experts), index, experts).flatten()
+        owners, order = keys.to(torch.int16 if experts < 2**15 else torch.int32).sort(stable=True)
+        every = torch.arange(experts, dtype=owners.dtype, device=index.device)
+        ends = torch.searchsorted(owners, every, right=True, out_int32=True)
+        rows, exists = (
+            torch.arange(len(order), dtype=torch.int32, device=index.device),
+            owners < experts,
+        )
+        position = torch.empty_like(rows).scatter(0, order, torch.where(exists, rows, -1))
+        return order.int(), torch.where(exists, owners, -1).int(), position.view(index.shape), ends
+
+    def layouts(self, settings: None, tensors: Tensors) -> list[Layout]:
+        index, rows = tensors[0], (tensors[0].numel(),)
+        shapes = rows, rows, tuple(index.shape), (tensors[1].shape[0],)
+        return [row_major(shape, torch.int32) for shape in shapes]
+
+    def on_triton(self, settings: None, tensors: Tensors) -> Run:
+        from .._kernels.routing import sort_slots
+
+        slots, experts = tensors[0].numel(), len(tensors[1])
+        if slots > _SORT_BLOCKS[-1]:
+            return self.on_torch(settings, tensors)
+        arguments = [slots, experts, min(n for n in _SORT_BLOCKS if n >= slots)]
+        return self.launch(sort_slots, experts + 1, arguments, settings, tensors)
+
+
+class Gather(Step[None]):
+    """From x and `order` to a copy of each row's token."""
+
+    def expression(self, settings: None, tensors: Tensors) -> Tensors:
+        x, order = tensors
+        return (x.index_select(0, order // (len(order) // len(x))),)
+
+    def layouts(self, settings: None, tensors: Tensors) -> list[Layout]:
+        x, order = tensors
+        return [row_major((order.shape[0], x.shape[1]), x.dtype)]
+
+    def on_triton(self, settings: None, tensors: Tensors) -> Run:
+        from .._kernels.routing import gather_rows
+
+        (tokens, width), rows = tensors[0].shape, len(tensors[1])
+        block = row_block(width, 4096)
+        programs, arguments = rows * math.ceil(width / block), [rows // tokens, width, block]
+        return self.launch(gather_rows, programs, arguments, settings, tensors)
+
+
+class Combine(Step[None]):
+    """From the rows and `position` to each token's sum of its rows.
+
+    If `owners`, the routing weights and the experts' biases follow, it adds the weighted biases.
+    """
+
+    def expression(self, settings: None, tensors: Tensors) -> Tensors:
+        rows, position, *biasing = tensors
+        total = 0.0
+        for choice, places in enumerate(position.unbind(1)):
+            exists, places = (places >= 0).unsqueeze(1), places.clamp(min=0)
+            total = total + widened(torch.where(exists, rows.index_select(0, places), 0))
+            if biasing:
+                owners, weights, bias = biasing
+                chosen = bias.index_select(0, owners.index_select(0, places).clamp(min=0))
+                weight = torch.where(exists, weights[:, choice, None], 0)
+                total = total + widened(weight) * torch.where(exists, chosen, 0)
+        return (total.to(rows.dtype),)
+
+    def layouts(self, settings: None, tensors: Tensors) -> list[Layout]:
+        return [row_major((tensors[1].shape[0], tensors[0].shape[1]), tensors[0].dtype)]
+
+    def on_triton(self, settings: None, tensors: Tensors) -> Run:
+        from .._kernels.routing import combine_rows
+
+        if tensors[0].dtype is torch.float64:
+            return self.on_torch(settings, tensors)
+        (tokens, choices), width = tensors[1].shape, tensors[0].shape[1]
+        block = row_block(width, 1024)
+        programs, arguments = tokens * math.ceil(width / block), [choices, width, block]
+        return self.launch(combine_rows, programs, arguments, settings, tensors)
+
+
+SORT, GATHER, COMBINE = Sort("sort_slots"), Gather("gather_rows"), Combine("combine_rows")
+
+
+def row_block(width: int, most: int) -> int:
+    """How many columns of a row a program takes at once."""
+    return min(most, 1 << (width - 1).bit_length())

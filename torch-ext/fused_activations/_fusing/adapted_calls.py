@@ -1,0 +1,209 @@
+"""The calls that a fused program makes if a projection is a LoRA layer.
+
+Like those in calls.py, they return None if the module's own steps have to run. A projection is
+given as a LoRA layer, or as the weight and any bias of a plain one. The few small tensor operations
+that bring adapters into the form of _mlp/low_rank.py are left to autograd.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
+
+from .._core.tensors import Tensors, are_plain, as_dtype
+from .._mlp import low_rank, recomputation, whole
+from .._mlp.adapted_linear import ACTIVATE_AND_REDUCE
+from .._mlp.linear import as_rows, linear_dtype
+from .._mlp.settings import Keep
+from .._runtime.modes import EAGER, Mode, describe
+from . import calls, lora
+from .calls import Call
+from .lora import Adapter
+
+_RANK_STEP = 8  # Ranks are padded to a multiple of this, which aligns rows for the fast kernels.
+
+
+class _Factors(NamedTuple):
+    """The adapters of one projection, joined."""
+
+    expander: Tensor
+    reducers: Tensors
+    masks: Tensors
+
+
+def adapted_mlp(call: Call, x: Tensor, layers: tuple[Any, ...], up_first: bool) -> Tensor | None:
+    """The whole MLP. `layers` are gate, up and down, or two. `up_first` gives their order."""
+    read = [_plain_base_and_adapters(layer) for layer in layers]
+    if not (_is_served((x,)) and all([linear for linear, _ in read])):
+        return None
+    dtype, tokens = linear_dtype(x.dtype, x.device), x.shape[:-1].numel()
+    if not all([_fit(adapters, linear[0].shape, x.device, dtype) for linear, adapters in read]):
+        return None
+    (*first, (down, down_adapters)), rows = read, as_dtype(as_rows(x), dtype)
+    if rows.shape[1:] != first[0][0][0].shape[1:]:
+        return None
+    adapted = any([adapters for _, adapters in first])
+    if (adapted or call.keep is Keep.INPUT) and _could_be_overwritten(x, first[0][0][0], dtype):
+        rows = rows.clone()
+
+    # Masks are drawn in the order in which the layers would draw them.
+    step = -1 if up_first else 1
+    joined = [_join(*each, tokens, x.dtype, dtype) for each in first[::step] if adapted][::step]
+    biases = [_bias(linear[1:], adapters, dtype) for linear, adapters in first]
+    tensors = (rows, *[linear[0] for linear, _ in first], *[b for bias in biases for b in bias])
+    if adapted:
+        tensors += (_reduced_input(rows, joined), *[factors.expander for factors in joined])
+    tensors += (down[0], *_bias(down[1:], down_adapters, dtype))
+    settings = (adapted, 0, False)
+    if down_adapters:
+        last = _join(down, down_adapters, tokens, dtype, dtype, call.keep is Keep.INPUT)
+        tensors += (last.expander, *last.reducers, *last.masks)
+        settings = (adapted, len(last.reducers), len(last.masks) > 0)
+    biased = tuple([len(bias) > 0 for bias in biases])
+    try:
+        plan = whole.plan_mlp(call.spec, biased, call.keep, tensors, settings)
+    except (TypeError, ValueError):
+        return None
+    return plan.call(tensors)[0].view(*x.shape[:-1], down[0].shape[0])
+
+
+def activate_and_adapt(call: Call, inputs: Tensors, layer: Any) -> Tensor | None:
+    """The activation and the down projection, whose base layer is called as a module."""
+    gate, up = inputs[0], inputs[-1]
+    if not (is_grad_enabled() and _is_served(inputs)) or call.widens:
+        return None
+    adapters = lora.read(layer)
+    if isinstance(adapters, str) or gate.shape != up.shape or up.dtype is not gate.dtype:
+        return None
+    if not adapters:
+        linear = lora.plain_linear(layer.base_layer)
+        return calls.activate_and_project(call, inputs, F.linear, linear) if linear else None
+    width = gate.shape[-1] // 2 if call.spec.layout else gate.shape[-1]
+    dtype = linear_dtype(adapters[0].reducer.dtype, gate.device)
+    if not _fit(adapters, (adapters[0].expander.shape[0], width), gate.device, dtype):
+        return None
+    factors = _join((), adapters, gate.shape[:-1].numel(), gate.dtype, dtype)
+    tensors = (*[as_rows(x) for x in inputs], *factors.reducers, *factors.masks)
+    request = (call.spec, len(inputs), call.keep is Keep.FP8, len(factors.reducers))
+    product, reduced = ACTIVATE_AND_REDUCE.call(request, tensors)
+    result = layer.base_layer(product.view(*gate.shape[:-1], width))
+    term = F.linear(reduced, factors.expander, *_bias((), adapters, dtype))
+    return as_dtype(result + term.view(result.shape), result.dtype)
+
+
+def obstacle_to_whole(layer: Any) -> str:
+    """Why `adapted_mlp` cannot take this LoRA layer as it is now, or "" if it can."""
+    adapters = lora.read(layer)
+    if isinstance(adapters, str):
+        return adapters
+    return "" if lora.plain_linear(layer.base_layer) else "its base layer is not a plain linear one"
+
+
+def _plain_base_and_adapters(layer: Any) -> tuple[Tensors, list[Adapter]]:
+    if type(layer) is tuple:
+        return layer, []
+    adapters = lora.read(layer)
+    return (
+        ((), []) if isinstance(adapters, str) else (lora.plain_linear(layer.base_layer), adapters)
+    )
+
+
+def _is_served(inputs: Tensors) -> bool:
+    x = inputs[0]
+    if not are_plain(inputs) or x.is_nested or x.dim() == 0 or not x.is_floating_point():
+        return False
+    return describe(inputs)[0] in (EAGER, Mode.COMPILE)
+
+
+def _fit(adapters: list[Adapter], shape: Any, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether they suit a weight of that shape, and peft would apply them in `dtype`.
+
+    Without autocast it applies float32 adapters in float32, which 16-bit products cannot match.
+    """
+    for reducer, expander, *_ in adapters:
+        rank = reducer.shape[0]
+        if len(shape) != 2 or (reducer.shape, expander.shape) != (
+            (rank, shape[1]),
+            (shape[0], rank),
+        ):
+            return False
+        for factor in reducer, expander:
+            if factor.device != device or linear_dtype(factor.dtype, device) is not dtype:
+                return False
+    return True
+
+
+def _could_be_overwritten(x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
+    """Whether the caller may write to x before backward, since the layers would not save x itself.
+
+    Autograd forbids writing to a leaf. Any other x is usually freed, so its copy costs no memory.
+    """
+    is_held = weight.requires_grad or (not is_dynamo_compiling() and x.is_leaf and x.requires_grad)
+    return is_grad_enabled() and x.dtype is dtype and not is_held
+
+
+def _join(
+    linear: Tensors,
+    adapters: list[Adapter],
+    tokens: int,
+    input_dtype: torch.dtype,
+    dtype: torch.dtype,
+    as_bits: bool = False,
+) -> _Factors:
+    """Without any adapter it gives zeros, since gate has a low-rank term only if up has one too."""
+    if not adapters:
+        outputs, inputs = linear[0].shape
+        zeros = linear[0].new_zeros((max(outputs, inputs), _RANK_STEP), dtype=dtype)
+        return _Factors(zeros[:outputs], (zeros[:inputs].view(_RANK_STEP, inputs),), ())
+    reducers, expanders, masks = [], [], []
+    is_masked = any([adapter.dropout > 0 for adapter in adapters])
+    for reducer, expander, _, scaling, dropout, dropout_dtype in adapters:
+        if is_masked:
+            shape, drawn = (tokens, reducer.shape[1]), dropout_dtype or input_dtype
+            masks.append(_mask(shape, dropout, drawn, reducer.device, as_bits))
+        reducer, padding = reducer * (scaling / (1 - dropout)), -reducer.shape[0] % _RANK_STEP
+        if padding:
+            reducer, expander = F.pad(reducer, (0, 0, 0, padding)), F.pad(expander, (0, padding))
+        reducers.append(as_dtype(reducer, dtype))
+        expanders.append(as_dtype(expander, dtype))
+    if not is_masked and len(reducers) > 1:
+        reducers = [torch.cat(reducers)]
+    return _Factors(low_rank.side_by_side(expanders), tuple(reducers), tuple(masks))
+
+
+def _mask(
+    shape: tuple[int, int], p: float, dtype: torch.dtype, device: torch.device, as_bits: bool
+) -> Tensor:
+    """The very mask that dropout would draw for such an input, unless it is drawn in tiles."""
+    tokens, width = shape
+    if as_bits:
+        tile = recomputation.TILE_TOKENS
+        if is_dynamo_compiling() or tokens <= tile:
+            return low_rank.packed(_mask(shape, p, dtype, device, False))
+        counts = [min(tile, tokens - start) for start in range(0, tokens, tile)]
+        return torch.cat([_mask((count, width), p, dtype, device, True) for count in counts])
+    if p == 0 or tokens == 0:
+        return torch.ones(shape, dtype=torch.bool, device=device)
+    return torch.native_dropout(torch.empty(shape, dtype=dtype, device=device), p, True)[1]
+
+
+def _reduced_input(rows: Tensor, joined: list[_Factors]) -> Tensor:
+    if not any([factors.masks for factors in joined]):
+        return F.linear(rows, torch.cat([factors.reducers[0] for factors in joined]))
+    parts = [low_rank.reduce(None, rows, factors.reducers, factors.masks) for factors in joined]
+    return low_rank.side_by_side(parts)
+
+
+def _bias(own: Tensors, adapters: list[Adapter], dtype: torch.dtype) -> Tensors:
+    """The sum of the base layer's bias and the adapters', if there is any."""
+    terms = [bias * adapter.scaling for adapter in adapters for bias in adapter.bias]
+    if not terms:
+        return own
+    total = terms[0]
+    for term in (*terms[1:], *own):
+        total = total + term
+    return (as_dtype(total, dtype),)

@@ -1,0 +1,176 @@
+"""Finds out whether a module's forward computes `gated_experts`, by trying it on narrow experts."""
+
+from __future__ import annotations
+
+import inspect
+from functools import partial
+from types import BuiltinFunctionType, FunctionType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.utils.parametrize import type_before_parametrizations
+
+from .._core.spec import Spec
+from .._core.tensors import Tensors
+from .._experts.whole import plan_experts
+from .._mlp.settings import Keep
+from .._runtime.cache import Cache
+from . import trials
+from .facts import LITERALS, MISSING
+from .methods import GATE, implementation_of
+from .symbols import Unproven
+
+IMPLEMENTATIONS = ("eager", "grouped_mm", "batched_mm", "auto")
+
+_WEIGHTS, _BIASES = ("gate_up_proj", "down_proj"), ("gate_up_proj_bias", "down_proj_bias")
+_SETTINGS = (*LITERALS, type(None), FunctionType, BuiltinFunctionType)
+
+Values = tuple[tuple[str, Any], ...]  # The names of attributes, and the value of each.
+
+
+def parameters_of(module: Any) -> Tensors:
+    """As `gated_experts` takes them. With peft's LoRA, reading a weight adds the adapter to it."""
+    tensors = (module.gate_up_proj, module.down_proj)
+    if getattr(module, "is_transposed", False):
+        tensors = (tensors[0].mT, tensors[1].mT)
+    has_bias = getattr(module, "has_bias", False)
+    return (*tensors, module.gate_up_proj_bias, module.down_proj_bias) if has_bias else tensors
+
+
+class Verdict(NamedTuple):
+    """What the trials showed, and all that they depended on."""
+
+    spec: Spec
+    obstacles: dict[str, str]  # For each implementation, why it is not trusted, or "".
+    methods: trials.Methods
+    settings: Values
+    config: Values
+    registry: Any  # The mapping in which the forward looks up an implementation,
+    functions: dict[str, Any]  # and what that held.
+
+    def holds(self, module: nn.Module, spec: Spec) -> bool:
+        name = implementation_of(module)
+        if name in self.functions and self.registry.get(name) is not self.functions[name]:
+            return False
+        for name, _ in self.methods:
+            if name in module.__dict__ and name != GATE and name != "forward":  # Those are ours.
+                return False
+        return (
+            spec == self.spec
+            and trials.has_methods(type(module), self.methods)
+            and _has(module, self.settings)
+            and _has(getattr(module, "config", None), self.config)
+        )
+
+    def obstacle(self, module: nn.Module) -> str:
+        name = implementation_of(module)
+        return self.obstacles.get(name, f"it runs the {name} implementation")
+
+
+def _has(owner: object, values: Values) -> bool:
+    for name, value in values:
+        found = getattr(owner, name, MISSING)
+        if type(found) is not type(value) or (value is not MISSING and found != value):
+            return False
+    return True
+
+
+_verdicts: Cache[Verdict] = Cache(256)  # The layers of a model share one.
+
+
+def verdict_for(module: nn.Module, spec: Spec, traced: frozenset[str]) -> Verdict:
+    """`traced` names the children whose work is a part of the spec."""
+    kind = type_before_parametrizations(module)
+    settings = {k: v for k, v in vars(module).items() if isinstance(v, _SETTINGS)}
+    shapes = [_shape(getattr(module, name, None)) for name in _WEIGHTS]
+    key = (kind, spec, traced, *shapes, *settings.items(), *dict(module.named_children()))
+    known = _verdicts.get(key)
+    if known and known.holds(module, spec):
+        return known
+    given = settings | {name: child for name, child in module.named_children() if name in traced}
+    reads, config = {"forward", "has_bias", "is_transposed"}, _Config(module)
+    obstacles = {
+        name: trials.run(partial(_try, kind, given, config, name, spec, shapes[1], reads)) or ""
+        for name in IMPLEMENTATIONS
+    }
+    methods = tuple([m for m in trials.methods_among(kind, reads) if m[0] not in settings])
+    explained = {*_WEIGHTS, "config", *traced, *dict(methods)}
+    explained |= {*_BIASES} if settings.get("has_bias") else set()
+    values = {name: getattr(module, name, MISSING) for name in sorted(reads - explained)}
+    replaced = [
+        name for name, _ in methods if name in vars(module) and name not in (GATE, "forward")
+    ]
+    unknown = [k for k, v in (values | config.read).items() if not _is_setting(v)] + replaced
+    if unknown:
+        obstacles = dict.fromkeys(obstacles, f"its forward uses {unknown[0]}, which we do not know")
+    watched = [
+        tuple([(k, v) for k, v in each.items() if _is_setting(v)]) for each in (values, config.read)
+    ]
+    methods = tuple([method for method in methods if method[0] not in replaced])
+    forward = inspect.getattr_static(kind, "forward")
+    registry = inspect.getclosurevars(forward).nonlocals.get("experts_interface", {})
+    functions = {name: registry[name] for name in IMPLEMENTATIONS if name in registry}
+    verdict = Verdict(spec, obstacles, methods, watched[0], watched[1], registry, functions)
+    return _verdicts.put(key, verdict)
+
+
+def _is_setting(value: object) -> bool:
+    return value is MISSING or isinstance(value, _SETTINGS)
+
+
+def _shape(weight: Any) -> tuple[int, ...]:
+    """ZeRO-3 leaves a parameter empty between calls, and notes its shape."""
+    return tuple(getattr(weight, "ds_shape", getattr(weight, "shape", ())))
+
+
+class _Config:
+    """Stands for the module's config, and notes what is read from it."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.real, self.implementation = getattr(module, "config", None), ""
+        self.read: dict[str, Any] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_experts_implementation":
+            return self.implementation
+        self.read[name] = value = getattr(self.real, name, MISSING)
+        if not _is_setting(value):
+            raise Unproven(f"uses config.{name}")
+        return getattr(self.real, name)
+
+
+def _try(
+    kind: type,
+    given: dict[str, Any],
+    config: _Config,
+    implementation: str,
+    spec: Spec,
+    down_shape: tuple[int, ...],
+    reads: set[str],
+) -> None:
+    """The stand-in has as many experts as the module, and every one of them gets tokens."""
+    if len(down_shape) != 3 or given.get("num_experts", down_shape[0]) != down_shape[0]:
+        raise Unproven("does not have one gate_up_proj and down_proj for each expert")
+    transposed, experts = given.get("is_transposed", False), down_shape[0]
+    hidden, width = down_shape[:0:-1] if transposed else down_shape[1:]
+    narrower = {hidden: 24, width: 16, 2 * width: 32} if min(hidden, width) > 64 else {}
+    hidden, width = narrower.get(hidden, hidden), narrower.get(width, width)
+    sizes = {
+        k: narrower.get(v, v) for k, v in given.items() if type(v) is int and "experts" not in k
+    }
+
+    draw, tokens = trials.Numbers(), max(experts, 15)
+    order = slice(None, None, -1 if transposed else 1)
+    shapes = [(2 * width, hidden)[order], (hidden, width)[order]]
+    shapes += [(2 * width,), (hidden,)] if given.get("has_bias") else []
+    parameters = {name: draw(experts, *shape) for name, shape in zip(_WEIGHTS + _BIASES, shapes)}
+    x, weights = draw.tokens(tokens, hidden), draw(tokens, 2)
+    index = (torch.arange(tokens)[:, None] + torch.arange(2)) % experts
+
+    config.implementation = implementation
+    module = trials.stand_in(kind, given | sizes | parameters | {"config": config}, reads)
+    tensors = (x, index, weights, *parameters_of(module))
+    plan = plan_experts(spec, (len(shapes) > 2, len(shapes) > 2), Keep.PROJECTIONS, tensors)
+    sources = (x, weights, *parameters.values())
+    trials.compare(module.forward(x, index.clone(), weights), plan.call(tensors)[0], sources)

@@ -1,0 +1,166 @@
+"""Reads what a LoRA layer of peft's would do on its next call. It does not import peft.
+
+A class is trusted only once a trial has shown that its forward follows the switches that are read
+here, and reads no others. Dynamo follows `read`, and so guards compiled code on each switch.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .._core.tensors import Tensors, are_plain
+from .._host.dynamo import constant
+from .._host.modules import children, is_bare, parameters
+from .._runtime.cache import Cache
+from . import trials
+from .facts import is_torchs
+from .symbols import Unproven
+
+
+class Adapter(NamedTuple):
+    """It adds `F.linear(F.linear(dropout(x), reducer), expander, *bias) * scaling`."""
+
+    reducer: Tensor
+    expander: Tensor
+    bias: Tensors
+    scaling: float
+    dropout: float
+    # On a GPU, the dtype of dropout's input decides which mask a seed gives. None stands for x's.
+    dropout_dtype: torch.dtype | None
+
+
+def is_lora_layer(kind: type) -> bool:
+    return "lora_A" in getattr(kind, "adapter_layer_names", ())
+
+
+def read(layer: Any) -> list[Adapter] | str:
+    """The adapters whose terms it adds to its base layer's result, or why it must be called."""
+    obstacle, methods, always_casts = _trial_of(type(layer), type(layer).forward)
+    if obstacle or not is_bare(layer):
+        return obstacle or "it has hooks, or its forward has been replaced"
+    for name in methods:
+        if name in layer.__dict__:
+            return f"its {name} has been replaced"
+    if layer.disable_adapters or layer.merged:
+        return "it is about to unmerge" if layer.disable_adapters and layer.merged else []
+    casts = getattr(layer, "cast_input_dtype_enabled", True)
+    casts = casts and (always_casts or not torch.is_autocast_enabled())
+    adapters, parts = [], children(layer)
+    for name in layer.active_adapters:
+        if name not in children(parts["lora_A"]):
+            continue
+        if name in getattr(layer, "lora_variant", ()) or layer.use_dora.get(name):
+            return "it has DoRA or another variant of LoRA"
+        first, second = [plain_linear(children(parts[key])[name]) for key in ("lora_A", "lora_B")]
+        dropout, scaling = _probability(children(parts["lora_dropout"])[name]), layer.scaling[name]
+        if len(first) != 1 or not second or dropout is None or type(scaling) not in (int, float):
+            return "an adapter of it is not two plain linear layers after dropout"
+        dtype = first[0].dtype if casts else None
+        adapters.append(Adapter(first[0], second[0], second[1:], scaling, dropout, dtype))
+    return adapters
+
+
+# These are None if they had been patched before we were imported.
+_LINEAR, _DROPOUT, _LINEAR_FORWARD, _DROPOUT_FORWARD, _IDENTITY_FORWARD = [
+    function if is_torchs(function) else None
+    for function in (
+        F.linear,
+        F.dropout,
+        nn.Linear.forward,
+        nn.Dropout.forward,
+        nn.Identity.forward,
+    )
+]
+
+
+def plain_linear(module: Any) -> Tensors:
+    """Its weight and any bias, if a call of it is just `F.linear` with those. Otherwise nothing."""
+    is_torchs_own = type(module).forward is _LINEAR_FORWARD and F.linear is _LINEAR
+    if not (is_torchs_own and is_bare(module)) or "weight" not in parameters(module):
+        return ()
+    weight, bias = module.weight, module.bias
+    tensors = (weight,) if bias is None else (weight, bias)
+    return tensors if are_plain(tensors) else ()
+
+
+def _probability(dropout: Any) -> float | None:
+    forward = type(dropout).forward if is_bare(dropout) else False
+    if forward is _IDENTITY_FORWARD:
+        return 0.0
+    if forward is not _DROPOUT_FORWARD or F.dropout is not _DROPOUT or dropout.inplace:
+        return None
+    return None if not 0 <= dropout.p < 1 else dropout.p if dropout.training else 0.0
+
+
+class _Verdict(NamedTuple):
+    obstacle: str
+    methods: trials.Methods
+    always_casts: bool  # Whether it converts x to the adapter's dtype under autocast too.
+
+
+_verdicts: Cache[_Verdict] = Cache(256)
+
+
+@constant
+def _trial_of(kind: type, forward: object) -> tuple[str, tuple[str, ...], bool]:
+    """The class's verdict, with only the methods' names. `forward` is there for Dynamo to guard."""
+    verdict = _verdicts.get(kind)
+    if not (verdict and trials.has_methods(kind, verdict.methods)):
+        reads = {"forward"}
+        outcome = trials.run(partial(_try, kind, reads))
+        obstacle = outcome if isinstance(outcome, str) else ""
+        verdict = _Verdict(obstacle, trials.methods_among(kind, reads - _STATE), outcome is True)
+        _verdicts.put(kind, verdict)
+    return verdict.obstacle, tuple([name for name, _ in verdict.methods]), verdict.always_casts
+
+
+_STATE = {"base_layer", "lora_A", "lora_B", "lora_dropout", "scaling", "lora_variant", "use_dora"}
+_STATE |= {"active_adapters", "disable_adapters", "merged", "cast_input_dtype_enabled"}
+
+
+def _try(kind: type, reads: set[str]) -> bool:
+    """Raise unless it is plain LoRA. Return whether it always converts x for its dropout."""
+    draw, names, dtypes = trials.Numbers(), ("first", "second", "idle"), []
+
+    def linear(rows: int, columns: int, bias: bool) -> nn.Linear:
+        layer = nn.Linear(columns, rows, bias=False, device="meta")
+        layer.weight = nn.Parameter(draw(rows, columns))
+        layer.bias = nn.Parameter(draw(rows)) if bias else None  # type: ignore[assignment]
+        return layer
+
+    def dropout(factors: Tensor, x: Tensor) -> Tensor:
+        dtypes.append(x.dtype)
+        return x * factors
+
+    x, base = draw.tokens(15, 6), linear(5, 6, True)
+    state: dict[str, Any] = {
+        "base_layer": lambda x: base(x.float()).abs(),  # It must be called, whatever it is.
+        "lora_A": nn.ModuleDict({name: linear(3, 6, False) for name in names}),
+        "lora_B": nn.ModuleDict({name: linear(5, 3, True) for name in names}),
+        "lora_dropout": {name: partial(dropout, draw(15, 6).detach()) for name in names},
+        "scaling": dict(zip(names, (0.75, 3, 2))),
+        "lora_variant": {},
+        "use_dora": dict.fromkeys(names, False),
+        "active_adapters": ["second", "absent", "first"],
+        "cast_input_dtype_enabled": True,
+    }
+    weights = [state[key][name].weight for key in ("lora_A", "lora_B") for name in names]
+    for disabled, merged in (True, False), (False, True), (False, False):
+        layer = trials.stand_in(
+            kind, {**state, "disable_adapters": disabled, "merged": merged}, reads
+        )
+        expected = state["base_layer"](x)
+        for name in () if disabled or merged else names[:2]:
+            reduced = state["lora_A"][name](state["lora_dropout"][name](x))
+            expected = expected + state["lora_B"][name](reduced) * state["scaling"][name]
+        trials.compare(layer.forward(x), expected, (x, *weights))
+    if unknown := reads - _STATE - {name for name, _ in trials.methods_among(kind, reads)}:
+        raise Unproven(f"reads {min(unknown)}, which plain LoRA does not have")
+    torch.set_autocast_enabled("cuda", True)  # This lasts as long as the trial's thread.
+    layer.forward(x.half())
+    return dtypes[-1] is torch.float32
