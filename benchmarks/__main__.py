@@ -20,6 +20,7 @@ MEASURED_BY = {
     "benchmarks.md": "speed",
     "accuracy.md": "errors",
     "derivatives.md": "pinn",
+    "finetuning.md": "finetuning",
     "mlps.md": "mlps",
     "models.md": "models",
     "production.md": "serving",
@@ -30,9 +31,11 @@ PARTS = [part for parts in report.PAGES.values() for part in parts]
 def setting(part: str) -> str:
     if part == "cpu":
         return f"{torch.get_num_threads()} {platform.machine()} threads, torch {torch.__version__}"
-    peers = ["liger-kernel"] + ["transformers"] * (
-        part in report.PAGES["models.md"] | report.PAGES["mlps.md"]
+    has_models = any(
+        part in report.PAGES[page] for page in ("models.md", "mlps.md", "finetuning.md")
     )
+    peers = ["liger-kernel"] + ["transformers"] * has_models
+    peers += ["peft"] * (part in report.PAGES["finetuning.md"])
     versions = [f"torch {torch.__version__}", f"Triton {version('triton')}"]
     versions += [f"{peer} {version(peer)}" for peer in peers]
     return ", ".join([torch.cuda.get_device_name(), *versions])

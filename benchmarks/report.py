@@ -246,6 +246,32 @@ def mlp_sizes_table(rows: Rows) -> str:
     return table(title, ["tokens", *layers], cells)
 
 
+def finetuning_table(title: str, rows: Rows) -> str:
+    def cells(row: dict[str, Any]) -> list[str]:
+        time, kept, peak = row["eager"]
+        own = f"{time / 1e3:.2f} ms, {kept / 1e6:.0f} MB, {peak / 1e6:.0f} MB"
+        figures = (row[name] for name in names)
+        peers = [f"{time / t:.2f}×, {k / kept:.2f}, {p / peak:.2f}" for t, k, p in figures]
+        return [row["case"], f"{row['tokens']:,}", own, *peers]
+
+    names = [name for name in PEERS if name in rows[0]]
+    heading = ["", "tokens", "eager", *(PEERS[name] for name in names)]
+    return table(
+        f"{title}: speed, memory kept and peak, against eager's", heading, map(cells, rows)
+    )
+
+
+def experts_decoding_table(rows: Rows) -> str:
+    names = ("grouped_mm", "batched_mm", "ours")
+    cells = (
+        [row["case"], str(row["tokens"]), *(f"{row[name]:.1f}" for name in names)]
+        + [f"{min(row[name] for name in names[:2]) / row['ours']:.2f}×"]
+        for row in rows
+    )
+    heading = ["", "tokens", "`grouped_mm`", "`batched_mm`", "`fuse`", "against the faster"]
+    return table("Experts in decoding, from a CUDA graph: µs", heading, cells)
+
+
 def fp8_table(rows: Rows) -> str:
     names = ("ours", "compile", "eager")
     cells = (
@@ -287,6 +313,12 @@ PAGES: dict[str, dict[str, Callable[[Rows], str]]] = {
         "mlp_decoding": mlp_decoding_table,
         "mlp_prefill": mlp_prefill_table,
         "mlp_sizes": mlp_sizes_table,
+    },
+    "finetuning.md": {
+        "lora": partial(finetuning_table, "An MLP with LoRA"),
+        "experts": partial(finetuning_table, "A block of experts"),
+        "finetuned_layers": partial(finetuning_table, "A decoder layer"),
+        "experts_decoding": experts_decoding_table,
     },
     "models.md": {
         "layer": layer_table,

@@ -354,10 +354,13 @@ def multiply_and_apply(
     - Each multiplying thread gets REGISTERS, and the finishing threads share what is left.
     - The rows of result PRODUCT are dense. All others, and the saved inputs, have `stride`.
     """
-    sources, optional = (x, weight), (third, fourth, fifth, sixth)  # type: gl.tuple, gl.tuple
-    for i in gl.static_range(len(optional)):
-        if optional[i] is not None:
-            sources += (optional[i],)
+    sources = (x, weight)  # type: gl.tuple
+    if third is not None:
+        sources += (third,)
+    if fourth is not None:
+        sources += (fourth,)
+    if fifth is not None:
+        sources += (fifth, sixth)
     saved = ()  # type: gl.tuple
     for i in gl.static_range(len(inputs) - SAVED, len(inputs)):
         saved += (inputs[i],)

@@ -1,0 +1,144 @@
+"""Times and memory of LoRA and of experts: transformers' and peft's modules, with each contender."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, Callable
+
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import GptOssConfig, Qwen3MoeConfig, Qwen3MoeModel
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssMLP
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
+
+from tests.oracles import fa
+
+from .mlps import SIZES, Forward, llama_mlp
+from .models import Row, llama, variant
+from .serving import captured
+from .speed import randn
+from .timing import always, gpu_time, interleaved, peak_bytes, wall_time
+
+PEERS = ("eager", "ours", "compile")
+QWEN = partial(Qwen3MoeConfig, norm_topk_prob=True, head_dim=128, num_hidden_layers=1)
+BLOCKS = {  # The defaults of these configs are the sizes of the models.
+    "Qwen3-30B-A3B": (Qwen3MoeSparseMoeBlock, QWEN, 16384),
+    "gpt-oss-20b": (GptOssMLP, partial(GptOssConfig, num_local_experts=32), 8192),
+}
+
+
+def with_lora(module: Any, dropout: float = 0.0) -> Any:
+    """peft's default: float32 adapters, here of rank 16 on every linear layer."""
+    names = [f"{name}_proj" for name in ("gate", "up", "down", "q", "k", "v", "o")]
+    config = LoraConfig(r=16, lora_alpha=32, lora_dropout=dropout, target_modules=names)
+    for parameter in inject_adapter_in_model(config, module).parameters():
+        if parameter.requires_grad:
+            parameter.data = 0.02 * torch.randn_like(parameter, dtype=torch.float32)
+    return module.train()
+
+
+def block(name: str) -> Any:
+    kind, make_config, _ = BLOCKS[name]
+    with torch.device("cuda"):
+        module = kind(make_config(experts_implementation="grouped_mm")).bfloat16()
+    for parameter in module.parameters():
+        nn.init.normal_(parameter, std=0.02)
+    return module
+
+
+def block_variant(module: Any, name: str) -> nn.Module:
+    """A contender's block, on the same weights."""
+    own = copy.deepcopy(module, {id(parameter): parameter for parameter in module.parameters()})
+    if name == "ours" and "all the experts'" not in fa.fuse(own).details["experts"]:
+        raise RuntimeError("fuse did not take the experts whole")
+    if name == "compile":
+        own.compile(fullgraph=True)
+    return own
+
+
+def steps(
+    case: str, shape: tuple[int, int], module: nn.Module, forwards: dict[str, Forward]
+) -> Row:
+    """Each contender's µs, the bytes that its forward leaves allocated, and its peak bytes."""
+    x, grad = randn(1, *shape).requires_grad_(), randn(1, *shape)
+    sources = [x, *(parameter for parameter in module.parameters() if parameter.requires_grad)]
+    is_mixed = any(source.dtype is torch.float32 for source in sources)
+
+    def output(forward: Forward) -> Tensor:
+        with torch.autocast("cuda", torch.bfloat16, enabled=is_mixed):
+            out = forward(x)
+        return out[0] if isinstance(out, tuple) else out
+
+    def step(forward: Forward) -> None:
+        torch.autograd.grad(output(forward), sources, grad)
+
+    def kept(forward: Forward) -> int:
+        before, _held = torch.cuda.memory_allocated(), output(forward)
+        return torch.cuda.memory_allocated() - before
+
+    calls = {name: partial(step, forward) for name, forward in forwards.items()}
+    times = interleaved({name: wall_time(call, 3) for name, call in calls.items()}, 20)
+    figures = {n: [times[n], kept(forwards[n]), peak_bytes(call)] for n, call in calls.items()}
+    return {"case": case, "tokens": shape[0]} | figures
+
+
+def lora() -> Iterator[Row]:
+    for (tokens, hidden, width), dropout in (SIZES[0], 0.0), (SIZES[0], 0.05), (SIZES[1], 0.0):
+        torch.compiler.reset()
+        mlp = with_lora(llama_mlp(hidden, width), dropout)
+        case = f"{hidden}×{width}" + f", dropout {dropout}" * (dropout > 0)
+        yield steps(case, (tokens, hidden), mlp, {n: variant(mlp, n) for n in (*PEERS, "Liger")})
+
+
+def experts() -> Iterator[Row]:
+    for name, (_, _, tokens) in BLOCKS.items():
+        torch.compiler.reset()
+        module = block(name)
+        shape = (tokens, module.experts.config.hidden_size)
+        yield steps(name, shape, module, {n: block_variant(module, n) for n in PEERS})
+
+
+def finetuned_layers() -> Iterator[Row]:
+    with torch.device("cuda"):
+        qwen = Qwen3MoeModel._from_config(
+            QWEN(experts_implementation="grouped_mm"), dtype=torch.bfloat16
+        )
+    models: list[tuple[str, Any, int, Callable[..., nn.Module]]] = [
+        ("Llama-3-8B with LoRA", with_lora(llama(1).model), 8192, variant),
+        ("Qwen3-30B-A3B", qwen.train(), 8192, block_variant),
+    ]
+    for name, model, tokens, make in models:
+        torch.compiler.reset()
+        layer, shape = model.layers[0], (tokens, model.config.hidden_size)
+        rotations = model.rotary_emb(randn(1), torch.arange(tokens, device="cuda")[None])
+        forwards: dict[str, Forward] = {}
+        for contender in PEERS:
+            own = copy.copy(layer)
+            own._modules = {**layer._modules, "mlp": make(layer.mlp, contender)}
+            forwards[contender] = partial(own, position_embeddings=rotations)
+        yield steps(name, shape, layer, forwards)
+        again = {n: partial(checkpoint, f, use_reentrant=False) for n, f in forwards.items()}
+        yield steps("the same, checkpointed", shape, layer, dict(again))
+
+
+@torch.no_grad()
+def experts_decoding() -> Iterator[Row]:
+    """A graph holds 16 calls with different choices, so that the weights do not stay in L2."""
+    for name in BLOCKS:
+        module = block(name)
+        contenders = {
+            n: block_variant(module, n).experts for n in ("ours", "grouped_mm", "batched_mm")
+        }
+        contenders["batched_mm"].config._experts_implementation = "batched_mm"
+        config = module.experts.config
+        for tokens in 1, 4, 16:
+            scores = randn(16, tokens, module.experts.num_experts).softmax(-1)
+            weights, indices = scores.topk(config.num_experts_per_tok)
+            inputs = list(zip(randn(16, tokens, config.hidden_size), indices, weights))
+            graphs = {n: captured([partial(m, *x) for x in inputs]) for n, m in contenders.items()}
+            times = interleaved({n: gpu_time(always(graph), 1) for n, graph in graphs.items()}, 10)
+            yield {"case": name, "tokens": tokens} | {n: t / 16 for n, t in times.items()}
