@@ -47,7 +47,7 @@ def wide_tensors(module, x=None, width=WIDTH):
     sizes = {
         t.untyped_storage().data_ptr(): t.nbytes
         for t in kept
-        if t.is_floating_point() and t.numel() % (x[..., 0].numel() * width) == 0
+        if t.is_floating_point() and t.shape == (len(x), t.shape[-1] // width * width)
     }
     return sum(sizes.values()) / (x[..., 0].nbytes * width)
 
@@ -244,6 +244,13 @@ def test_no_tokens(backend):
     assert_alike(*pair(lora_dropout=0.3), example(0, 4))
 
 
+def varied_step(module, x):
+    """Small outputs would all get a gradient near 1, and the errors would be too few to compare."""
+    torch.manual_seed(2)
+    signs = randn(*x.shape).sign()
+    return step(module, x, lambda x: (out := module(x)) * signs.to(out.dtype))
+
+
 def assert_as_accurate(actual, usual, exact):
     for ours, theirs, true in zip(actual[:-1], usual, exact):
         assert ours.dtype is theirs.dtype
@@ -268,9 +275,9 @@ def test_float32_adapters_on_16_bit_weights_lose_no_accuracy(backend, dtype, aut
         parameter.data = parameter.data.float() / 8
     plain, x = copy.deepcopy(fused), randn(tokens, hidden, dtype=dtype)
     fa.fuse(fused)
-    exact = step(copy.deepcopy(plain).float(), x.float())  # float64 would draw other masks.
+    exact = varied_step(copy.deepcopy(plain).float(), x.float())  # float64 would draw other masks.
     with torch.autocast(DEVICE, dtype, enabled=autocast):
-        actual, usual = step(fused, x), step(plain, x)
+        actual, usual = varied_step(fused, x), varied_step(plain, x)
         assert wide_tensors(fused, x, width) == 2
     assert_as_accurate(actual, usual, exact)
 
@@ -322,12 +329,12 @@ def test_bases_that_must_be_called_keep_two_wide_tensors_too(base, dropout):
 
 def test_a_called_base_under_autocast_and_compile():
     module, x = adapt(with_hooked_bases(Sized(64, 192).to(DEVICE)), r=16), randn(70, 64) / 8
-    exact = step(module, x)
+    exact = varied_step(module, x)
     with torch.autocast(DEVICE, torch.bfloat16):
-        usual = step(module, x)
+        usual = varied_step(module, x)
         fa.fuse(module)
         for call in module, compiled(module):
-            assert_as_accurate(step(module, x, call), usual, exact)
+            assert_as_accurate(varied_step(call, x), usual, exact)
 
 
 def test_dora_is_called_and_the_report_says_so():

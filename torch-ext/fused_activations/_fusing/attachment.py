@@ -207,12 +207,11 @@ def _outlined_entry(original: Any) -> FunctionType:
 @lru_cache(maxsize=1024)
 def _experts_entry(original: Any) -> FunctionType:
     """Like `_entry`, for the forward of experts. Their gate must still be ours."""
-    type_of, get, length, gate = type, getattr, len, GATE
+    type_of, length = type, len
 
     def entry(attachment: Any, /, *args: Any, **kwargs: Any) -> Tensor:
         module = attachment.module()
-        owner = get(module.__dict__.get(gate), "__self__", None)
-        if length(args) == 3 and not kwargs and owner is attachment:
+        if length(args) == 3 and not kwargs and attachment.is_in_place():
             result = attachment.experts.call(module, attachment.runner, *args)
             if result is not None:
                 return result
