@@ -1,4 +1,4 @@
-"""Times and memory of LoRA and of experts: transformers' and peft's modules, with each contender."""
+"""Times and memory of peft's LoRA and of transformers' experts, with each contender."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from .mlps import SIZES, Forward, llama_mlp
 from .models import Row, llama, variant
 from .serving import captured
 from .speed import randn
-from .timing import always, gpu_time, interleaved, peak_bytes, wall_time
+from .timing import always, gpu_time, interleaved, peak_bytes
 
 PEERS = ("eager", "ours", "compile")
 QWEN = partial(Qwen3MoeConfig, norm_topk_prob=True, head_dim=128, num_hidden_layers=1)
@@ -81,7 +81,7 @@ def steps(
         return torch.cuda.memory_allocated() - before
 
     calls = {name: partial(step, forward) for name, forward in forwards.items()}
-    times = interleaved({name: wall_time(call, 3) for name, call in calls.items()}, 20)
+    times = interleaved({name: gpu_time(always(call), 2) for name, call in calls.items()}, 20)
     figures = {n: [times[n], kept(forwards[n]), peak_bytes(call)] for n, call in calls.items()}
     return {"case": case, "tokens": shape[0]} | figures
 

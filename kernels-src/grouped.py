@@ -10,6 +10,8 @@ import triton.language as tl
 
 @triton.jit
 def add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    if total.dtype == tl.float64:
+        left, right = left.to(tl.float64), right.to(tl.float64)
     return tl.dot(left, right, total, input_precision="ieee", out_dtype=total.dtype)
 
 
@@ -46,7 +48,7 @@ def multiply_groups(
     if stop > 0:
         rows = first + tl.arange(0, ROWS)
         sources = tl.minimum(rows, stop - 1)  # Repeating the last row saves a mask.
-        if len(inputs) == 4:
+        if len(inputs) > 3:
             sources = tl.load(inputs[3] + sources) // CHOICES
         columns = (tl.program_id(0) % ACROSS * COLUMNS + tl.arange(0, COLUMNS))[None, :]
         k = tl.arange(0, BLOCK)

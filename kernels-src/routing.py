@@ -48,12 +48,13 @@ def gather_rows(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Copy each row's token."""
-    x, order = inputs
-    row, columns = row_and_columns(WIDTH, BLOCK)
-    token = tl.load(order + row).to(tl.int64) // CHOICES
+    """Copy each token to its rows. Going by tokens and not by rows reads x only once."""
+    x, position = inputs[0], inputs[2]
+    token, columns = row_and_columns(WIDTH, BLOCK)
     values = tl.load(x + token * WIDTH + columns, columns < WIDTH)
-    tl.store(outputs[0] + row * WIDTH + columns, values, columns < WIDTH)
+    for choice in tl.range(0, CHOICES, loop_unroll_factor=8 if CHOICES > 8 else CHOICES):
+        row = tl.load(position + token * CHOICES + choice).to(tl.int64)
+        tl.store(outputs[0] + row * WIDTH + columns, values, columns < tl.where(row >= 0, WIDTH, 0))
 
 
 @triton.jit

@@ -166,4 +166,5 @@ def assert_as_accurate_as_plain(function, plain, true, inputs, grad):
     for ours, theirs, exact in zip(actual, usual, in_float64(true, inputs, grad)):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
         floor = torch.finfo(ours.dtype).eps / 4 * exact.abs().mean()
-        assert (ours - exact).abs().mean() <= 1.5 * max((theirs - exact).abs().mean(), floor)
+        errors = [(result - exact).abs().mean().item() for result in (ours, theirs)]
+        assert errors[0] <= 1.5 * max(errors[1], floor), (errors, ours.shape)

@@ -47,6 +47,7 @@ def public_names(module):
 def forget_plans():
     for operation in private("_runtime.operation").OPERATIONS.values():
         operation.plans.entries.clear()
+    private("_mlp.whole")._last.forget()
 
 
 ACTIVATIONS = list(private("_core.activations").ACTIVATIONS)

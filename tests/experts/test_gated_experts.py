@@ -2,12 +2,12 @@
 
 import itertools
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 from experts_formula import ours, plain, problem, transposed, true
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
-from torch.utils.flop_counter import FlopCounterMode
 
 from reference import EVERY_OPTION, relative_error
 from support import (
@@ -18,9 +18,9 @@ from support import (
     bytes_of,
     compiled,
     fa,
+    private,
     randn,
     tensors_kept,
-    torch_only,
     value_and_grads,
 )
 
@@ -178,12 +178,11 @@ def test_checkpointing_and_a_second_backward(backend, keep, options):
     assert_close([x.grad / passes for x in leaves], value_and_grads(plain(index), inputs)[1:])
 
 
-@torch_only
-def test_checkpointing_does_not_repeat_the_down_product(backend):
-    index, inputs = problem(6, biases=False)
-    with FlopCounterMode(display=False) as counter:
+def test_checkpointing_does_not_repeat_the_down_product():
+    (index, inputs), step = problem(6), private("_experts.grouped").MULTIPLY
+    with mock.patch.object(step, "step", wraps=step.step) as products:
         value_and_grads(partial(checkpoint, ours(index), use_reentrant=False), inputs)
-    assert counter.get_total_flops() == (9 + 2) * 2 * 12 * 8 * 12
+    assert products.call_count == 5  # Two in forward, one of them again, and two in backward.
 
 
 def test_autocast_applies_as_in_linear(backend, keep):

@@ -143,7 +143,8 @@ def test_it_follows_every_switch(way, dropout):
     module = adapt(adapt(MLP(), lora_dropout=dropout), "other", ["up_proj", "down_proj"], r=33)
     fused, plain = module, copy.deepcopy(module)
     fa.fuse(fused)
-    call = compiled(fused, backend="aot_eager") if way == "compiled" else fused
+    options = {"options": {"fallback_random": True}} if ON_GPU else {}  # Inductor draws as eager.
+    call = compiled(fused, **options) if way == "compiled" else fused
     chosen = SWITCHES if way == "eager" else ["several", "disabled"]
     for name in chosen:
         for layer in lora_layers(fused) + lora_layers(plain):

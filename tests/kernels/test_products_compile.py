@@ -14,6 +14,7 @@ from support import ACTIVATIONS, in_fresh_process, private, value_and_grads
 triton = pytest.importorskip("triton")
 
 import experts_formula  # noqa: E402
+
 from mlps import adapted, adapters, operands, ours  # noqa: E402
 from stand_in_gpu import StandInGPU  # noqa: E402
 
@@ -50,7 +51,7 @@ def test_the_few_token_kernel_compiles_once_for_each_bound_and_fits(target):
 
 
 @pytest.mark.parametrize(
-    "target, dtype", [("sm_80", "bfloat16"), ("sm_80", "float32"), ("gfx942", "float16")]
+    "target, dtype", [("sm_80", "bfloat16"), ("sm_90", "float32"), ("gfx942", "float16")]
 )
 @compiling
 def test_the_experts_kernels_compile_once_for_short_runs_and_once_for_long(target, dtype):

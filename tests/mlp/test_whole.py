@@ -457,3 +457,48 @@ def test_mlp_names_its_own_arguments_and_takes_no_gating():
         fa.mlp(x, up_weight.T, down_weight)
     with pytest.raises(TypeError, match="activation must be one of"):
         fa.mlp(x, up_weight, down_weight, fa.Gating())
+
+
+def misaligned(x):
+    return torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape)
+
+
+CHANGES = {
+    "fewer rows": lambda x: x[1:].clone(),
+    "strides": lambda x: x.t().contiguous().t(),
+    "alignment": misaligned,
+    "a lazy sign": torch._neg_view,
+    "the dtype": torch.Tensor.float,
+    "the device": lambda x: x.to("meta"),
+    "a subclass": lambda x: x.as_subclass(type("Other", (torch.Tensor,), {})),
+    "no tensor": torch.Tensor.tolist,
+}
+
+
+@pytest.fixture
+def repeated():
+    """Operands whose plan is the last one, and a function that asks for that."""
+    whole, inputs = private("_mlp.whole"), operands("unary", 4, dtype=torch.float16)[:3]
+    request = (private("_core.spec").Spec("silu"), (False,), whole.Keep.PROJECTIONS, ())
+    for _ in range(2):
+        ours("unary")(*inputs)
+    return inputs, lambda *tensors: whole._last.recall(request, tensors)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_the_last_plan_is_not_taken_for_other_tensors(repeated, change):
+    inputs, recall = repeated
+    assert recall(*[x.clone() for x in inputs]) and not recall(*inputs, inputs[0][0])
+    for i, x in enumerate(inputs):
+        assert not recall(*inputs[:i], CHANGES[change](x), *inputs[i + 1 :])
+
+
+def test_the_last_plan_is_not_taken_in_another_state(repeated):
+    inputs, recall = repeated
+    states = torch.autocast(DEVICE), fa.use_backend("torch"), torch.autograd.forward_ad.dual_level()
+    for state in *states, FlopCounterMode(display=False):
+        with state:
+            assert not recall(*inputs)
+    assert recall(*inputs)
+    inputs[1].untyped_storage().resize_(0)  # FSDP frees a parameter so.
+    assert not recall(*inputs)

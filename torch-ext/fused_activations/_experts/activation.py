@@ -75,7 +75,7 @@ class ActivateRows(Step[RowSettings]):
             STARTS=None if spec.layout == "interleaved" else tuple([h.start for h in halves]),
             BIASED=settings.biased,
             WIDTH=width,
-            BLOCK=row_block(width, 1024),
+            BLOCK=row_block(width),
         )
         overwritten = (0, len(tensors) - 1) if settings.overwrites else ()
         return self.launch(

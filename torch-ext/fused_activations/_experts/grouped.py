@@ -31,7 +31,7 @@ def multiply(plan: Plan[Any], rows: Tensor, weight: Tensor, routing: Routing) ->
 
 def multiply_tokens(plan: Plan[Any], x: Tensor, weight: Tensor, routing: Routing) -> Tensor:
     """The same, for rows that are still to be gathered from their tokens."""
-    return MULTIPLY.step(plan, x, weight, routing.ends, routing.order)[0]
+    return MULTIPLY.step(plan, x, weight, routing.ends, routing.order, routing.position)[0]
 
 
 def correlate(plan: Plan[Any], left: Tensor, right: Tensor, routing: Routing) -> Tensor:
@@ -41,8 +41,8 @@ def correlate(plan: Plan[Any], left: Tensor, right: Tensor, routing: Routing) ->
 
 class Multiply(Step[None]):
     def expression(self, settings: None, tensors: Tensors) -> Tensors:
-        rows, weight, ends, *order = tensors
-        rows = GATHER.expression(None, (rows, *order))[0] if order else rows
+        rows, weight, ends, *gathering = tensors
+        rows = GATHER.expression(None, (rows, *gathering))[0] if gathering else rows
         *runs, rest = _runs(rows, ends)
         # An expert without rows is skipped, but the first keeps the result tied to the operands.
         pairs = enumerate(zip(runs, weight.unbind()))
@@ -50,7 +50,7 @@ class Multiply(Step[None]):
         return (torch.cat([*parts, parts[0].new_zeros(len(rest), weight.shape[1])]),)
 
     def layouts(self, settings: None, tensors: Tensors) -> list[Layout]:
-        rows = tensors[3 if len(tensors) == 4 else 0].shape[0]
+        rows = tensors[3 if len(tensors) > 3 else 0].shape[0]
         return [row_major((rows, tensors[1].shape[1]), tensors[0].dtype)]
 
     def on_torch(self, settings: None, tensors: Tensors) -> Run:
@@ -60,28 +60,27 @@ class Multiply(Step[None]):
 
     def on_triton(self, settings: None, tensors: Tensors) -> Run:
         from .._kernels.grouped import multiply_groups
-        from .._runtime.kernel_arguments import compute_type
 
-        x, weight, ends, *order = tensors
-        (experts, width, depth), rows = weight.shape, len(order[0] if order else x)
+        x, weight, ends, *gathering = tensors
+        (experts, width, depth), rows = weight.shape, len(gathering[0] if gathering else x)
         is_short = rows <= _SHORT_RUN * experts
         if not devices.dot_accepts(x.dtype):
             return self.on_torch(settings, tensors)
         if not is_short and _vendor_takes(ends, x, weight):
-            return _with_vendor(order and GATHER.on_triton(None, (x, *order)))
+            return _with_vendor(gathering and GATHER.on_triton(None, (x, *gathering)))
         tile, options = _tile(x, is_short)
         # Each expert's last tile may have a single row.
         tiles = (rows + min(experts, rows) * (tile[0] - 1)) // tile[0]
         arguments = [rows // len(x), weight.stride(), 1 << (experts - 1).bit_length()]
-        arguments += [experts, width, depth, compute_type(tensors), *tile]
+        arguments += [experts, width, depth, _accumulator(tensors[0]), *tile]
         programs = tiles * math.ceil(width / tile[1])
         return self.launch(multiply_groups, programs, arguments, settings, tensors, **options)
 
 
 def _with_vendor(gather: Any) -> Run:
     def run(tensors: Tensors) -> Tensors:
-        rows, weight, ends, *order = tensors
-        rows = gather((rows, *order))[0] if order else rows
+        rows, weight, ends, *gathering = tensors
+        rows = gather((rows, *gathering))[0] if gathering else rows
         return (F.grouped_mm(rows, weight.mT, offs=ends),)
 
     return run
@@ -104,15 +103,17 @@ class Correlate(Step[None]):
 
     def on_triton(self, settings: None, tensors: Tensors) -> Run:
         from .._kernels.grouped import correlate_groups
-        from .._runtime.kernel_arguments import compute_type
 
         left, right, ends = tensors
-        if _vendor_takes(ends, left, right) or not devices.dot_accepts(left.dtype):
-            return self.on_torch(settings, tensors)
         height, width = left.shape[1], right.shape[1]
-        tile, options = _tile(left, height <= _SHORT_RUN)
+        is_short = height <= _SHORT_RUN
+        if not devices.dot_accepts(left.dtype) or (
+            not is_short and _vendor_takes(ends, left, right)
+        ):
+            return self.on_torch(settings, tensors)
+        tile, options = _tile(left, is_short)
         programs = len(ends) * math.ceil(height / tile[0]) * math.ceil(width / tile[1])
-        arguments = [height, width, compute_type(tensors), *tile]
+        arguments = [height, width, _accumulator(tensors[0]), *tile]
         return self.launch(correlate_groups, programs, arguments, settings, tensors, **options)
 
 
@@ -135,6 +136,14 @@ def _vendor_takes(ends: Tensor, *operands: Tensor) -> bool:
         and (x.is_contiguous() or x.mT.is_contiguous())
         for x in operands
     )
+
+
+def _accumulator(x: Tensor) -> Any:
+    """Hopper multiplies float64 as fast as exact float32, and a long sum then loses nothing."""
+    import triton.language as tl
+
+    widens = x.dtype is torch.float32 and devices.hopper_processors(x.device) > 0
+    return tl.float64 if widens or x.dtype is torch.float64 else tl.float32
 
 
 def _tile(x: Tensor, is_short: bool) -> tuple[tuple[int, int, int], dict[str, int]]:

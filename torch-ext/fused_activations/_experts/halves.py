@@ -24,7 +24,7 @@ from .._quantized.formats import has_row_scales
 from .._runtime.operation import Plan
 from .activation import ACTIVATE_ROWS, RowSettings
 from .grouped import correlate, multiply, multiply_tokens
-from .routing import COMBINE, GATHER, Routing
+from .routing import COMBINE, Routing, gather
 from .settings import Experts
 
 
@@ -54,7 +54,7 @@ def first_half_gradients(
     if needed[0]:
         (x_grad,) = COMBINE.step(plan, multiply(plan, grad, weight.mT, routing), routing.position)
     if needed[1]:
-        (rows,) = GATHER.step(plan, x, routing.order)
+        rows = gather(plan, x, routing)
         weight_grad = _weight_gradient(plan, grad, rows, routing, weight)
     return x_grad, weight_grad
 
@@ -70,7 +70,7 @@ def second_half_gradients(
 ) -> Gradients:
     """Those of `second_half`'s tensors. With `overwrites`, the projection may be written over."""
     (projection, weights, down_weight), (bias, down_bias) = tensors[:3], experts.biases(tensors)
-    (rows,) = GATHER.step(plan, grad, routing.order)
+    rows = gather(plan, grad, routing)
     operands = (projection, weights, routing.order, routing.owners, *bias)
     operands += (multiply(plan, rows, down_weight.mT, routing),)
     activating = ACTIVATE_ROWS.derive(plan, operands, _row_settings, True, overwrites)

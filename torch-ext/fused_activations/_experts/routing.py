@@ -31,6 +31,10 @@ def route(plan: Plan[Any], index: Tensor, weight: Tensor) -> Routing:
     return Routing(*SORT.step(plan, index, weight.detach()))
 
 
+def gather(plan: Plan[Any], x: Tensor, routing: Routing) -> Tensor:
+    return GATHER.step(plan, x, routing.order, routing.position)[0]
+
+
 class Sort(Step[None]):
     def expression(self, settings: None, tensors: Tensors) -> Tensors:
         index, experts = tensors[0], tensors[1].shape[0]
@@ -61,23 +65,20 @@ class Sort(Step[None]):
 
 
 class Gather(Step[None]):
-    """From x and `order` to a copy of each row's token."""
+    """From x, `order` and `position` to a copy of each row's token."""
 
     def expression(self, settings: None, tensors: Tensors) -> Tensors:
-        x, order = tensors
-        return (x.index_select(0, order // (len(order) // len(x))),)
+        x, order, position = tensors
+        return (x.index_select(0, order // position.shape[1]),)
 
     def layouts(self, settings: None, tensors: Tensors) -> list[Layout]:
-        x, order = tensors
+        x, order, _ = tensors
         return [row_major((order.shape[0], x.shape[1]), x.dtype)]
 
     def on_triton(self, settings: None, tensors: Tensors) -> Run:
         from .._kernels.routing import gather_rows
 
-        (tokens, width), rows = tensors[0].shape, len(tensors[1])
-        block = row_block(width, 4096)
-        programs, arguments = rows * math.ceil(width / block), [rows // tokens, width, block]
-        return self.launch(gather_rows, programs, arguments, settings, tensors)
+        return self.launch(gather_rows, *_by_token(tensors[0], tensors[2]), settings, tensors)
 
 
 class Combine(Step[None]):
@@ -107,15 +108,18 @@ class Combine(Step[None]):
 
         if tensors[0].dtype is torch.float64:
             return self.on_torch(settings, tensors)
-        (tokens, choices), width = tensors[1].shape, tensors[0].shape[1]
-        block = row_block(width, 1024)
-        programs, arguments = tokens * math.ceil(width / block), [choices, width, block]
-        return self.launch(combine_rows, programs, arguments, settings, tensors)
+        return self.launch(combine_rows, *_by_token(*tensors[:2]), settings, tensors)
 
 
 SORT, GATHER, COMBINE = Sort("sort_slots"), Gather("gather_rows"), Combine("combine_rows")
 
 
-def row_block(width: int, most: int) -> int:
+def row_block(width: int) -> int:
     """How many columns of a row a program takes at once."""
-    return min(most, 1 << (width - 1).bit_length())
+    return min(1024, 1 << (width - 1).bit_length())
+
+
+def _by_token(x: Tensor, position: Tensor) -> tuple[int, list[int]]:
+    """The programs and arguments of a kernel that takes one block of one token's rows in each."""
+    (tokens, choices), width = position.shape, x.shape[1]
+    return tokens * math.ceil(width / row_block(width)), [choices, width, row_block(width)]

@@ -1,6 +1,9 @@
 """Steers Dynamo, the part of torch.compile that follows Python code."""
 
-from typing import TypeVar
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Callable, TypeVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -36,3 +39,18 @@ def specialized(value: T) -> T:
 
         return guard_scalar(value)  # type: ignore[return-value]
     return value
+
+
+_TensorGuards = find("torch._C:_dynamo.guards.TensorGuards") if IS_KNOWN_TORCH else None
+
+
+def tensor_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool] | None:
+    """A test in C that its arguments are like these, or None. It is the one that Dynamo uses.
+
+    It compares their classes, dtypes, devices, sizes and strides, and their dispatch keys as the
+    thread's state leaves them, which covers autocast and lazy signs. No tensor may be there twice.
+    """
+    if _TensorGuards is None or len(set(map(id, tensors))) < len(tensors):
+        return None
+    sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
+    return _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check

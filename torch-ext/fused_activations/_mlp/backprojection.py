@@ -26,22 +26,28 @@ class BackprojectSettings(NamedTuple):
     with_product: bool  # Whether the activation's value is computed again, as the last result.
     overwrites: bool  # Whether each gradient may be stored over its input.
 
-    def pointwise(self) -> Form:
-        """The work that follows the matrix product."""
-        return forms.reverse_overwriting(*self)
+    def pointwise(self, owns_gradient: bool = True) -> Form:
+        """The work that follows the matrix product. The value may overwrite that product."""
+        form = forms.reverse_overwriting(*self)
+        if owns_gradient or self.overwrites:
+            return form
+        return form._replace(results=tuple([r._replace(overwrites=False) for r in form.results]))
 
 
 class Backproject(Operation[BackprojectSettings]):
     """Its tensors are the activation's inputs, the output's gradient as rows, and the down weight.
 
-    An adapter adds the gradient of its reduced input, and its reducer. It is not differentiable.
+    An adapter adds the gradient of its reduced input, and its reducer. Or in place of all these
+    factors there is the gradient of the activation's value, which `overwrites` then covers too.
+    It is not differentiable.
     """
 
     def prepare(self, plan: Plan[BackprojectSettings], tensors: Tensors) -> Run:
         if plan.in_graph:
             return super().prepare(plan, tensors)
         separately = _Separately(plan, tensors)
-        if plan.backend is not Backend.TRITON:
+        has_product = len(tensors) > len(plan.settings.activation.operand_counts) + 1
+        if not (has_product and plan.backend is Backend.TRITON):
             return separately
         return on_triton.backward(plan.settings.pointwise(), tensors, separately)
 
@@ -68,16 +74,11 @@ def backproject(
 ) -> tuple[Gradients, Any]:
     """The gradients of the activation's inputs, and its value if `with_product` is set.
 
-    `factors` are the rest of `Backproject`'s tensors. Or they are just the gradient of the
-    activation's value, which is then overwritten.
+    `factors` are the rest of `Backproject`'s tensors.
     """
     if not is_grad_enabled():
         operands, options = inputs + factors, (needed, with_product, overwrites)
-        fused: Plan[Any]
-        if len(factors) == 1:
-            fused = DERIVATIVE.derive(activation, operands, forms.reverse_overwriting, *options)
-        else:
-            fused = BACKPROJECT.derive(activation, operands, BackprojectSettings, *options)
+        fused = BACKPROJECT.derive(activation, operands, BackprojectSettings, *options)
         if fused.mode is EAGER:
             results = fused.run(operands)
             return spread(results, needed), results[-1]
@@ -110,7 +111,10 @@ class _Separately:
         # The plan's key fixes all else about the operands, but autocast may be on during backward.
         pointwise, is_usual = self._pointwise, operands[-1].dtype is rows.dtype
         if pointwise is None or not is_usual:
-            pointwise = DERIVATIVE.derive(self._plan, operands, BackprojectSettings.pointwise)
+            owned = len(tensors) > self._count + 1
+            pointwise = DERIVATIVE.derive(
+                self._plan, operands, BackprojectSettings.pointwise, owned
+            )
             self._pointwise = pointwise if is_usual else None
         results = pointwise.run(operands)
         if self._plan.settings.with_product and results[-1].dtype is not rows.dtype:

@@ -17,6 +17,7 @@ from .._pointwise.autograd import ACTIVATE, Gradients, gradients
 from .._pointwise.forms import Flags
 from .._quantized import fp8_cache
 from .._runtime.backends import Backend
+from .._runtime.last_plan import LastPlan
 from .._runtime.operation import Operation, Plan
 from . import on_triton, recomputation, tiled
 from .adapted_linear import adapted_linear, record_adapted_linear
@@ -41,9 +42,15 @@ def plan_mlp(
     spec: Spec, biased: Flags, keep: Keep, tensors: Tensors, adapters: tuple[Any, ...] = ()
 ) -> Plan[MLP]:
     """settings.py gives the order of the tensors. `adapters` holds the last fields of `MLP`."""
+    request = (spec, biased, keep, adapters)
+    if (plan := _last.recall(request, tensors)) is not None:
+        return plan
     # Autocast is part of the request because it decides which mixtures of dtypes are valid.
     autocast = autocast_dtype(tensors[0].device) if isinstance(tensors[0], Tensor) else None
-    return WHOLE_MLP.plan((spec, biased, keep, adapters, autocast), tensors)
+    plan = WHOLE_MLP.plan((*request, autocast), tensors)
+    if autocast is None:
+        _last.note(request, tensors, plan)
+    return plan
 
 
 class WholeMLP(Operation[MLP]):
@@ -124,7 +131,7 @@ class WholeMLP(Operation[MLP]):
         return (_apply_known_value(*projections, (activation, saves_fp8, product)),)
 
 
-WHOLE_MLP = WholeMLP("mlp")
+WHOLE_MLP, _last = WholeMLP("mlp"), LastPlan()
 
 
 def _tokens(x: Tensor) -> int:
