@@ -8,10 +8,13 @@ WORKERS ?= 2
 unexport PYTHONDONTWRITEBYTECODE
 LOCAL_BUILD := LOCAL_KERNELS="org/fused-activations=$(CURDIR)/build"
 
-.PHONY: demo poisson build test test-oldest-gluon lint bench sanitize publish
+.PHONY: demo finetune poisson build test test-oldest-gluon lint bench sanitize publish
 
 demo: build
 	$(LOCAL_BUILD) $(PYTHON) examples/fuse_llama.py
+
+finetune: build
+	$(LOCAL_BUILD) $(PYTHON) -m examples.finetune_lora
 
 poisson: build
 	$(LOCAL_BUILD) $(PYTHON) examples/solve_poisson.py
@@ -43,7 +46,8 @@ SANITIZED = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 
 sanitize: $(SETUP)
 	$(SANITIZED) -k triton tests/pointwise/test_layouts.py tests/pointwise/test_packed.py tests/jets \
 		tests/mlp/test_gated_linear.py tests/quantized/test_gated_fp8.py
-	$(SANITIZED) -k "ragged or every_activation or frozen or spares" tests/mlp/test_products.py
+	$(SANITIZED) -k "ragged or every_activation or frozen or spares" tests/mlp/test_products.py \
+		tests/experts/test_expert_kernels.py
 
 publish: $(SETUP)
 	$(PYTHON) -m scripts.publish $(ARGS)

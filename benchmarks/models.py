@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import copy
 import gc
+import random
+import statistics
+import time
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, Callable
@@ -19,12 +22,12 @@ from examples.fuse_llama import bytes_kept
 from tests.oracles import fa
 
 from .speed import randn
-from .timing import Call, interleaved, peak_bytes, wall_time
+from .timing import interleaved, peak_bytes, wall_time
 
 Row = dict[str, Any]
 
 TOKENS, HIDDEN, WIDE, STRIDE = 8192, 4096, 14336, 256
-NEW_TOKENS = 4  # Short runs take turns often, which evens out the host's swings in speed.
+GENERATIONS, NEW_TOKENS = 12, 61
 CONTENDERS = ("eager", "ours", "cache", "Liger", "compile", "ours, compile")
 
 
@@ -131,16 +134,27 @@ def generation() -> Iterator[Row]:
 
 
 def per_token(model: Any) -> dict[str, float]:
+    """The contenders take turns token by token, because the host's speed swings within a second."""
     use, prompt = switch(model), torch.randint(1000, (1, 8), device="cuda")
-    new = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+    samples: dict[str, list[float]] = {name: [] for name in ("eager", "ours", "Liger")}
+    shuffler, rounds = random.Random(0), range(GENERATIONS * NEW_TOKENS)
+    names = (name for _ in rounds for name in shuffler.sample(list(samples), len(samples)))
+    started: list[tuple[str, float]] = []
 
-    def generate(name: str) -> None:
-        use(name)
-        model.generate(prompt, do_sample=False, pad_token_id=0, **new)
+    def between_tokens(tokens: Tensor, scores: Tensor) -> Tensor:
+        torch.cuda.synchronize()
+        if started:
+            name, start = started.pop()
+            samples[name].append(1e3 * (time.perf_counter() - start))
+        use(name := next(names))
+        started.append((name, time.perf_counter()))
+        return scores
 
-    calls: dict[str, Call] = {n: partial(generate, n) for n in ("eager", "ours", "Liger")}
-    times = interleaved({name: wall_time(call, calls=1) for name, call in calls.items()}, 100)
-    return {name: time / 1e3 / NEW_TOKENS for name, time in times.items()}
+    for _ in range(GENERATIONS):
+        started.clear()
+        new = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+        model.generate(prompt, logits_processor=[between_tokens], pad_token_id=0, **new)
+    return {name: statistics.median(times) for name, times in samples.items()}
 
 
 def capacity() -> Iterator[Row]:

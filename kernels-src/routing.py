@@ -11,6 +11,16 @@ import triton.language as tl
 from .rules import backward_and_forward, forward, options_in_use
 
 
+@triton.jit
+def load_keys(
+    index: tl.tensor, slot: tl.tensor, slots: tl.tensor, EXPERTS: tl.constexpr
+) -> tl.tensor:
+    """Each slot's expert, or EXPERTS if that does not exist. Past the last slot it is higher yet."""
+    chosen = tl.load(index + slot, slot < slots, -1)
+    key = tl.where((chosen >= 0) & (chosen < EXPERTS), chosen, EXPERTS).to(tl.int32)
+    return tl.where(slot < slots, key, EXPERTS + 1)
+
+
 @triton.jit(do_not_specialize=["slots"])
 def sort_slots(
     inputs: tl.tuple,
@@ -19,18 +29,23 @@ def sort_slots(
     EXPERTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A stable counting sort of at most BLOCK slots. Program e places the slots of expert e."""
+    """A stable counting sort. Program e reads all the slots twice, and places those of expert e."""
     order, owners, position, ends = outputs
-    expert, slot = tl.program_id(0), tl.arange(0, BLOCK)
-    chosen = tl.load(inputs[0] + slot, slot < slots, -1)
-    key = tl.where((chosen >= 0) & (chosen < EXPERTS), chosen, EXPERTS)
-    mine, exists = (key == expert) & (slot < slots), expert < EXPERTS
-    start = tl.sum((key < expert).to(tl.int32))
-    row = start + tl.cumsum(mine.to(tl.int32), 0) - 1
-    tl.store(order + row, slot, mine)
-    tl.store(owners + row, tl.where(exists, expert, -1), mine)
-    tl.store(position + slot, tl.where(exists, row, -1), mine)
-    tl.store(ends + expert, start + tl.sum(mine.to(tl.int32)), exists)
+    expert, zero = tl.program_id(0), tl.full((), 0, tl.int32)
+    first, earlier, exists = zero, tl.full((BLOCK,), 0, tl.int32), expert < EXPERTS
+    while first < slots:
+        earlier += load_keys(inputs[0], first + tl.arange(0, BLOCK), slots, EXPERTS) < expert
+        first += BLOCK
+    first, end = zero, tl.sum(earlier)
+    while first < slots:
+        slot = first + tl.arange(0, BLOCK)
+        mine = load_keys(inputs[0], slot, slots, EXPERTS) == expert
+        row = end + tl.cumsum(mine.to(tl.int32), 0) - 1
+        tl.store(order + row, slot, mine)
+        tl.store(owners + row, tl.where(exists, expert, -1), mine)
+        tl.store(position + slot, tl.where(exists, row, -1), mine)
+        first, end = first + BLOCK, end + tl.sum(mine.to(tl.int32))
+    tl.store(ends + expert, end, exists)
 
 
 @triton.jit

@@ -25,7 +25,7 @@ KERNELS = {"sort_slots", "gather_rows", "combine_rows", "activate_rows"}
 KERNELS |= {"multiply_groups", "correlate_groups"}
 
 
-@pytest.mark.parametrize("slots", [1, 128, 129, 4096])
+@pytest.mark.parametrize("slots", [1, 128, 129, 4097, *[2**15] * ON_GPU])
 def test_the_kernel_sorts_as_torch_does(backend, slots):
     sort, stack = private("_experts.routing").SORT, randn(5, 1, 1)
     index = torch.randint(-1, 7, (slots, 1), device=DEVICE)

@@ -235,3 +235,17 @@ def test_a_later_change_is_noticed(whole_calls, change):
         CHANGES[change](module)
     assert_same(step(experts), step(plain))
     assert whole_calls.call_count == 1 and WHOLE not in fa.explain(experts).details.get("", "")
+
+
+def test_layers_share_their_trials_and_a_restless_setting_ends_them(monkeypatch):
+    module = private("_fusing.experts_trial")
+    monkeypatch.setattr(module, "_try", trials := mock.Mock())
+    first = with_feature(gain=0)
+    trials.side_effect = lambda *arguments: arguments[-1].add("gain")
+    layers = nn.ModuleList([copy.deepcopy(first) for _ in range(20)])
+    for number, layer in enumerate(layers):
+        layer.layer_idx = number
+    assert len(fa.fuse(layers).fused) == 20 and trials.call_count == 4
+    for layers[0].gain in range(30):
+        step(layers[0])
+    assert trials.call_count == 4 * 16 and "keeps changing" in fa.explain(layers).skipped["0"]

@@ -434,6 +434,17 @@ def width(module):
     return next((m.in_features for m in module.modules() if isinstance(m, nn.Linear)), 8)
 
 
+def assert_experts_run_whole_with_equal_results(module):
+    index, weights = randn(6, 2).argsort(), randn(6, 2).softmax(1)
+    x = randn(6, module.gate_up_proj.shape[1 if module.is_transposed else 2])
+    for module.config._experts_implementation in "eager", "grouped_mm":
+        assert "all the experts'" in fa.explain(module).details[""], type(module)
+        actual = step(lambda x: module(x, index, weights), x)
+        fa.unfuse(module)
+        assert_same(actual, step(lambda x: module(x, index, weights), x))
+        fa.fuse(module)
+
+
 def test_every_gated_class_of_transformers_is_fused_with_equal_results_or_skipped():
     counts = Counter()
     for path, name in gated_classes():
@@ -449,8 +460,12 @@ def test_every_gated_class_of_transformers_is_fused_with_equal_results_or_skippe
                 actual = step(getattr(module, method), x)
             assert specs, name
             assert_same(actual, step(original, x))
-        counts["experts" if experts else "MLPs", fused] += 1
-    assert counts["MLPs", False] <= 12 < counts["MLPs", True] and counts["experts", True] > 40
+        if is_whole := "all the experts'" in report.details.get("", ""):
+            assert_experts_run_whole_with_equal_results(module)
+        counts[("experts whole" if is_whole else "experts") if experts else "MLPs", fused] += 1
+    assert counts["MLPs", False] <= 12 < counts["MLPs", True]
+    assert counts["experts whole", True] > 40
     page, version = (ROOT / "docs/models.md").read_text("utf-8"), transformers.__version__
-    cells = [str(counts[kind, fused]) for kind in ("MLPs", "experts") for fused in (True, False)]
+    columns = [("MLPs", True), ("MLPs", False), ("experts whole", True)]
+    cells = [str(counts[column]) for column in [*columns, ("experts", True), ("experts", False)]]
     assert f"| {version} |" not in page or f"| {version} | {' | '.join(cells)} |" in page, cells

@@ -334,6 +334,18 @@ def test_hopper_at_a_size_that_the_rule_chooses(launches, way):
 
 
 @needs_hopper
+def test_a_brief_product_is_one_launch_except_in_a_graph(launches):
+    inputs = operands("gated", 384, hidden=1024, width=3072, outputs=64, dtype=torch.bfloat16)
+    assert_accurate("gated", "silu", inputs)
+    assert set(launches) == {"multiply_and_apply"}
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = ours("gated")(*inputs)
+    graph.replay()
+    assert launches["fused_activation"] == 1
+    assert relative_error(captured, ours("gated")(*inputs)) < 2**-8
+
+
+@needs_hopper
 def test_hopper_beyond_2_to_the_31_elements(at_any_size):
     x, up, down = operands("unary", 2**18 + 300, hidden=8, width=8192, outputs=8, dtype=torch.half)[
         :3

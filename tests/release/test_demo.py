@@ -1,6 +1,9 @@
-import pytest
+import re
 
-from support import ON_GPU, run_python
+import pytest
+from transformers import AutoConfig
+
+from support import ON_GPU, ROOT, output_of_python, run_python
 
 
 def test_the_demo_learns_as_plain_pytorch_does_with_less_memory():
@@ -21,3 +24,19 @@ def test_each_method_solves_the_poisson_problem(tmp_path):
     percentages = [float(line[16:].split()[0].rstrip("%")) for line in lines[-3:]]
     assert max(percentages) < 5
     assert (tmp_path / "new" / "errors.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_finetuning_a_real_model_gives_the_same_losses_with_less_memory():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        AutoConfig.from_pretrained(name)
+    except OSError:
+        pytest.skip(f"{name} cannot be downloaded")
+    arguments = ["-m", "examples.finetune_lora", "--steps", 2]
+    lines = output_of_python(arguments, {}, cwd=ROOT).splitlines()
+    assert any("mlp (30): gated silu with all the projections and their LoRA" in x for x in lines)
+    assert sum("  step  " in line for line in lines) == 4
+    rows = [line.split() for line in lines if re.fullmatch(r"(plain|fused)[ \d.]+", line)]
+    plain, fused = ([float(cell) for cell in row[1:]] for row in rows)
+    assert fused[:2] == pytest.approx(plain[:2], rel=0.01 if ON_GPU else 1e-3)
+    assert fused[3] < 0.8 * plain[3]

@@ -16,7 +16,8 @@ from .._core.tensors import Run, Tensors, widened
 from .._runtime.operation import Plan
 from .._runtime.step import Step
 
-_SORT_BLOCKS = (128, 4096)  # Our kernel sorts up to this many slots in one launch, and torch more.
+# Our sort is one launch where torch's is a dozen, but its work grows with experts × slots.
+_MOST_SLOTS = 2**15
 
 
 class Routing(NamedTuple):
@@ -58,10 +59,10 @@ class Sort(Step[None]):
         from .._kernels.routing import sort_slots
 
         slots, experts = tensors[0].numel(), len(tensors[1])
-        if slots > _SORT_BLOCKS[-1]:
+        if slots > _MOST_SLOTS:
             return self.on_torch(settings, tensors)
-        arguments = [slots, experts, min(n for n in _SORT_BLOCKS if n >= slots)]
-        return self.launch(sort_slots, experts + 1, arguments, settings, tensors)
+        arguments = [slots, experts, 128 if slots <= 128 else 4096]
+        return self.launch(sort_slots, experts + 1, arguments, settings, tensors, num_warps=8)
 
 
 class Gather(Step[None]):

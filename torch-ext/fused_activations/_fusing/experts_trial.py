@@ -24,6 +24,7 @@ from .symbols import Unproven
 IMPLEMENTATIONS = ("eager", "grouped_mm", "batched_mm", "auto")
 
 _WEIGHTS, _BIASES = ("gate_up_proj", "down_proj"), ("gate_up_proj_bias", "down_proj_bias")
+_OUR_METHODS = frozenset((GATE, "forward"))  # A fused module has its own versions of these.
 _SETTINGS = (*LITERALS, type(None), FunctionType, BuiltinFunctionType)
 
 Values = tuple[tuple[str, Any], ...]  # The names of attributes, and the value of each.
@@ -54,7 +55,7 @@ class Verdict(NamedTuple):
         if name in self.functions and self.registry.get(name) is not self.functions[name]:
             return False
         for name, _ in self.methods:
-            if name in module.__dict__ and name != GATE and name != "forward":  # Those are ours.
+            if name in module.__dict__ and name not in _OUR_METHODS:
                 return False
         return (
             spec == self.spec
@@ -76,43 +77,54 @@ def _has(owner: object, values: Values) -> bool:
     return True
 
 
-_verdicts: Cache[Verdict] = Cache(256)  # The layers of a model share one.
+_MOST_VERDICTS = 16  # A trial can take a second, so a class whose settings never rest is given up.
+_verdicts: Cache[list[Verdict]] = Cache(256)  # The layers of a model share theirs.
 
 
 def verdict_for(module: nn.Module, spec: Spec, traced: frozenset[str]) -> Verdict:
     """`traced` names the children whose work is a part of the spec."""
-    kind = type_before_parametrizations(module)
-    settings = {k: v for k, v in vars(module).items() if isinstance(v, _SETTINGS)}
-    shapes = [_shape(getattr(module, name, None)) for name in _WEIGHTS]
-    key = (kind, spec, traced, *shapes, *settings.items(), *dict(module.named_children()))
-    known = _verdicts.get(key)
-    if known and known.holds(module, spec):
-        return known
+    kind, shape = type_before_parametrizations(module), _shape(getattr(module, "down_proj", None))
+    key = (kind, spec, traced, shape)
+    known = _verdicts.get(key) or _verdicts.put(key, [])
+    for verdict in known:
+        if verdict.holds(module, spec):
+            return verdict
+    if len(known) < _MOST_VERDICTS:
+        known.append(_judge(module, kind, spec, traced, shape))
+    else:
+        reasons = dict.fromkeys(IMPLEMENTATIONS, "something that its forward reads keeps changing")
+        known.append(Verdict(spec, reasons, (), (), (), {}, {}))
+    return known[-1]
+
+
+def _judge(
+    module: nn.Module, kind: type, spec: Spec, traced: frozenset[str], down_shape: tuple[int, ...]
+) -> Verdict:
+    """Try each implementation, and sort what they read into what to watch and what to refuse."""
+    settings = {name: value for name, value in vars(module).items() if _is_setting(value)}
     given = settings | {name: child for name, child in module.named_children() if name in traced}
-    reads, config = {"forward", "has_bias", "is_transposed"}, _Config(module)
+    reads, config = {"forward", "has_bias", "is_transposed", "num_experts"}, _Config(module)
     obstacles = {
-        name: trials.run(partial(_try, kind, given, config, name, spec, shapes[1], reads)) or ""
+        name: trials.run(partial(_try, kind, given, config, name, spec, down_shape, reads)) or ""
         for name in IMPLEMENTATIONS
     }
-    methods = tuple([m for m in trials.methods_among(kind, reads) if m[0] not in settings])
+    replaced = set(vars(module)) - _OUR_METHODS
+    methods = trials.methods_among(kind, reads - replaced)
     explained = {*_WEIGHTS, "config", *traced, *dict(methods)}
     explained |= {*_BIASES} if settings.get("has_bias") else set()
-    values = {name: getattr(module, name, MISSING) for name in sorted(reads - explained)}
-    replaced = [
-        name for name, _ in methods if name in vars(module) and name not in (GATE, "forward")
-    ]
-    unknown = [k for k, v in (values | config.read).items() if not _is_setting(v)] + replaced
-    if unknown:
+    own = {name: getattr(module, name, MISSING) for name in sorted(reads - explained)}
+    if unknown := [name for name, value in (own | config.read).items() if not _is_setting(value)]:
         obstacles = dict.fromkeys(obstacles, f"its forward uses {unknown[0]}, which we do not know")
-    watched = [
-        tuple([(k, v) for k, v in each.items() if _is_setting(v)]) for each in (values, config.read)
-    ]
-    methods = tuple([method for method in methods if method[0] not in replaced])
-    forward = inspect.getattr_static(kind, "forward")
-    registry = inspect.getclosurevars(forward).nonlocals.get("experts_interface", {})
+    cells = inspect.getclosurevars(inspect.getattr_static(kind, "forward")).nonlocals
+    registry = cells.get("experts_interface", {})
     functions = {name: registry[name] for name in IMPLEMENTATIONS if name in registry}
-    verdict = Verdict(spec, obstacles, methods, watched[0], watched[1], registry, functions)
-    return _verdicts.put(key, verdict)
+    return Verdict(
+        spec, obstacles, methods, _watched(own), _watched(config.read), registry, functions
+    )
+
+
+def _watched(values: dict[str, Any]) -> Values:
+    return tuple([(name, value) for name, value in values.items() if _is_setting(value)])
 
 
 def _is_setting(value: object) -> bool:

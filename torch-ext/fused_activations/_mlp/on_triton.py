@@ -12,6 +12,7 @@ from typing import Callable
 
 import torch
 from torch import Tensor
+from torch.cuda import is_current_stream_capturing
 from torch.overrides import has_torch_function
 
 from .._core.geometry import Dims
@@ -39,20 +40,25 @@ def forward(mlp: MLP, keeps: bool, tensors: Tensors, separately: Run) -> Run:
     unserved = spec.layout == "interleaved" or (transposed and mlp.adapted)
     if unserved or not _are_dense_16_bit(dense, width, depth, *ranks):
         return separately
-    if not _suits_hopper(x.device, tokens, width * (1 + mlp.activation.gated), depth, False):
-        is_served = devices.dot_accepts(x.dtype) and not (keeps or transposed or mlp.adapted)
-        if not (is_served and _are_few(x, tokens, width)):
-            return separately
-        from . import few_tokens  # This imports Triton, which may not be installed.
-
-        return _Attempt(partial(few_tokens.forward, mlp), separately, ("few", mlp, x.dtype))
+    columns = width * (1 + mlp.activation.gated)
 
     def prepare(tensors: Tensors) -> Run | None:
         from . import hopper_trial  # This imports Gluon, which may fail.
 
         return hopper_trial.forward(mlp, keeps, tensors)
 
-    return _Attempt(prepare, separately, ("forward", mlp, keeps, transposed, x.dtype))
+    on_hopper = _Attempt(prepare, separately, ("forward", mlp, keeps, transposed, x.dtype))
+    if _suits_hopper(x.device, tokens, columns, depth, False):
+        return on_hopper
+    is_served = devices.dot_accepts(x.dtype) and not (keeps or transposed or mlp.adapted)
+    if is_served and _are_few(x, tokens, width):
+        from . import few_tokens  # This imports Triton, which may not be installed.
+
+        return _Attempt(partial(few_tokens.forward, mlp), separately, ("few", mlp, x.dtype))
+    if keeps or not _is_brief_on_hopper(x.device, tokens, columns, depth):
+        return separately
+    # One launch spares the host, which sets the pace here. A graph has no host to spare.
+    return lambda tensors: (separately if is_current_stream_capturing() else on_hopper)(tensors)
 
 
 def linear(shape: Dims, parameters: Tensors, separately: Run) -> Run:
@@ -113,12 +119,24 @@ def _suits_hopper(
     processors = devices.hopper_processors(device)
     if not processors or tokens <= FEW_TOKENS:
         return False
-    tiles = math.ceil(tokens / 128) * math.ceil(columns / 256)
+    tiles = _hopper_tiles(tokens, columns)
     rounds = math.ceil(tiles / processors)
     busy = tiles / (rounds * processors)
     if is_backward:  # Its rule takes longer, and must have enough of a product to hide behind.
         return busy >= 0.84 and rounds >= 2 and depth >= 512
     return busy * (1 + 512 / depth) >= 0.95  # The shallower the product, the more a pass costs.
+
+
+def _is_brief_on_hopper(device: torch.device, tokens: int, columns: int, depth: int) -> bool:
+    """Whether our kernel ends within about 40 µs, which the host needs for separate launches."""
+    processors = devices.hopper_processors(device)
+    if not processors or tokens <= FEW_TOKENS:
+        return False
+    return math.ceil(_hopper_tiles(tokens, columns) / processors) * depth <= 4096
+
+
+def _hopper_tiles(tokens: int, columns: int) -> int:
+    return math.ceil(tokens / 128) * math.ceil(columns / 256)
 
 
 class _Attempt:
