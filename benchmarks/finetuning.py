@@ -21,7 +21,7 @@ from .mlps import SIZES, Forward, llama_mlp
 from .models import Row, llama, variant
 from .serving import captured
 from .speed import randn
-from .timing import always, gpu_time, interleaved, peak_bytes
+from .timing import always, gpu_time, interleaved, peak_bytes, wall_time
 
 PEERS = ("eager", "ours", "compile")
 QWEN = partial(Qwen3MoeConfig, norm_topk_prob=True, head_dim=128, num_hidden_layers=1)
@@ -50,7 +50,7 @@ def block(name: str) -> Any:
     return module
 
 
-def block_variant(module: Any, name: str) -> nn.Module:
+def block_variant(module: Any, name: str) -> Any:
     """A contender's block, on the same weights."""
     own = copy.deepcopy(module, {id(parameter): parameter for parameter in module.parameters()})
     if name == "ours" and "all the experts'" not in fa.fuse(own).details["experts"]:
@@ -61,7 +61,11 @@ def block_variant(module: Any, name: str) -> nn.Module:
 
 
 def steps(
-    case: str, shape: tuple[int, int], module: nn.Module, forwards: dict[str, Forward]
+    case: str,
+    shape: tuple[int, int],
+    module: nn.Module,
+    forwards: dict[str, Forward],
+    wall: bool = False,
 ) -> Row:
     """Each contender's µs, the bytes that its forward leaves allocated, and its peak bytes."""
     x, grad = randn(1, *shape).requires_grad_(), randn(1, *shape)
@@ -81,7 +85,8 @@ def steps(
         return torch.cuda.memory_allocated() - before
 
     calls = {name: partial(step, forward) for name, forward in forwards.items()}
-    times = interleaved({name: gpu_time(always(call), 2) for name, call in calls.items()}, 20)
+    timers = {n: wall_time(c, 2) if wall else gpu_time(always(c), 2) for n, c in calls.items()}
+    times = interleaved(timers, 20)
     figures = {n: [times[n], kept(forwards[n]), peak_bytes(call)] for n, call in calls.items()}
     return {"case": case, "tokens": shape[0]} | figures
 
@@ -120,9 +125,9 @@ def finetuned_layers() -> Iterator[Row]:
             own = copy.copy(layer)
             own._modules = {**layer._modules, "mlp": make(layer.mlp, contender)}
             forwards[contender] = partial(own, position_embeddings=rotations)
-        yield steps(name, shape, layer, forwards)
+        yield steps(name, shape, layer, forwards, wall=True)
         again = {n: partial(checkpoint, f, use_reentrant=False) for n, f in forwards.items()}
-        yield steps("the same, checkpointed", shape, layer, dict(again))
+        yield steps("the same, checkpointed", shape, layer, dict(again), wall=True)
 
 
 @torch.no_grad()

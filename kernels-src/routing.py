@@ -15,7 +15,7 @@ from .rules import backward_and_forward, forward, options_in_use
 def load_keys(
     index: tl.tensor, slot: tl.tensor, slots: tl.tensor, EXPERTS: tl.constexpr
 ) -> tl.tensor:
-    """Each slot's expert, or EXPERTS if that does not exist. Past the last slot it is higher yet."""
+    """Each slot's expert, or EXPERTS if that does not exist. Past the end it is higher yet."""
     chosen = tl.load(index + slot, slot < slots, -1)
     key = tl.where((chosen >= 0) & (chosen < EXPERTS), chosen, EXPERTS).to(tl.int32)
     return tl.where(slot < slots, key, EXPERTS + 1)

@@ -163,6 +163,17 @@ def output_of_python(arguments, environment, status=0, cwd=None, stderr=subproce
     return result.stdout
 
 
+def real_checkpoint():
+    """The name of a small pretrained model. The test is skipped if that cannot be downloaded."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    fetch = f"import huggingface_hub as h; h.hf_hub_download({name!r}, 'model.safetensors')"
+    try:  # Without a network, the client retries for minutes.
+        subprocess.run([sys.executable, "-c", fetch], check=True, capture_output=True, timeout=60)
+    except subprocess.SubprocessError:
+        pytest.skip(f"{name} cannot be downloaded")
+    return name
+
+
 def run_python(code, **environment):
     """Run `code` in a new process that can import the tests, and return its output."""
     paths = [str(ROOT / "tests"), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]

@@ -41,8 +41,8 @@ jobs:
       - *checkout
       - *python
       - run: pip install torch==${{ matrix.torch }} --index-url https://download.pytorch.org/whl/cpu
-      - run: >-
-          pip install -r requirements-test.txt triton==${{ matrix.triton }}
+      - run: >- # With a later NumPy, an older Triton cannot interpret a loop whose bounds vary.
+          pip install -r requirements-test.txt triton==${{ matrix.triton }} "numpy<2.4"
           kernels==${{ matrix.kernels }} transformers==${{ matrix.transformers }}
       - run: make test PYTHON=python WORKERS=4 ARGS=--random-order
 

@@ -56,10 +56,13 @@ def test_each_implementation_runs_as_one_operation(whole_calls, kind, implementa
 
 
 @both_kinds
-def test_wide_experts_are_tried_out_narrow(kind):
+def test_wide_experts_are_tried_out_narrow_and_at_full_precision(kind):
     experts = experts_of(kind, "eager", hidden_size=72, intermediate_size=80)
     expected = step(experts, hidden=72)
-    assert fa.fuse(experts).details[""].endswith(WHOLE)
+    torch.set_float32_matmul_precision("medium")
+    report = fa.fuse(experts)
+    torch.set_float32_matmul_precision("highest")
+    assert report.details[""].endswith(WHOLE) and torch.backends.mkldnn.enabled
     assert_same(step(experts, hidden=72), expected)
 
 
@@ -150,7 +153,8 @@ def test_offloaded_experts(whole_calls):
     expected = step(experts)
     hooks.attach_align_device_hook(experts, execution_device=DEVICE, offload=True)
     fa.fuse(experts)
-    assert_same(step(experts), expected)
+    for module in experts, pickle.loads(pickle.dumps(experts)):
+        assert_same(step(module), expected)
     fa.unfuse(experts)
     assert_same(step(experts), expected)
     assert whole_calls.call_count == 1
@@ -241,7 +245,7 @@ def test_layers_share_their_trials_and_a_restless_setting_ends_them(monkeypatch)
     module = private("_fusing.experts_trial")
     monkeypatch.setattr(module, "_try", trials := mock.Mock())
     first = with_feature(gain=0)
-    trials.side_effect = lambda *arguments: arguments[-1].add("gain")
+    trials.side_effect = lambda *arguments: arguments[-1].add("gain") or ""
     layers = nn.ModuleList([copy.deepcopy(first) for _ in range(20)])
     for number, layer in enumerate(layers):
         layer.layer_idx = number

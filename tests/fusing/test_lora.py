@@ -283,6 +283,15 @@ def test_float32_adapters_on_16_bit_weights_lose_no_accuracy(backend, dtype, aut
     assert_as_accurate(actual, usual, exact)
 
 
+@pytest.mark.parametrize("keep", ["projections", "input"])
+def test_float32_weights_under_autocast(keep):
+    fused, plain = pair(Sized(72, 136).to(DEVICE), keep, r=16, lora_dropout=0.1)
+    x = randn(40, 72) / 8
+    exact = varied_step(plain, x)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        assert_as_accurate(varied_step(fused, x), varied_step(plain, x), exact)
+
+
 def with_torchao(module):
     quantization = pytest.importorskip("torchao.quantization")
     quantization.quantize_(module, quantization.Int8WeightOnlyConfig())

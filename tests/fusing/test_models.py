@@ -2,8 +2,6 @@
 
 import copy
 import pickle
-import subprocess
-import sys
 import weakref
 from functools import partial
 from types import MethodType
@@ -32,6 +30,7 @@ from support import (
     assert_identical,
     fa,
     randn,
+    real_checkpoint,
     stops_fusing,
     triton_only,
 )
@@ -304,12 +303,7 @@ def test_hooks_on_the_activation_and_global_ones_still_run():
 
 
 def test_a_real_checkpoint_writes_the_same_text_and_learns_the_same():
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    fetch = f"import huggingface_hub as h; h.hf_hub_download({name!r}, 'model.safetensors')"
-    try:  # Without a network, the client retries for minutes.
-        subprocess.run([sys.executable, "-c", fetch], check=True, capture_output=True, timeout=60)
-    except subprocess.SubprocessError:
-        pytest.skip(f"{name} cannot be downloaded")
+    name = real_checkpoint()
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     prompt, lesson = (
         tokenizer(text, return_tensors="pt").input_ids.to(DEVICE)

@@ -1,9 +1,8 @@
 import re
 
 import pytest
-from transformers import AutoConfig
 
-from support import ON_GPU, ROOT, output_of_python, run_python
+from support import ON_GPU, ROOT, output_of_python, real_checkpoint, run_python
 
 
 def test_the_demo_learns_as_plain_pytorch_does_with_less_memory():
@@ -26,13 +25,8 @@ def test_each_method_solves_the_poisson_problem(tmp_path):
     assert (tmp_path / "new" / "errors.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_finetuning_a_real_model_gives_the_same_losses_with_less_memory():
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    try:
-        AutoConfig.from_pretrained(name)
-    except OSError:
-        pytest.skip(f"{name} cannot be downloaded")
-    arguments = ["-m", "examples.finetune_lora", "--steps", 2]
+def test_finetuning_a_real_checkpoint_gives_the_same_losses_with_less_memory():
+    arguments = ["-m", "examples.finetune_lora", "--model", real_checkpoint(), "--steps", 2]
     lines = output_of_python(arguments, {}, cwd=ROOT).splitlines()
     assert any("mlp (30): gated silu with all the projections and their LoRA" in x for x in lines)
     assert sum("  step  " in line for line in lines) == 4

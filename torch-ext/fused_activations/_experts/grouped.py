@@ -146,7 +146,7 @@ def _accumulator(x: Tensor) -> Any:
     return tl.float64 if widens or x.dtype is torch.float64 else tl.float32
 
 
-def _tile(x: Tensor, is_short: bool) -> tuple[tuple[int, int, int], dict[str, int]]:
+def _tile(x: Tensor, is_short: bool) -> tuple[tuple[int, int, int], dict[str, Any]]:
     """A program's rows and columns, the depth of a step, and the options of the launch."""
     size, shared = x.element_size(), devices.shared_memory(x.device)
     if is_short:

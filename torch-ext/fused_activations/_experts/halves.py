@@ -67,7 +67,7 @@ def second_half_gradients(
     grad: Tensor,
     needed: Flags,
     overwrites: bool,
-) -> Gradients:
+) -> tuple[Any, ...]:
     """Those of `second_half`'s tensors. With `overwrites`, the projection may be written over."""
     (projection, weights, down_weight), (bias, down_bias) = tensors[:3], experts.biases(tensors)
     rows = gather(plan, grad, routing)

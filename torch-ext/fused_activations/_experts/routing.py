@@ -90,7 +90,7 @@ class Combine(Step[None]):
 
     def expression(self, settings: None, tensors: Tensors) -> Tensors:
         rows, position, *biasing = tensors
-        total = 0.0
+        total: Any = 0.0
         for choice, places in enumerate(position.unbind(1)):
             exists, places = (places >= 0).unsqueeze(1), places.clamp(min=0)
             total = total + widened(torch.where(exists, rows.index_select(0, places), 0))

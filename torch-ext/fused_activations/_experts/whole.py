@@ -98,13 +98,11 @@ def _output_shape(tensors: Tensors) -> tuple[int, int]:
 
 
 def _prepared(tensors: Tensors) -> Tensors:
-    """As autocast would give them to `F.linear`, and dense, except for the stacks of weights."""
-    x, index, weights = tensors[:3]
+    """As autocast would give them to `F.linear`, and with an index that fits any number."""
+    x, index, weights, *parameters = tensors
     dtype = linear_dtype(x.dtype, x.device)
-    stacks = [as_dtype(stack, dtype) for stack in tensors[3:5]]
-    biases = [as_dtype(bias, dtype).contiguous() for bias in tensors[5:]]
-    x, index = as_dtype(x, dtype).contiguous(), as_dtype(index, torch.int64).contiguous()
-    return x, index, weights.contiguous(), *stacks, *biases
+    converted = [as_dtype(parameter, dtype) for parameter in parameters]
+    return as_dtype(x, dtype), as_dtype(index, torch.int64), weights, *converted
 
 
 def _at_once(plan: Plan[Experts], tensors: Tensors) -> Tensors:

@@ -74,7 +74,9 @@ def adapted_mlp(call: Call, x: Tensor, layers: tuple[Any, ...], up_first: bool) 
 def activate_and_adapt(call: Call, inputs: Tensors, layer: Any) -> Tensor | None:
     """The activation and the down projection, whose base layer is called as a module."""
     gate, up = inputs[0], inputs[-1]
-    if not (is_grad_enabled() and _is_served(inputs)) or call.widens:
+    if not (is_grad_enabled() and _is_served(inputs)):
+        return None
+    if call.widens and calls.dtype_after(gate, False, True) is not gate.dtype:
         return None
     adapters = lora.read(layer)
     if isinstance(adapters, str) or gate.shape != up.shape or up.dtype is not gate.dtype:

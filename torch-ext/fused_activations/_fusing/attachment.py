@@ -46,7 +46,7 @@ class Attachment:
         module = self.module()
         self._replaced = modules.instance_method(module, self.method)
         make_entry = _outlined_entry if self.outlined_method else _entry
-        entry = make_entry(getattr(type(module), self.method))
+        entry = make_entry(getattr(type(module), self.method), self.method)
         vars(module)[modules.method_slot(module, self.method)] = MethodType(entry, self)
         if self.experts and modules.instance_method(module, "forward") is None:
             forward = MethodType(_experts_entry(type(module).forward), self)
@@ -153,9 +153,9 @@ def attachment_of(module: nn.Module) -> Attachment | None:
 
 
 @lru_cache(maxsize=1024)
-def _entry(original: Any) -> FunctionType:
+def _entry(original: Any, name: str) -> FunctionType:
     """The function that takes the place of a class's method, and looks like that method."""
-    name, code = original.__name__, getattr(original, "__code__", None)
+    code = getattr(original, "__code__", None)
     keywords = list(code.co_varnames[1:2]) if code else []
     get, type_of = getattr, type  # The original's globals may have other things by these names.
 
@@ -189,7 +189,7 @@ def _with_bare_signature(method: FunctionType, keyword: str) -> FunctionType:
 
 
 @lru_cache(maxsize=1024)
-def _outlined_entry(original: Any) -> FunctionType:
+def _outlined_entry(original: Any, name: str) -> FunctionType:
     """Like `_entry`, for a method of which the runner takes only a piece."""
     function = inspect.unwrap(original)
     code, get, type_of = function.__code__, getattr, type
@@ -201,7 +201,7 @@ def _outlined_entry(original: Any) -> FunctionType:
             method = attachment.outlined_method
         return method(module, *args, **kwargs)
 
-    return disguised(entry, original, original.__name__)
+    return disguised(entry, original, name)
 
 
 @lru_cache(maxsize=1024)

@@ -105,7 +105,7 @@ def _judge(
     given = settings | {name: child for name, child in module.named_children() if name in traced}
     reads, config = {"forward", "has_bias", "is_transposed", "num_experts"}, _Config(module)
     obstacles = {
-        name: trials.run(partial(_try, kind, given, config, name, spec, down_shape, reads)) or ""
+        name: trials.run(partial(_try, kind, given, config, name, spec, down_shape, reads))
         for name in IMPLEMENTATIONS
     }
     replaced = set(vars(module)) - _OUR_METHODS
@@ -160,8 +160,8 @@ def _try(
     spec: Spec,
     down_shape: tuple[int, ...],
     reads: set[str],
-) -> None:
-    """The stand-in has as many experts as the module, and every one of them gets tokens."""
+) -> str:
+    """Raise, or return no obstacle. The stand-in has all the module's experts, and each is used."""
     if len(down_shape) != 3 or given.get("num_experts", down_shape[0]) != down_shape[0]:
         raise Unproven("does not have one gate_up_proj and down_proj for each expert")
     transposed, experts = given.get("is_transposed", False), down_shape[0]
@@ -174,7 +174,7 @@ def _try(
 
     draw, tokens = trials.Numbers(), max(experts, 15)
     order = slice(None, None, -1 if transposed else 1)
-    shapes = [(2 * width, hidden)[order], (hidden, width)[order]]
+    shapes: list[tuple[int, ...]] = [(2 * width, hidden)[order], (hidden, width)[order]]
     shapes += [(2 * width,), (hidden,)] if given.get("has_bias") else []
     parameters = {name: draw(experts, *shape) for name, shape in zip(_WEIGHTS + _BIASES, shapes)}
     x, weights = draw.tokens(tokens, hidden), draw(tokens, 2)
@@ -186,3 +186,4 @@ def _try(
     plan = plan_experts(spec, (len(shapes) > 2, len(shapes) > 2), Keep.PROJECTIONS, tensors)
     sources = (x, weights, *parameters.values())
     trials.compare(module.forward(x, index.clone(), weights), plan.call(tensors)[0], sources)
+    return ""

@@ -54,7 +54,7 @@ def read(layer: Any) -> list[Adapter] | str:
     for name in layer.active_adapters:
         if name not in children(parts["lora_A"]):
             continue
-        if name in getattr(layer, "lora_variant", ()) or layer.use_dora.get(name):
+        if name in getattr(layer, "lora_variant", ()) or getattr(layer, "use_dora", {}).get(name):
             return "it has DoRA or another variant of LoRA"
         first, second = [plain_linear(children(parts[key])[name]) for key in ("lora_A", "lora_B")]
         dropout, scaling = _probability(children(parts["lora_dropout"])[name]), layer.scaling[name]

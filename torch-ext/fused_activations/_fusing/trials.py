@@ -65,6 +65,8 @@ def run(trial: Callable[[], T]) -> T | str:
         with use_backend("torch"), torch.random.fork_rng(devices=[]):
             return trial()
 
+    # With a lowered float32 matmul precision, oneDNN would multiply in bfloat16.
+    uses_onednn, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # type: ignore[assignment]
     try:
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(isolated).result()
@@ -72,6 +74,8 @@ def run(trial: Callable[[], T]) -> T | str:
         return f"its forward {reason}"
     except Exception as error:  # It was not written for a stand-in, and can fail in any way.
         return f"its forward cannot be tried out ({type(error).__name__}: {error})"
+    finally:
+        torch.backends.mkldnn.enabled = uses_onednn
 
 
 class Numbers:

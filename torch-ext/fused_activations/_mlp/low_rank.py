@@ -39,8 +39,7 @@ def reduce(plan: Plan[Any] | None, x: Tensor, reducers: Tensors, masks: Tensors)
     x = as_dtype(x, reducers[0].dtype)
     if not masks:
         return F.linear(x, reducers[0])
-    x, pairs = x.contiguous(), zip(reducers, masks)
-    operands = [(x, unpacked(mask, x.shape[1]).contiguous(), r.contiguous()) for r, mask in pairs]
+    operands = [(x, unpacked(mask, x.shape[1]), reducer) for reducer, mask in zip(reducers, masks)]
     parts = [REDUCE.step(plan, *each) if plan else REDUCE.call(None, each) for each in operands]
     return side_by_side([part for (part,) in parts])
 

@@ -31,8 +31,6 @@ _PROGRAMS = 512  # A sum is split into parts until there are about this many, wh
 
 
 class MaskedProduct(Step[None]):
-    """Its tensors must be dense."""
-
     def on_triton(self, settings: None, tensors: Tensors) -> Run:
         dtype = tensors[0].dtype
         alike = all([x.dtype in (dtype, torch.bool) and x.numel() for x in tensors])
@@ -41,9 +39,6 @@ class MaskedProduct(Step[None]):
 
     def kernel(self, tensors: Tensors) -> Run:
         raise NotImplementedError
-
-    def step(self, parent: Plan[Any], *tensors: Tensor) -> Tensors:
-        return super().step(parent, *[x.contiguous() for x in tensors])
 
 
 def _launch_sum(tensors: Tensors, rank: int, over_tokens: bool) -> Run:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._core.geometry import Layout
 from .._core.tensors import Run, Tensors
-from .operation import Operation, Settings
+from .operation import Operation, Plan, Settings
 
 
 class Step(Operation[Settings]):
@@ -27,6 +27,14 @@ class Step(Operation[Settings]):
 
     def for_compiler(self, settings: Settings) -> None:
         """If the compiler saw what backward recomputes, it might save the forward's instead."""
+
+    def prepare(self, plan: Plan[Settings], tensors: Tensors) -> Run:
+        """A kernel gets dense vectors and matrices. Only a stack of weights keeps its strides."""
+        if plan.in_graph or all([x.dim() > 2 or x.is_contiguous() for x in tensors]):
+            return super().prepare(plan, tensors)
+        return lambda tensors: plan.run_on_others(
+            tuple([x if x.dim() > 2 else x.contiguous() for x in tensors])
+        )
 
     def launch(
         self,
