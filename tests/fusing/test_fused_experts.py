@@ -153,11 +153,11 @@ def test_offloaded_experts(whole_calls):
     expected = step(experts)
     hooks.attach_align_device_hook(experts, execution_device=DEVICE, offload=True)
     fa.fuse(experts)
-    for module in experts, pickle.loads(pickle.dumps(experts)):
+    for module in experts, copy.deepcopy(experts):
         assert_same(step(module), expected)
     fa.unfuse(experts)
     assert_same(step(experts), expected)
-    assert whole_calls.call_count == 1
+    assert whole_calls.call_count == 2
 
 
 def halved(self, *inputs):

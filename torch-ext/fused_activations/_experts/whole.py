@@ -138,7 +138,7 @@ class TiledExpertsBackward(TiledBackward):
         x_grad, weight_grad = halves.first_half_gradients(
             plan, routing, x, weight, projection_grad, (needed[0], needed[3])
         )
-        parts = x_grad, None, weights_grad, weight_grad, *others
+        parts: list[Any] = [x_grad, None, weights_grad, weight_grad, *others]
         for i, total in grads.items():
             (total.copy_ if i < 3 else total.add_)(parts[i])
 

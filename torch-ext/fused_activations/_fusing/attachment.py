@@ -73,7 +73,9 @@ class Attachment:
 
     def is_in_place(self, method: str = "") -> bool:
         module = self.module()
-        return self._is_mine(vars(module).get(modules.method_slot(module, method or self.method)))
+        return self._is_mine(
+            module.__dict__.get(modules.method_slot(module, method or self.method))
+        )
 
     def module(self) -> nn.Module:
         """If only a bound method has outlived the module, a new one is made from its state."""

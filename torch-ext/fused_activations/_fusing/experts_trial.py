@@ -13,8 +13,6 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 
 from .._core.spec import Spec
 from .._core.tensors import Tensors
-from .._experts.whole import plan_experts
-from .._mlp.settings import Keep
 from .._runtime.cache import Cache
 from . import trials
 from .facts import LITERALS, MISSING
@@ -105,7 +103,7 @@ def _judge(
     given = settings | {name: child for name, child in module.named_children() if name in traced}
     reads, config = {"forward", "has_bias", "is_transposed", "num_experts"}, _Config(module)
     obstacles = {
-        name: trials.run(partial(_try, kind, given, config, name, spec, down_shape, reads))
+        name: trials.run(partial(_try, kind, given, config, name, down_shape, reads))
         for name in IMPLEMENTATIONS
     }
     replaced = set(vars(module)) - _OUR_METHODS
@@ -157,11 +155,13 @@ def _try(
     given: dict[str, Any],
     config: _Config,
     implementation: str,
-    spec: Spec,
     down_shape: tuple[int, ...],
     reads: set[str],
 ) -> str:
-    """Raise, or return no obstacle. The stand-in has all the module's experts, and each is used."""
+    """Raise, or return no obstacle. The stand-in has all the module's experts, and each is used.
+
+    The formula here uses the module's own gate, which tracing has shown to compute the spec.
+    """
     if len(down_shape) != 3 or given.get("num_experts", down_shape[0]) != down_shape[0]:
         raise Unproven("does not have one gate_up_proj and down_proj for each expert")
     transposed, experts = given.get("is_transposed", False), down_shape[0]
@@ -174,16 +174,19 @@ def _try(
 
     draw, tokens = trials.Numbers(), max(experts, 15)
     order = slice(None, None, -1 if transposed else 1)
-    shapes: list[tuple[int, ...]] = [(2 * width, hidden)[order], (hidden, width)[order]]
-    shapes += [(2 * width,), (hidden,)] if given.get("has_bias") else []
+    shapes = [[2 * width, hidden][order], [hidden, width][order]]
+    shapes += [[2 * width], [hidden]] if given.get("has_bias") else []
     parameters = {name: draw(experts, *shape) for name, shape in zip(_WEIGHTS + _BIASES, shapes)}
     x, weights = draw.tokens(tokens, hidden), draw(tokens, 2)
     index = (torch.arange(tokens)[:, None] + torch.arange(2)) % experts
 
     config.implementation = implementation
     module = trials.stand_in(kind, given | sizes | parameters | {"config": config}, reads)
-    tensors = (x, index, weights, *parameters_of(module))
-    plan = plan_experts(spec, (len(shapes) > 2, len(shapes) > 2), Keep.PROJECTIONS, tensors)
+    gate_up, down, *biases = [stack[index] for stack in parameters_of(module)]
+    projection = torch.einsum("tkih,th->tki", gate_up, x) + (biases[0] if biases else 0)
+    product = getattr(module, GATE)(projection.flatten(0, 1)).view(tokens, 2, width)
+    outputs = torch.einsum("tkhi,tki->tkh", down, product) + (biases[1] if biases else 0)
+    expected = (outputs * weights.unsqueeze(2)).sum(1)
     sources = (x, weights, *parameters.values())
-    trials.compare(module.forward(x, index.clone(), weights), plan.call(tensors)[0], sources)
+    trials.compare(module.forward(x, index.clone(), weights), expected, sources)
     return ""

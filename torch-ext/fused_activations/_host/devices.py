@@ -14,7 +14,7 @@ from typing import Any, Callable
 import torch
 
 from .private import find
-from .versions import OLDEST_GLUON, OLDEST_TRITON, dotted, release
+from .versions import OLDEST_FLOAT64_DOT, OLDEST_GLUON, OLDEST_TRITON, dotted, release
 
 _OLDEST_NVIDIA = (8, 0)  # Triton supports no older compute capability.
 
@@ -128,6 +128,10 @@ def shared_memory(device: torch.device) -> int:
 
 def dot_accepts(dtype: torch.dtype) -> bool:
     """Whether `tl.dot` takes the dtype. The interpreter takes bfloat16's bits for integers."""
+    import triton
+
+    if dtype is torch.float64:
+        return release(triton.__version__) >= OLDEST_FLOAT64_DOT
     return dtype is not torch.bfloat16 or not _is_interpreted()
 
 

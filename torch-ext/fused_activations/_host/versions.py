@@ -8,6 +8,7 @@ Release = tuple[int, ...]
 
 OLDEST_TORCH = (2, 8)
 OLDEST_TRITON = (3, 4)
+OLDEST_FLOAT64_DOT = (3, 6)  # Triton 3.4 has no `tl.dot` of float64.
 OLDEST_GLUON = (3, 6)  # The Hopper matrix product needs this release of Triton.
 
 # Later releases work too. They get public calls in place of the shortcuts that depend on how a
