@@ -1,7 +1,7 @@
 """The experts' matrix products, in which each expert has a run of the rows.
 
 torch's `grouped_mm` is the faster on long runs, but only bfloat16 on some GPUs has a kernel for it.
-Ours takes the rest on Triton, and the torch backend reads the runs' ends and loops over them.
+Ours takes the rest on Triton. Where the torch backend cannot use it either, it loops over the runs.
 The rows after the last run belong to no expert, and may hold anything.
 """
 
@@ -126,11 +126,10 @@ def _runs(rows: Tensor, ends: Tensor) -> Tensors:
 
 
 def _vendor_takes(ends: Tensor, *operands: Tensor) -> bool:
-    """Whether `grouped_mm` has a kernel for them. Otherwise it would wait for the GPU, or raise."""
-    if not (devices.has_grouped_kernel(ends.device) and len(ends) < 1024):
-        return False
-    return all(
-        x.dtype is torch.bfloat16
+    """Whether `grouped_mm` can multiply them, and on a GPU without waiting for it."""
+    is_served = devices.has_grouped_product(ends.device, operands[0].dtype) and len(ends) < 1024
+    return is_served and all(
+        x.dtype is operands[0].dtype
         and x.data_ptr() % 16 == 0
         and x.shape[-1] % 8 == x.shape[1] % 8 == 0
         and (x.is_contiguous() or x.mT.is_contiguous())

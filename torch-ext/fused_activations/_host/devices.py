@@ -142,12 +142,15 @@ def multiplies_into_float32(device: torch.device) -> bool:
     return is_nvidia and torch.cuda.get_device_capability(device) >= _OLDEST_NVIDIA
 
 
-@cache
-def has_grouped_kernel(device: torch.device) -> bool:
-    """Whether `F.grouped_mm`, which came with torch 2.10, is one kernel there for bfloat16."""
+def has_grouped_product(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether `F.grouped_mm`, which came with torch 2.10, runs there, and on a GPU as one kernel."""
+    if not hasattr(torch.nn.functional, "grouped_mm"):
+        return False
+    if device.type == "cpu":
+        return dtype is not torch.float64
     is_nvidia = device.type == "cuda" and torch.version.hip is None
-    is_served = is_nvidia and torch.cuda.get_device_capability(device)[0] in (9, 10)
-    return is_served and hasattr(torch.nn.functional, "grouped_mm")
+    is_recent = is_nvidia and torch.cuda.get_device_capability(device)[0] in (9, 10)
+    return is_recent and dtype is torch.bfloat16
 
 
 def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
