@@ -77,7 +77,8 @@ ROUTINGS = {
 
 @pytest.mark.parametrize("routing", ROUTINGS)
 def test_idle_experts_are_not_read_and_missing_ones_add_nothing(backend, routing):
-    index, inputs = torch.tensor(ROUTINGS[routing], device=DEVICE), problem(5, dtype=torch.float)[1]
+    index = torch.tensor(ROUTINGS[routing], device=DEVICE)
+    inputs = problem(5, width=16, dtype=torch.float32)[1]  # torch's `grouped_mm` takes this width.
     expected = value_and_grads(plain(index), inputs)
     idle = [e for e in range(3) if e not in index]
     for stack in inputs[2:]:

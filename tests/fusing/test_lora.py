@@ -213,6 +213,18 @@ def test_checkpointing_and_higher_derivatives(keep, dropout):
     torch.testing.assert_close(second(fused), second(plain))
 
 
+@pytest.mark.parametrize("hooked_in_forward", [True, False])
+@pytest.mark.parametrize("part", ["down_proj.lora_A.default", "up_proj.base_layer"])
+def test_a_hook_that_comes_or_goes_before_a_checkpoints_backward(part, hooked_in_forward):
+    fused, plain = pair()
+    x = example().requires_grad_()
+    add_hook = partial(fused.get_submodule(part).register_forward_hook, lambda *_: None)
+    handle = add_hook() if hooked_in_forward else None
+    out = checkpoint(fused, x, use_reentrant=False)
+    handle.remove() if hooked_in_forward else add_hook()
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (out, plain(x))))
+
+
 def test_checkpointing_does_not_repeat_the_down_product():
     fused, x = pair(r=8)[0], example().requires_grad_()
 

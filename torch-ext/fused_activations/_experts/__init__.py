@@ -2,5 +2,5 @@
 
 whole.py is the operation. It is made of steps, each an operation of its own: routing.py sorts the
 slots and moves rows, grouped.py has the matrix products, and activation.py the pass between them.
-gradients.py puts the same steps together for backward.
+halves.py puts the steps together, forward and backward.
 """

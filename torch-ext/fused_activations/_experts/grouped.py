@@ -66,7 +66,7 @@ class Multiply(Step[None]):
         is_short = rows <= _SHORT_RUN * experts
         if not devices.dot_accepts(x.dtype):
             return self.on_torch(settings, tensors)
-        if not is_short and _vendor_takes(ends, x, weight):
+        if x.is_cuda and not is_short and _vendor_takes(ends, x, weight):
             return _with_vendor(gathering and GATHER.on_triton(None, (x, *gathering)))
         tile, options = _tile(x, is_short)
         # Each expert's last tile may have a single row.
@@ -107,9 +107,8 @@ class Correlate(Step[None]):
         left, right, ends = tensors
         height, width = left.shape[1], right.shape[1]
         is_short = height <= _SHORT_RUN
-        if not devices.dot_accepts(left.dtype) or (
-            not is_short and _vendor_takes(ends, left, right)
-        ):
+        prefers_vendor = left.is_cuda and not is_short and _vendor_takes(ends, left, right)
+        if prefers_vendor or not devices.dot_accepts(left.dtype):
             return self.on_torch(settings, tensors)
         tile, options = _tile(left, is_short)
         programs = len(ends) * math.ceil(height / tile[0]) * math.ceil(width / tile[1])

@@ -15,6 +15,7 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from .._core.tensors import Tensors, are_plain, as_dtype
+from .._host.checkpointing import repeatable
 from .._mlp import low_rank, recomputation, whole
 from .._mlp.adapted_linear import ACTIVATE_AND_REDUCE
 from .._mlp.linear import as_rows, linear_dtype
@@ -37,7 +38,7 @@ class _Factors(NamedTuple):
 
 def adapted_mlp(call: Call, x: Tensor, layers: tuple[Any, ...], up_first: bool) -> Tensor | None:
     """The whole MLP. `layers` are gate, up and down, or two. `up_first` gives their order."""
-    read = [_plain_base_and_adapters(layer) for layer in layers]
+    read = [(linear, adapters or []) for linear, adapters in map(_read, layers)]
     if not (_is_served((x,)) and all([linear for linear, _ in read])):
         return None
     dtype, tokens = linear_dtype(x.dtype, x.device), x.shape[:-1].numel()
@@ -78,11 +79,10 @@ def activate_and_adapt(call: Call, inputs: Tensors, layer: Any) -> Tensor | None
         return None
     if call.widens and calls.dtype_after(gate, False, True) is not gate.dtype:
         return None
-    adapters = lora.read(layer)
-    if isinstance(adapters, str) or gate.shape != up.shape or up.dtype is not gate.dtype:
+    linear, adapters = _read(layer)
+    if adapters is None or gate.shape != up.shape or up.dtype is not gate.dtype:
         return None
     if not adapters:
-        linear = lora.plain_linear(layer.base_layer)
         return calls.activate_and_project(call, inputs, F.linear, linear) if linear else None
     width = gate.shape[-1] // 2 if call.spec.layout else gate.shape[-1]
     dtype = linear_dtype(adapters[0].reducer.dtype, gate.device)
@@ -97,21 +97,18 @@ def activate_and_adapt(call: Call, inputs: Tensors, layer: Any) -> Tensor | None
     return as_dtype(result + term.view(result.shape), result.dtype)
 
 
-def obstacle_to_whole(layer: Any) -> str:
-    """Why `adapted_mlp` cannot take this LoRA layer as it is now, or "" if it can."""
-    adapters = lora.read(layer)
-    if isinstance(adapters, str):
-        return adapters
-    return "" if lora.plain_linear(layer.base_layer) else "its base layer is not a plain linear one"
-
-
-def _plain_base_and_adapters(layer: Any) -> tuple[Tensors, list[Adapter]]:
+def _read(layer: Any) -> tuple[Tensors, list[Adapter] | None]:
+    """The tensors of its base if that is plain, and its adapters unless it has to be called."""
     if type(layer) is tuple:
         return layer, []
     adapters = lora.read(layer)
-    return (
-        ((), []) if isinstance(adapters, str) else (lora.plain_linear(layer.base_layer), adapters)
+    now = (
+        ((), None) if isinstance(adapters, str) else (lora.plain_linear(layer.base_layer), adapters)
     )
+    # A hook may have come or gone since a checkpoint's forward, whose path must be taken again.
+    then = repeatable(_read, now)
+    is_alike = len(now[0]) == len(then[0]) and (now[1] is None) == (then[1] is None)
+    return now if is_alike else then
 
 
 def _is_served(inputs: Tensors) -> bool:

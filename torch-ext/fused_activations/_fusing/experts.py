@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import Tensor, is_grad_enabled, nn
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._core.spec import Spec
 from .._core.tensors import are_plain, as_dtype, without_autocast
 from .._experts.whole import plan_experts
-from .._host.checkpointing import as_in_forward, saved_tensor_hooks
+from .._host.checkpointing import repeatable
 from .._mlp.settings import Keep
 from .._runtime.modes import EAGER, Mode, describe
 from .experts_trial import Verdict, parameters_of, verdict_for
@@ -45,17 +45,16 @@ class ExpertsRunner:
             self.verdict = verdict_for(module, spec, run.traced)
         if self.verdict is None or self.verdict.obstacle(module):
             spec = None
-        if not is_dynamo_compiling() and is_grad_enabled() and (hooks := saved_tensor_hooks()):
-            spec = as_in_forward(hooks, self, spec)
+        spec = repeatable(self, spec)
         return None if spec is None else _compute(module, spec, gate.options.keep, *inputs)
 
 
 def verdict(module: nn.Module, gate: Program) -> Verdict | None:
     """For a module whose gate has that program, or None if the gate is more than an activation."""
     run: Any = gate.run
-    return (
-        verdict_for(module, run.packed_spec(), run.traced) if hasattr(run, "packed_spec") else None
-    )
+    if not hasattr(run, "packed_spec"):
+        return None
+    return verdict_for(module, run.packed_spec(), run.traced)
 
 
 def details(gate: Program, keep: Keep) -> str:

@@ -33,10 +33,11 @@ def fuse(
     keep: str | None = None,
     exclude: Iterable[str] = (),
 ) -> Report:
-    """Fuse a model's MLPs, experts' gates and activations in place, and report on them.
+    """Fuse a model's MLPs, experts and activations in place, and report on them.
 
     A module is fused only where its code is known to compute one of our functions. For backward, a
-    fused MLP then saves its input and its projections, but not the activation or the product.
+    fused MLP then saves its input and its projections, but not the activation or the product. That
+    includes an MLP with peft's LoRA layers, whether they are added before or after this call.
     Nothing is fused if DISABLE_KERNEL_MAPPING=1 is set, which is the `kernels` package's switch.
 
     Args:
@@ -161,13 +162,13 @@ def _survey(model: nn.Module, why_not_fused: str, excluded: set[int]) -> Report:
         if id(module) in absorbed or _is_our_own(module, method):
             continue
         outcome, is_active = _examine(module, method)
-        gate_only = isinstance(outcome, Program) and _why_only_the_gate(module, method, outcome)
+        gate_only = _why_only_the_gate(module, outcome) if method == methods.GATE else ""
         if isinstance(outcome, Program) and (not gate_only or methods.calls_its_gate(module)):
             if method == methods.GATE or is_active or id(module) not in excluded:
                 absorbed |= _skipped_children(module, outcome)
             if is_active:
                 report.fused.append(path)
-                report.details[path] = _details(module, method, outcome, gate_only or "")
+                report.details[path] = _details(module, method, outcome, gate_only)
             else:
                 report.skipped[path] = "it is excluded" if id(module) in excluded else why_not_fused
         elif isinstance(outcome, Program):
@@ -179,25 +180,25 @@ def _survey(model: nn.Module, why_not_fused: str, excluded: set[int]) -> Report:
     return report
 
 
-def _why_only_the_gate(module: nn.Module, method: str, program: Program) -> str:
-    """For experts, why their forward cannot be fused as a whole, or "" if it can."""
-    if method != methods.GATE:
-        return ""
+def _why_only_the_gate(module: nn.Module, gate: Outcome) -> str:
+    """Why the forward of experts cannot be fused as a whole, or "" if it can."""
+    if not isinstance(gate, Program):
+        return gate.reason
     attachment = attachment_of(module)
-    has_other_forward = modules.instance_method(module, "forward") is not None
-    if not attachment.is_in_place("forward") if attachment else has_other_forward:
+    is_ours_in_place = attachment is not None and attachment.is_in_place("forward")
+    if not is_ours_in_place and (attachment or modules.instance_method(module, "forward")):
         return "its forward has been replaced"
-    verdict = experts.verdict(module, program)
+    verdict = experts.verdict(module, gate)
     return verdict.obstacle(module) if verdict else "its gate does more than activate"
 
 
 def _details(module: nn.Module, method: str, program: Program, gate_only: str) -> str:
+    if gate_only:
+        return f"{program.details(module)} (only the gate is fused, because {gate_only})"
     attachment = attachment_of(module)
-    if method == methods.GATE and attachment and not gate_only:
+    if method == methods.GATE and attachment:
         return experts.details(program, attachment.runner.options.keep)
-    return program.details(module) + (
-        gate_only and f" (only the gate is fused, because {gate_only})"
-    )
+    return program.details(module)
 
 
 def _examine(module: nn.Module, method: str) -> tuple[Outcome, bool]:

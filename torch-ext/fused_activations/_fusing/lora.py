@@ -65,6 +65,14 @@ def read(layer: Any) -> list[Adapter] | str:
     return adapters
 
 
+def obstacle_to_whole(layer: Any) -> str:
+    """Why the layer or its base has to be called, or "" if neither has."""
+    adapters = read(layer)
+    if isinstance(adapters, str):
+        return adapters
+    return "" if plain_linear(layer.base_layer) else "its base layer is not a plain linear one"
+
+
 # These are None if they had been patched before we were imported.
 _LINEAR, _DROPOUT, _LINEAR_FORWARD, _DROPOUT_FORWARD, _IDENTITY_FORWARD = [
     function if is_torchs(function) else None

@@ -21,24 +21,21 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable
-from operator import attrgetter
+from functools import partial
 from typing import Any, Callable, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._core.spec import Options, Spec
 from .._mlp.settings import Keep
-from . import adapted_calls, calls, lora
-from .calls import Call, Saves
-from .facts import Access, FactKind
-from .matching import Group, Matcher
+from . import adapted_calls, calls
+from .calls import Call
+from .facts import Access
+from .placement import Placement
 from .source import Source
 from .symbols import Slot, Step, Unproven
 from .tracing import Tracer
-
-_SAVE_THEIR_OPERANDS = ("silu", "gelu", "gelu_tanh", "pow", "square", "erf", "activate")
 
 
 class Program(NamedTuple):
@@ -64,9 +61,9 @@ def write_program(function: Any, tracer: Tracer, keep: Keep, for_dynamo: bool) -
     """
     source, paths = Source(function, tracer.facts), tracer.paths()
     writers = [_PathWriter(source, tracer, steps, keep, for_dynamo) for steps in paths]
-    projects = all(writer.projects for writer in writers)
+    projects = all(writer.place.projects for writer in writers)
     for writer in writers:  # The paths must agree up to their branches.
-        writer.projects = projects
+        writer.place.projects = projects
     run = source.function("fused(self, v0)", _merge([w.statements() for w in writers], set()))
 
     def details(module: nn.Module) -> str:
@@ -121,97 +118,27 @@ class _PathWriter:
         self, source: Source, tracer: Tracer, steps: list[Step], keep: Keep, for_dynamo: bool
     ) -> None:
         self._source, self._steps, self._for_dynamo = source, steps, for_dynamo
-        facts = {i: tracer.fact(s.target) for i, s in enumerate(steps) if s.op == "tensor"}
-        plain = {i for i, fact in facts.items() if fact.kind is FactKind.TENSOR and fact.value}
-        matcher = Matcher(steps, plain, _lora_layers(tracer, steps))
-        self._group = group = matcher.find()
-        in_place = any(steps[i].mutates for i in group.members)
-        fresh = all(map(matcher.is_fresh, group.sources))
-        saves = _what_to_save(group, steps, fresh)
-
-        # Our call waits until its result is first needed, so that it can join a linear layer.
-        # Code that only reads the result's dtype gets a prediction. Steps that work in place do not
-        # promote dtypes as the prediction assumes, so with them such a read counts as a need.
-        users = matcher.users[group.members[-1]]
-        self._user = user = next(i for i in users if in_place or steps[i].op != "dtype")
-        feeds_linear = user == users[-1] and matcher.is_plain_linear(user, group.members[-1])
-        self._joins = feeds_linear and (saves is Saves.INPUTS or (saves is Saves.OUTPUT and fresh))
-
-        self._has_power = any(steps[i].op in ("pow", "square") for i in group.members)
-        widens = self._has_power and not feeds_linear  # Autocast narrows a linear layer's input.
-        self._adapted_call = Call(group.spec, saves, keep, in_place, widens)
-        if not (self._joins or (keep is Keep.FP8 and group.is_gated())):
-            keep = Keep.PROJECTIONS
-        self._call = Call(group.spec, saves, keep, in_place, widens)
-
-        # The projections can wait for our call too, unless their operands could change meanwhile.
-        meanwhile = [steps[i] for i in range(min(group.sources), user) if i not in group.members]
-        linears = [steps[i] for i in (*group.sources, *[user] * self._joins)]
-        self.projects = (
-            all(map(matcher.is_plain_linear, group.sources))
-            and len({steps[i].inputs()[0] for i in group.sources}) == 1
-            and all(step.target is linears[0].target for step in linears)
-            and not any(step.mutates or step.op == "child" for step in meanwhile)
-            and (self._joins or saves is Saves.INPUTS)
-        )
-
-        # LoRA layers are read on each call, since their switches change often.
-        layers = (*group.sources, user)
-        self._lora = {i: tracer.path(steps[i].target) for i in layers if i in matcher.lora_layers}
-        feeds_projection = users == [user] and matcher.is_projection(user, group.members[-1])
-        self._adapts_down = feeds_projection and user in self._lora and saves is Saves.INPUTS
-        between = {*range(min(group.sources), user)} - {*group.sources, *group.members}
-        self._adapts_all = (
-            bool(self._lora and feeds_projection)
-            and all(map(matcher.is_projection, group.sources))
-            and len({steps[i].inputs()[0] for i in group.sources}) == 1
-            and all(i in self._lora or steps[i].target is F.linear for i in layers)
-            and all(steps[i].op in ("tensor", "t") for i in between)
-        )
+        self.place = Placement(tracer, steps, keep)
 
     def packed_spec(self) -> str | None:
         """The source of the spec, if the method does nothing but activate a packed x."""
-        is_all = self._group.sources == (0,) and len(self._steps) == len(self._group.members) + 2
-        return self._text(self._call.spec) if is_all and self._call.spec.layout else None
+        (spec, sources, members), steps = self.place.group, self._steps
+        is_all = sources == (0,) and len(steps) == len(members) + 2
+        return self._text(spec) if is_all and spec.layout else None
 
     def details(self, module: nn.Module) -> str:
-        layers = {path: attrgetter(path)(module) for path in self._lora.values()}
-        obstacles = {path: adapted_calls.obstacle_to_whole(it) for path, it in layers.items()}
-        called = [f" ({path} is called, because {why})" for path, why in obstacles.items() if why]
-        keep = self._adapted_call.keep
-        if self._adapts_all and not called:
-            return self._phrase(True, True, keep, "the projections and their LoRA")
-        down = layers.get(self._lora.get(self._user, ""))
-        if self._adapts_down and not isinstance(lora.read(down), str):
-            phrase = self._phrase(False, True, keep, "the down projection's LoRA")
-        else:
-            phrase = self._phrase(self.projects, self._joins, self._call.keep)
-        return phrase + "".join(called[:1])
-
-    def _phrase(self, projects: bool, joins: bool, keep: Keep, joined: str = "") -> str:
-        gated = self._group.is_gated()
-        name = f"{'gated ' * gated}{self._call.spec.activation}"
-        if not (gated or projects or joins):
-            return f"{name}; keeps {self._call.saves.value}"
-        kept = ("gate and up" if gated else "its projection") + " in FP8" * (keep is Keep.FP8)
-        if projects and joins:
-            kept = "only its input" if keep is Keep.INPUT else kept
-            return f"{name} with all {joined or 'the projections'}; keeps {kept}"
-        if joins:
-            return f"{name} with {joined or 'the down projection'}; keeps {kept}"
-        name += f" with the projection{'s' * gated} before it" * projects
-        result = "their product" if gated else "its result"
-        return f"{name}; keeps {kept}, and the next layer may keep {result}"
+        reads = {i: [f"return {self._layer(i)}"] for i in self.place.lora}
+        function = partial(self._source.function, "layer(self)")
+        return self.place.details({i: function(body)(module) for i, body in reads.items()})
 
     def statements(self) -> list[_Statement]:
-        statements = []
-        replaced = {0, *self._group.members}
-        replaced |= {self._user} if self._joins or self._adapts_down or self._adapts_all else set()
-        replaced |= {*self._group.sources} if self.projects or self._adapts_all else set()
+        place, statements = self.place, []
+        adapts, replaced = place.adapts_all or place.adapts_down, {0, *place.group.members}
+        replaced |= {place.user} if place.joins or adapts else set()
+        replaced |= {*place.group.sources} if place.projects or place.adapts_all else set()
         for index, step in enumerate(self._steps):
-            if index == self._user:
-                adapts = self._adapts_all or self._adapts_down
-                lines = self._our_adapted_call() if adapts else self._our_call(self.projects)
+            if index == place.user:
+                lines = self._our_adapted_call() if adapts else self._our_call(place.projects)
                 statements.append(_Statement(tuple(lines)))
             if step.op == "branch":
                 statements.append(_Statement((self._text(step.args[0]),), step.target))
@@ -221,13 +148,14 @@ class _PathWriter:
 
     def _our_call(self, projects: bool) -> list[str]:
         """From the activation alone outwards, each call falls back on the lines before it."""
-        name, (_, sources, members) = self._source.constant, self._group
-        call, inputs = self._text(self._call), self._slots(sources)
-        result, down = members[-1], self._steps[self._user].inputs()[1:] if self._joins else []
+        name, (_, sources, members) = self._source.constant, self.place.group
+        call, inputs = self._text(self.place.call), self._slots(sources)
+        result, user = members[-1], self.place.user
+        down = self._steps[user].inputs()[1:] if self.place.joins else []
         own_steps = [self._repeat(index) for index in members]
         lines = _attempt(result, f"{name(calls.activate)}({call}, {inputs})", own_steps)
-        if self._joins:
-            result, linear = self._user, name(self._steps[self._user].target)
+        if self.place.joins:
+            result, linear = user, name(self._steps[user].target)
             lines += [" = ".join([*(f"v{i}" for i in sources), "None"]), self._repeat(result)]
             arguments = f"{call}, {inputs}, {linear}, {self._slots(down)}"
             lines = _attempt(result, f"{name(calls.activate_and_project)}({arguments})", lines)
@@ -245,31 +173,29 @@ class _PathWriter:
 
     def _our_adapted_call(self) -> list[str]:
         """`_our_call`, with the attempts that take LoRA layers around it."""
-        name, sources, user = self._source.constant, self._group.sources, self._user
-        call, projects = self._text(self._adapted_call), self.projects and not self._adapts_down
+        name, place = self._source.constant, self.place
+        call, sources, user = self._text(place.adapted_call), place.group.sources, place.user
+        projects = place.projects and not place.adapts_down
         lines = self._our_call(projects)
-        if not self._joins:
+        if not place.joins:
             lines += [" = ".join([*(f"v{i}" for i in sources), "None"]), self._repeat(user)]
-        if self._adapts_down:
+        if place.adapts_down:
             arguments = f"{call}, {self._slots(sources)}, {self._layer(user)}"
             lines = _attempt(user, f"{name(adapted_calls.activate_and_adapt)}({arguments})", lines)
-        if (self.projects or self._adapts_all) and not projects:
+        if (place.projects or place.adapts_all) and not projects:
             lines = [*map(self._repeat, sorted(sources)), *lines]
-        if self._adapts_all:
-            x, up_first = self._steps[sources[0]].inputs()[0], sources[0] > sources[-1]
-            arguments = (
-                f"{call}, v{x}, ({', '.join(map(self._layer, (*sources, user)))}), {up_first}"
-            )
+        if place.adapts_all:
+            x, layers = self._steps[sources[0]].inputs()[0], map(self._layer, (*sources, user))
+            arguments = f"{call}, v{x}, ({', '.join(layers)}), {sources[0] > sources[-1]}"
             lines = _attempt(user, f"{name(adapted_calls.adapted_mlp)}({arguments})", lines)
         return lines
 
     def _layer(self, index: int) -> str:
+        """The source for a projection: a LoRA layer itself, or a plain one's weight and bias."""
         step = self._steps[index]
-        return (
-            self._source.path(step.target)
-            if index in self._lora
-            else self._slots(step.inputs()[1:])
-        )
+        if index in self.place.lora:
+            return self._source.path(step.target)
+        return self._slots(step.inputs()[1:])
 
     def _slots(self, indices: Iterable[int]) -> str:
         return self._text(tuple(map(Slot, indices)))
@@ -282,7 +208,11 @@ class _PathWriter:
             return f"return {given[0]}"
         if op == "tensor":
             value = self._source.path(target)
-        elif op == "dtype" and args[0] == Slot(self._group.members[-1]) and index < self._user:
+        elif (
+            op == "dtype"
+            and args[0] == Slot(self.place.group.members[-1])
+            and index < self.place.user
+        ):
             value = self._predicted_dtype()
         elif op == "dtype":
             value = f"{given[0]}.dtype"
@@ -295,11 +225,15 @@ class _PathWriter:
 
     def _predicted_dtype(self) -> str:
         """An expression for the dtype of the group's result, which is still to be computed."""
-        name, gate, up = self._source.constant, self._group.sources[0], self._group.sources[-1]
-        if self.projects:
+        name, gate, up = (
+            self._source.constant,
+            self.place.group.sources[0],
+            self.place.group.sources[-1],
+        )
+        if self.place.projects:
             x = self._steps[gate].inputs()[0]
-            return f"{name(calls.dtype_after)}(v{x}, True, {self._has_power})"
-        first = f"{name(calls.dtype_after)}(v{gate}, False, {self._has_power})"
+            return f"{name(calls.dtype_after)}(v{x}, True, {self.place.has_power})"
+        first = f"{name(calls.dtype_after)}(v{gate}, False, {self.place.has_power})"
         return f"{name(torch.promote_types)}({first}, v{up}.dtype)"
 
     def _text(self, value: Any) -> str:
@@ -314,26 +248,3 @@ class _PathWriter:
         if is_finite_float or type(value) in (type(None), type(...), bool, int, str, slice):
             return repr(value)
         return self._source.constant(value)
-
-
-def _lora_layers(tracer: Tracer, steps: list[Step]) -> set[int]:
-    """The tracer has asked for the forward of each child that is not excluded."""
-    allowed = {fact.read.parent for fact in tracer.facts if fact.read.access is Access.FORWARD}
-    return {
-        i
-        for i, step in enumerate(steps)
-        if step.op == "child" and step.target in allowed and not step.kwargs
-        if [*map(type, step.args)] == [Slot] and lora.is_lora_layer(tracer.fact(step.target).value)
-    }
-
-
-def _what_to_save(group: Group, steps: list[Step], fresh: bool) -> Saves:
-    if group.is_gated():
-        return Saves.INPUTS
-    members = [steps[i] for i in group.members]
-    if len(members) == 1 and members[0].op in ("relu", "sigmoid", "tanh"):
-        return Saves.OUTPUT if members[0].op == "relu" else Saves.AS_TORCH
-    for step in members:
-        if step.op in _SAVE_THEIR_OPERANDS or (step.op == "mul" and len(step.inputs()) == 2):
-            fresh = fresh or group.sources[0] in step.inputs()
-    return Saves.INPUTS if fresh else Saves.COPY

@@ -11,6 +11,9 @@ from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+from torch import is_grad_enabled
+from torch.compiler import is_dynamo_compiling
+
 from .private import find, report_missing
 
 T = TypeVar("T")
@@ -22,6 +25,12 @@ saved_tensor_hooks = partial(_innermost_hooks, False) if _innermost_hooks else t
 # For each checkpoint, each chooser's choices in order; and for each recomputation, those to come.
 _made: WeakKeyDictionary[Any, dict[object, list[Any]]] = WeakKeyDictionary()
 _to_come: WeakKeyDictionary[Any, dict[object, list[Any]]] = WeakKeyDictionary()
+
+
+def repeatable(chooser: object, choice: T) -> T:
+    """`as_in_forward` under a checkpoint, and otherwise `choice`."""
+    hooks = not is_dynamo_compiling() and is_grad_enabled() and saved_tensor_hooks()
+    return as_in_forward(hooks, chooser, choice) if hooks else choice
 
 
 def as_in_forward(hooks: tuple[Any, Any], chooser: object, choice: T) -> T:

@@ -143,7 +143,7 @@ def multiplies_into_float32(device: torch.device) -> bool:
 
 
 def has_grouped_product(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether `F.grouped_mm`, which came with torch 2.10, runs there, and on a GPU as one kernel."""
+    """Whether `F.grouped_mm`, new in torch 2.10, runs there, and on a GPU as one kernel."""
     if not hasattr(torch.nn.functional, "grouped_mm"):
         return False
     if device.type == "cpu":

@@ -1,0 +1,128 @@
+"""Decides how much of a traced path our call takes over: the activation, or its projections too."""
+
+from __future__ import annotations
+
+import torch.nn.functional as F
+from torch import nn
+
+from .._mlp.settings import Keep
+from . import lora
+from .calls import Call, Saves
+from .facts import Access, FactKind
+from .matching import Group, Matcher
+from .symbols import Slot, Step
+from .tracing import Tracer
+
+_SAVE_THEIR_OPERANDS = ("silu", "gelu", "gelu_tanh", "pow", "square", "erf", "activate")
+
+
+class Placement:
+    """Our call stands where the `user` step did, which is the first to need the group's result.
+
+    Attributes:
+        joins: Whether the call also does the work of that step, a plain linear layer.
+        projects: Whether it also does the work of the plain linear layers before the group.
+        lora: For each of those steps that is a LoRA layer instead, the layer's path.
+        adapts_down: Whether it tries to take the user's adapters.
+        adapts_all: Whether it tries to take the whole MLP, with all its adapters.
+    """
+
+    def __init__(self, tracer: Tracer, steps: list[Step], keep: Keep) -> None:
+        facts = {i: tracer.fact(s.target) for i, s in enumerate(steps) if s.op == "tensor"}
+        plain = {i for i, fact in facts.items() if fact.kind is FactKind.TENSOR and fact.value}
+        matcher = Matcher(steps, plain, _lora_layers(tracer, steps))
+        self.group = group = matcher.find()
+        in_place = any(steps[i].mutates for i in group.members)
+        fresh = all(map(matcher.is_fresh, group.sources))
+        saves = _what_to_save(group, steps, fresh)
+
+        # Our call waits until its result is first needed, so that it can join a linear layer.
+        # Code that only reads the result's dtype gets a prediction. Steps that work in place do not
+        # promote dtypes as the prediction assumes, so with them such a read counts as a need.
+        users = matcher.users[group.members[-1]]
+        self.user = user = next(i for i in users if in_place or steps[i].op != "dtype")
+        feeds_linear = user == users[-1] and matcher.is_plain_linear(user, group.members[-1])
+        self.joins = feeds_linear and (saves is Saves.INPUTS or (saves is Saves.OUTPUT and fresh))
+
+        self.has_power = any(steps[i].op in ("pow", "square") for i in group.members)
+        widens = self.has_power and not feeds_linear  # Autocast narrows a linear layer's input.
+        self.adapted_call = Call(group.spec, saves, keep, in_place, widens)
+        if not (self.joins or (keep is Keep.FP8 and group.is_gated())):
+            keep = Keep.PROJECTIONS
+        self.call = Call(group.spec, saves, keep, in_place, widens)
+
+        # The projections can wait for our call too, unless their operands could change meanwhile.
+        meanwhile = [steps[i] for i in range(min(group.sources), user) if i not in group.members]
+        linears = [steps[i] for i in (*group.sources, *[user] * self.joins)]
+        self.projects = (
+            all(map(matcher.is_plain_linear, group.sources))
+            and len({steps[i].inputs()[0] for i in group.sources}) == 1
+            and all(step.target is linears[0].target for step in linears)
+            and not any(step.mutates or step.op == "child" for step in meanwhile)
+            and (self.joins or saves is Saves.INPUTS)
+        )
+
+        # LoRA layers are read on each call, since their switches change often.
+        layers = (*group.sources, user)
+        self.lora = {i: tracer.path(steps[i].target) for i in layers if i in matcher.lora_layers}
+        feeds_projection = users == [user] and matcher.is_projection(user, group.members[-1])
+        self.adapts_down = feeds_projection and user in self.lora and saves is Saves.INPUTS
+        between = {*range(min(group.sources), user)} - {*group.sources, *group.members}
+        self.adapts_all = (
+            bool(self.lora and feeds_projection)
+            and all(map(matcher.is_projection, group.sources))
+            and len({steps[i].inputs()[0] for i in group.sources}) == 1
+            and all(i in self.lora or steps[i].target is F.linear for i in layers)
+            and all(steps[i].op in ("tensor", "t") for i in between)
+        )
+
+    def details(self, layers: dict[int, nn.Module]) -> str:
+        """For the report. `layers` has the module for each step in `lora`."""
+        obstacles = {self.lora[i]: lora.obstacle_to_whole(layer) for i, layer in layers.items()}
+        called = [f" ({path} is called, because {why})" for path, why in obstacles.items() if why]
+        keep = self.adapted_call.keep
+        if self.adapts_all and not called:
+            return self._phrase(True, True, keep, "the projections and their LoRA")
+        if self.adapts_down and not isinstance(lora.read(layers[self.user]), str):
+            phrase = self._phrase(False, True, keep, "the down projection's LoRA")
+        else:
+            phrase = self._phrase(self.projects, self.joins, self.call.keep)
+        return phrase + "".join(called[:1])
+
+    def _phrase(self, projects: bool, joins: bool, keep: Keep, joined: str = "") -> str:
+        gated = self.group.is_gated()
+        name = f"{'gated ' * gated}{self.call.spec.activation}"
+        if not (gated or projects or joins):
+            return f"{name}; keeps {self.call.saves.value}"
+        kept = ("gate and up" if gated else "its projection") + " in FP8" * (keep is Keep.FP8)
+        if projects and joins:
+            kept = "only its input" if keep is Keep.INPUT else kept
+            return f"{name} with all {joined or 'the projections'}; keeps {kept}"
+        if joins:
+            return f"{name} with {joined or 'the down projection'}; keeps {kept}"
+        name += f" with the projection{'s' * gated} before it" * projects
+        result = "their product" if gated else "its result"
+        return f"{name}; keeps {kept}, and the next layer may keep {result}"
+
+
+def _lora_layers(tracer: Tracer, steps: list[Step]) -> set[int]:
+    """The tracer has asked for the forward of each child that is not excluded."""
+    allowed = {fact.read.parent for fact in tracer.facts if fact.read.access is Access.FORWARD}
+    return {
+        i
+        for i, step in enumerate(steps)
+        if step.op == "child" and step.target in allowed and not step.kwargs
+        if [*map(type, step.args)] == [Slot] and lora.is_lora_layer(tracer.fact(step.target).value)
+    }
+
+
+def _what_to_save(group: Group, steps: list[Step], fresh: bool) -> Saves:
+    if group.is_gated():
+        return Saves.INPUTS
+    members = [steps[i] for i in group.members]
+    if len(members) == 1 and members[0].op in ("relu", "sigmoid", "tanh"):
+        return Saves.OUTPUT if members[0].op == "relu" else Saves.AS_TORCH
+    for step in members:
+        if step.op in _SAVE_THEIR_OPERANDS or (step.op == "mul" and len(step.inputs()) == 2):
+            fresh = fresh or group.sources[0] in step.inputs()
+    return Saves.INPUTS if fresh else Saves.COPY
