@@ -95,7 +95,9 @@ def our_calls():
             specs.append(request[0] if self.is_composite else request)
         return plan
 
-    with mock.patch.object(operation, "plan", spy):
+    # Without the shortcut for a repeated call, every call asks for its plan.
+    forgetful = mock.patch.object(private("_mlp.whole")._last, "recall", return_value=None)
+    with mock.patch.object(operation, "plan", spy), forgetful:
         yield specs
 
 

@@ -193,6 +193,28 @@ def check_training(mesh):
         assert specs
 
 
+def check_lora_and_experts_under_fsdp(mesh):
+    from peft import LoraConfig, get_peft_model
+    from torch.distributed.fsdp import fully_shard
+
+    from models import assert_same, build, our_calls, results
+
+    def sharded_results(kind, fusing):
+        model = build(kind, num_hidden_layers=1)
+        if kind == "llama":
+            get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False))
+        if fusing:
+            fa.fuse(model)
+        fully_shard(model.model.layers[0], mesh=mesh)
+        logits, *grads = results(fully_shard(model, mesh=mesh))
+        return [logits, *whole(grads)]
+
+    for kind in "llama", "gpt-oss":
+        with our_calls() as specs:
+            assert_same(sharded_results(kind, True), sharded_results(kind, False))
+        assert len(specs) == 1
+
+
 @on_the_cpu(ranks=2)
 def test_two_ranks():
     """One test, because starting the processes takes longer than any of these."""
@@ -201,6 +223,7 @@ def test_two_ranks():
     check_packed_and_fp8_tensors_are_cut_only_where_that_is_right(mesh)
     check_higher_derivatives_compiling_and_pending_collectives(mesh)
     check_training(mesh)
+    check_lora_and_experts_under_fsdp(mesh)
 
 
 @needs_gpu
