@@ -22,6 +22,8 @@ FUNCTIONS = {
     "gated_fp8": "gate up activation group_size scale",
     "gated_linear": "gate up weight bias activation cache_quantized_input",
     "gated_mlp": "x gate_weight up_weight down_weight activation gate_bias up_bias down_bias keep",
+    "gated_experts": "x index weights gate_up_weight down_weight activation gate_up_bias down_bias "
+    "layout keep",
     "mlp": "x up_weight down_weight activation up_bias down_bias keep",
     "kernel_mapping": "",
     "gated_packed": "x activation layout dim",
