@@ -27,6 +27,10 @@ from .lora import Adapter
 
 _RANK_STEP = 8  # Ranks are padded to a multiple of this, which aligns rows for the fast kernels.
 
+# Without gradients there is no memory to save, and below this the host sets the pace. It can call
+# the layers in less time than it would need to join their adapters.
+BRIEF_TOKENS = 2048
+
 
 class _Factors(NamedTuple):
     """The adapters of one projection, joined."""
@@ -38,12 +42,17 @@ class _Factors(NamedTuple):
 
 def adapted_mlp(call: Call, x: Tensor, layers: tuple[Any, ...], up_first: bool) -> Tensor | None:
     """The whole MLP. `layers` are gate, up and down, or two. `up_first` gives their order."""
-    read = [(linear, adapters or []) for linear, adapters in map(_read, layers)]
-    if not (_is_served((x,)) and all([linear for linear, _ in read])):
+    if not _is_served((x,)):
         return None
-    dtype, tokens = linear_dtype(x.dtype, x.device), x.shape[:-1].numel()
-    if not all([_fit(adapters, linear[0].shape, x.device, dtype) for linear, adapters in read]):
-        return None
+    device, tokens = x.device, x.shape[:-1].numel()
+    is_brief = not (is_grad_enabled() or is_dynamo_compiling()) and tokens < BRIEF_TOKENS
+    dtype, read = linear_dtype(x.dtype, device), []
+    for linear, adapters in map(_read, layers):  # Reading is slow, so stop at the first obstacle.
+        if not linear or adapters is None or (adapters and is_brief):
+            return None
+        if not _fit(adapters, linear[0].shape, device, dtype):
+            return None
+        read.append((linear, adapters))
     (*first, (down, down_adapters)), rows = read, as_dtype(as_rows(x), dtype)
     if rows.shape[1:] != first[0][0][0].shape[1:]:
         return None

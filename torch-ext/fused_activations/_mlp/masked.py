@@ -116,6 +116,7 @@ class RecordedReduction(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         (x, mask, factor), needed = ctx.saved_tensors, ctx.needs_input_grad
+        grad = grad.contiguous()  # Otherwise each step would make its own copy.
         x_grad = EXPAND.step(ctx.plan, grad, factor, mask)[0] if needed[0] else None
         factor_grad = CORRELATE.step(ctx.plan, x, mask, grad)[0].t() if needed[2] else None
         return x_grad, None, factor_grad, None
