@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, Callable
 
@@ -110,6 +110,20 @@ def mlp_prefill() -> Iterator[Row]:
         yield {"shape": size} | interleaved({n: gpu_time(always(c)) for n, c in calls.items()}, 20)
 
 
+def wall_times(
+    forwards: Mapping[str, Callable[[], Tensor]], sources: list[Tensor], grad: Tensor
+) -> Row:
+    """Each contender's µs for "inference", and for "training" with the gradients of `sources`."""
+
+    def train(forward: Callable[[], Tensor]) -> None:
+        torch.autograd.grad(forward(), sources, grad)
+
+    with torch.no_grad():
+        inference = interleaved({n: wall_time(f, 8) for n, f in forwards.items()}, 11)
+    training = interleaved({n: wall_time(partial(train, f), 8) for n, f in forwards.items()}, 11)
+    return {"inference": inference, "training": training}
+
+
 def mlp_sizes() -> Iterator[Row]:
     """Wall time, so that the host's share counts. "Separate" is cuBLAS and then our activation."""
     for _, hidden, width in SIZES:
@@ -123,17 +137,7 @@ def mlp_sizes() -> Iterator[Row]:
 
         for tokens in 1, 8, 64, 128, 256, 512, 1024, 2048, 4096:
             x, grad = randn(1, tokens, hidden).requires_grad_(), randn(1, tokens, hidden)
-            row: Row = {"shape": (tokens, hidden, width)}
-            for mode in "inference", "training":
-
-                def call(forward: Forward) -> None:
-                    if torch.is_grad_enabled():
-                        torch.autograd.grad(forward(x), [x, *weights], grad)  # noqa: B023
-                    else:
-                        forward(x)  # noqa: B023
-
-                forwards: dict[str, Forward] = {"eager": mlp, "separate": separate, "ours": ours}
-                with torch.set_grad_enabled(mode == "training"):
-                    timers = {n: wall_time(partial(call, f), 8) for n, f in forwards.items()}
-                    row[mode] = interleaved(timers, 11)
-            yield row
+            forwards: dict[str, Forward] = {"eager": mlp, "separate": separate, "ours": ours}
+            calls = {name: partial(forward, x) for name, forward in forwards.items()}
+            row = {"case": f"{hidden}×{width}", "tokens": tokens}
+            yield row | wall_times(calls, [x, *weights], grad)

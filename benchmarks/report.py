@@ -233,17 +233,13 @@ def mlp_prefill_table(rows: Rows) -> str:
     return table("The two projections without gradients: µs", heading, cells)
 
 
-def mlp_sizes_table(rows: Rows) -> str:
+def sizes_table(title: str, peer: str, rows: Rows) -> str:
     def cell(row: dict[str, Any]) -> str:
-        return " / ".join(
-            f"{row[m]['separate'] / row[m]['ours']:.2f}" for m in ("inference", "training")
-        )
+        return " / ".join(f"{row[m][peer] / row[m]['ours']:.2f}" for m in ("inference", "training"))
 
-    counts = dict.fromkeys(row["shape"][0] for row in rows)
-    cells = ([f"{n:,}", *(cell(row) for row in rows if row["shape"][0] == n)] for n in counts)
-    layers = dict.fromkeys("×".join(map(str, row["shape"][1:])) for row in rows)
-    title = "Fewer tokens: speed against separate calls, inference / training"
-    return table(title, ["tokens", *layers], cells)
+    counts, cases = (dict.fromkeys(row[key] for row in rows) for key in ("tokens", "case"))
+    cells = ([f"{n:,}", *(cell(row) for row in rows if row["tokens"] == n)] for n in counts)
+    return table(f"{title}, inference / training", ["tokens", *cases], cells)
 
 
 def finetuning_table(title: str, rows: Rows) -> str:
@@ -312,10 +308,11 @@ PAGES: dict[str, dict[str, Callable[[Rows], str]]] = {
         "mlp_training": mlp_training_table,
         "mlp_decoding": mlp_decoding_table,
         "mlp_prefill": mlp_prefill_table,
-        "mlp_sizes": mlp_sizes_table,
+        "mlp_sizes": partial(sizes_table, "Fewer tokens: speed against separate calls", "separate"),
     },
     "finetuning.md": {
         "lora": partial(finetuning_table, "An MLP with LoRA"),
+        "lora_sizes": partial(sizes_table, "LoRA on fewer tokens: speed against eager's", "eager"),
         "experts": partial(finetuning_table, "A block of experts"),
         "finetuned_layers": partial(finetuning_table, "A decoder layer"),
         "experts_decoding": experts_decoding_table,
