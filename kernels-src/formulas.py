@@ -1,8 +1,8 @@
 """The formula of each activation, which returns its derivatives from order 0 to MAX_ORDER.
 
 MAX_ORDER is at least 1. A formula computes in the float32 or float64 of its argument, and uses only
-exp2, rsqrt and arithmetic, which every vendor and the interpreter have. The compiler removes the
-orders that a kernel does not use.
+exp2, rsqrt, sin, cos and arithmetic, which every vendor and the interpreter have. The compiler
+removes the orders that a kernel does not use.
 
 An activation that can overflow returns one more result, its growth. That is a factor of at least 1
 which it has taken out of its value and its slope. The rules multiply it back in last, so that a
@@ -211,3 +211,22 @@ def gelu(x: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
 @triton.jit
 def gelu_16(x: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
     return fitted_gelu(x, MAX_ORDER, NORMAL_TAIL_16, 5)
+
+
+@triton.jit
+def wave(value: tl.tensor, slope: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
+    """The series of a function whose second derivative is its negative."""
+    series = (value, slope)  # type: tl.tuple
+    for n in tl.static_range(2, MAX_ORDER + 1):
+        series += (-series[n - 2],)
+    return series
+
+
+@triton.jit
+def sin(x: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
+    return wave(tl.sin(x), tl.cos(x), MAX_ORDER)
+
+
+@triton.jit
+def cos(x: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
+    return wave(tl.cos(x), -tl.sin(x), MAX_ORDER)

@@ -1,9 +1,12 @@
 """`laplacian`, against nested autograd. `make sanitize` runs this file."""
 
 import copy
+import math
 
+import numpy as np
 import pytest
 import torch
+from pinns import Modified, Siren
 from torch import nn
 from torch.func import functional_call, hessian, jacrev, vmap
 
@@ -86,13 +89,6 @@ def test_every_smooth_activation(backend, name):
         assert_identical(fa.laplacian(twin, x), fa.laplacian(model, x))
 
 
-def test_a_fused_model_is_accepted():
-    model, x = mlp(nn.SiLU()), points()
-    expected = fa.laplacian(model, x)
-    assert fa.fuse(model).fused
-    assert_identical(fa.laplacian(model, x), expected)
-
-
 def test_a_known_function(backend):
     """u = tanh(x + 2y + 0.5)."""
     model, x = stack(nn.Linear(2, 1), nn.Tanh()), points(5, 2)
@@ -114,6 +110,42 @@ def test_dims_may_be_an_integer_or_any_iterable():
         assert_identical(fa.laplacian(model, x, dims), fa.laplacian(model, x, dims=[1]))
 
 
+def test_weights_may_be_numbers_arrays_or_tensors_among_numbers():
+    model, x = mlp(nn.Tanh()), points()
+    speed = torch.tensor(2.0, dtype=x.dtype, device=DEVICE, requires_grad=True)
+    seconds = fa.hessian(model, x)[2].diagonal(dim1=-2, dim2=-1)
+    wave, matrix = seconds[..., 0] - 4 * seconds[..., 1], [[1, 3, 0], [-3, -4, 0], [0, 0, 0]]
+    for weights in (1, -4, 0), np.array([1, -4, 0]), matrix, torch.tensor(matrix, device=DEVICE):
+        torch.testing.assert_close(fa.laplacian(model, x, weights=weights)[2], wave)
+    total = fa.laplacian(model, x, weights=[1, -(speed**2), 0])[2].sum()
+    torch.testing.assert_close(torch.autograd.grad(total, speed)[0], -4 * seconds[..., 1].sum())
+
+
+@pytest.mark.parametrize("leading", [(), (1,), (2, 1, 3)], ids=str)
+def test_leading_dimensions(backend, leading):
+    model, x = mlp(nn.Tanh()), randn(*leading, 3, dtype=torch.float64)
+    for function in fa.laplacian, fa.hessian:
+        expected = [y.view(*leading, *y.shape[1:]) for y in function(model, x.view(-1, 3))]
+        torch.testing.assert_close(list(function(model, x)), expected)
+
+
+@pytest.mark.parametrize("function", [fa.laplacian, fa.hessian])
+@pytest.mark.parametrize("last", [nn.Tanh(), nn.Identity()], ids=str)
+def test_the_results_can_be_changed_in_place(backend, function, last):
+    model, x = stack(nn.Linear(3, 2), last), points()
+    sources = list(model.parameters())
+    expected = with_gradients([result - 1 for result in function(model, x)], sources)
+    assert_identical(with_gradients([y.sub_(1) for y in function(model, x)], sources), expected)
+
+
+def test_x_is_never_changed():
+    x = points()
+    before = x.clone()
+    for result in fa.laplacian(nn.Identity(), x) + fa.laplacian(lambda x: x.mul_(2), x):
+        result += 1
+    assert_identical(x, before)
+
+
 def frozen_bias():
     model = mlp(nn.Tanh())
     model[0].bias.requires_grad_(False)
@@ -131,6 +163,9 @@ MODELS = {
     "a linear used twice": lambda: stack(*[nn.Linear(3, 3), nn.Tanh()] * 2),
     "weight norm": lambda: stack(nn.utils.parametrizations.weight_norm(nn.Linear(3, 4)), nn.Tanh()),
     "a frozen bias": frozen_bias,
+    "all but the last layer frozen": lambda: stack(
+        mlp(nn.Tanh()).requires_grad_(False), nn.Tanh(), nn.Linear(2, 2)
+    ),
 }
 
 
@@ -167,7 +202,7 @@ def test_narrower_dtypes(backend, dtype, autocast):
 
 
 @triton_only
-def test_a_layer_is_one_product_and_one_kernel_and_keeps_two_jets(backend):
+def test_a_layer_is_one_product_and_one_kernel_and_keeps_one_jet(backend):
     def work(depth):
         model, x = mlp(nn.SiLU(), (3, *[8] * depth, 1)), points()
         with tensors_kept() as kept, TensorsMade() as forward:
@@ -183,10 +218,17 @@ def test_a_layer_is_one_product_and_one_kernel_and_keeps_two_jets(backend):
 
     forward, backward, kept = map(added, work(2), work(3))
     aten = torch.ops.aten
-    assert forward == [*allocations(1), aten.mm.default]
-    for_the_bias = [aten.mv.default, aten.new_ones.default]
-    assert backward == [*allocations(1), aten.mm.default, aten.mm.default, *for_the_bias]
-    assert sorted(kept) == [8, 8 * 8, 5 * 6 * 8, 5 * 6 * 8]
+    copy_of_the_bias, sum_for_the_bias = aten._to_copy.default, aten.sum.dim_IntList
+    assert forward == [copy_of_the_bias, *allocations(1), aten.mm.default]
+    assert backward == [*allocations(3), aten.mm.default, aten.mm.default, sum_for_the_bias]
+    assert sorted(kept) == [8, 8 * 8, 5 * 6 * 8]
+
+
+@triton_only
+@pytest.mark.parametrize("kind", [Modified, Siren])
+def test_products_and_sines_join_their_layers_kernel(backend, launches, kind):
+    fa.laplacian(kind(depth=4).to(DEVICE), points().float())[2].sum().backward()
+    assert len(launches) == 2 * (4 + 1)  # The last bias has a kernel to itself.
 
 
 class Wrapper(nn.Module):
@@ -228,48 +270,29 @@ def test_without_gradients(backend):
         assert_identical(fa.laplacian(model, x, [1]), expected)
 
 
-class Residual(nn.Sequential):
-    def forward(self, x):
-        return x + super().forward(x)
-
-
-def altered(change):
-    module = nn.Linear(3, 3)
-    change(module)
-    return module
-
-
-@pytest.mark.parametrize(
-    "module, error, message",
-    [
-        (nn.ReLU(), TypeError, "ReLU"),
-        (nn.LayerNorm(3), TypeError, "LayerNorm"),
-        (nn.Dropout(), TypeError, "Dropout"),
-        (fa.te.SwiGLU(), TypeError, "SwiGLU"),
-        (Residual(nn.Tanh()), TypeError, "Residual with its own forward"),
-        (altered(lambda m: setattr(m, "forward", abs)), TypeError, "Linear with its own forward"),
-        (altered(lambda m: m.register_forward_hook(print)), ValueError, "Linear with hooks"),
-        (altered(nn.utils.spectral_norm), ValueError, "Linear with hooks"),
-        (fa.Activation("relu2"), ValueError, r"Activation\('squared_relu'\)"),
-        (nn.Softplus(beta=100), ValueError, r"Softplus\(beta=100"),
-        (nn.Softplus(threshold=1), ValueError, r"Softplus\(.*threshold=1\)"),
-    ],
-)
-def test_any_other_module_is_named(module, error, message):
-    with pytest.raises(error, match=f"model.1.0 is {message}.*supports nn.Sequential, nn.Linear"):
-        fa.laplacian(stack(nn.Linear(3, 3), stack(module)), points())
-
-
 @pytest.mark.parametrize(
     "arguments, error, message",
     [
-        ({"model": torch.sin}, TypeError, "model must be an nn.Module, got builtin.*supports"),
         ({"x": [[1.0]]}, TypeError, "x must be a torch.Tensor, got list"),
         ({"x": points().long()}, TypeError, "x must be float16.* got torch.int64"),
-        ({"x": points()[0]}, ValueError, r"x must have shape \[points, coordinates\], got \(3,\)"),
-        ({"x": points(6, 2)}, ValueError, "model.0 takes 3 features, but gets 2"),
-        ({"x": points().float()}, TypeError, "x and model.0 .* torch.float32 and torch.float64"),
-        ({"x": points().to("meta")}, ValueError, "x and model.0 .* same device, got meta"),
+        ({"model": "tanh"}, TypeError, "model must be callable, got str"),
+        ({"model": lambda x: x.sum(-1)}, ValueError, r"return shape \[..., outputs\].*got \(6,\)"),
+        ({"x": points()[0, 0]}, ValueError, r"x must have shape \[..., coordinates\], got \(\)"),
+        ({"x": points(6, 2)}, ValueError, r"takes 3 features, but gets shape \(6, 2\)"),
+        ({"x": points().float()}, TypeError, "one dtype, got torch.float64 and torch.float32"),
+        ({"x": points().to("meta")}, ValueError, "must be on x's device, meta, got"),
+        ({"dims": {0: 1.0, 1: -4.0}}, TypeError, "dims must be integers, got a mapping.*weights"),
+        ({"dims": 0, "weights": [1, 1, 1]}, ValueError, "either dims or weights, got both"),
+        (
+            {"weights": [1, 2]},
+            ValueError,
+            r"weights must have shape \(3,\) or \(3, 3\).*got \(2,\)",
+        ),
+        ({"weights": 2.0}, ValueError, r"weights must have shape .* got \(\)"),
+        ({"weights": [[1, 2, 3], [1], 2]}, ValueError, "weights must have rows of one shape"),
+        ({"weights": {0: 1.0}}, TypeError, "weights must be a real number, got dict"),
+        ({"weights": [1, math.nan, 1]}, ValueError, "weights must be finite"),
+        ({"weights": torch.ones(3, device="meta")}, ValueError, "weights must be on x's device"),
         ({"dims": [3]}, ValueError, r"dims must be different .* from -3 to 2, got \[3\]"),
         ({"dims": [0, -3]}, ValueError, r"dims must be different .* got \[0, -3\]"),
         ({"dims": [0.0]}, TypeError, "dims must be an integer, got float"),

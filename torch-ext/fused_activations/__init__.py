@@ -9,7 +9,7 @@ from ._experts.functional import gated_experts
 from ._fusing.fuse import explain, fuse, unfuse
 from ._fusing.hub import kernel_mapping
 from ._fusing.report import Report
-from ._jets.laplacian import laplacian
+from ._jets.derivatives import hessian, laplacian
 from ._mlp.functional import gated_mlp, mlp
 from ._mlp.gated_linear import gated_linear
 from ._pointwise.functional import (
@@ -66,6 +66,7 @@ __all__ = [
     "gelu",
     "gelu_mul",
     "glu",
+    "hessian",
     "kernel_mapping",
     "laplacian",
     "layers",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import Callable
 
@@ -31,8 +32,17 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if enabled else None
 
 
+def linear_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """The dtype in which `F.linear` would compute with an operand of this one."""
+    return dtype if dtype is torch.float64 else autocast_dtype(device) or dtype
+
+
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     return torch.autocast(device.type, enabled=False) if autocast_dtype(device) else nullcontext()
+
+
+def any_float64(tensors: Tensors) -> bool:
+    return any([x.dtype is torch.float64 for x in tensors])
 
 
 def widened(x: Tensor) -> Tensor:
@@ -47,6 +57,11 @@ def as_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
     Function, torch.compile silently gives it a zero gradient (torch 2.11).
     """
     return x if x.dtype is dtype else x.to(dtype)
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """A matrix with a row for each token."""
+    return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def reduce_to(x: Tensor, grad: Tensor) -> Tensor:

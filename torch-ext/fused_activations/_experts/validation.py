@@ -4,8 +4,7 @@ import torch
 
 from .._core import checks
 from .._core.geometry import Dims
-from .._core.tensors import Tensors
-from .._mlp.linear import linear_dtype
+from .._core.tensors import Tensors, linear_dtype
 
 _INDICES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _DIMENSIONS = {

@@ -10,11 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._core.spec import Spec
-from .._core.tensors import Run, Tensors, as_dtype, autocast_dtype, widened
+from .._core.tensors import Run, Tensors, as_dtype, autocast_dtype, linear_dtype, widened
 from .._host.torch_state import may_be_watched
 from .._mlp import recomputation
 from .._mlp.deferral import apply_deferring
-from .._mlp.linear import linear_dtype
 from .._mlp.recomputation import TiledBackward, TiledSettings
 from .._mlp.settings import Keep
 from .._pointwise import forms

@@ -14,11 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
-from .._core.tensors import Tensors, are_plain, as_dtype
+from .._core.tensors import Tensors, are_plain, as_dtype, as_rows, linear_dtype
 from .._host.checkpointing import repeatable
 from .._mlp import low_rank, recomputation, whole
 from .._mlp.adapted_linear import ACTIVATE_AND_REDUCE
-from .._mlp.linear import as_rows, linear_dtype
 from .._mlp.settings import Keep
 from .._runtime.modes import EAGER, Mode, describe
 from . import calls, lora

@@ -78,6 +78,11 @@ def in_forward_mode() -> bool:
     return _KNOWS_ORDINARY_CALLS and forward_ad._current_level >= 0 and _is_forward_grad_enabled()
 
 
+def is_forward_grad_off() -> bool:
+    """It is off in the forward of an autograd Function, and in inference mode."""
+    return _is_forward_grad_enabled is not None and not _is_forward_grad_enabled()
+
+
 @cache
 def _tracing_mode_getters() -> tuple[Any, ...]:
     """These are found late, because their modules are slow to import."""

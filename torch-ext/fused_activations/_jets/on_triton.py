@@ -1,17 +1,71 @@
-"""Works out the arguments of the kernels in kernels-src/jets.py."""
+"""Works out the arguments of the kernel in kernels-src/jets.py."""
 
-from .._core.geometry import row_major
-from .._core.tensors import Run, Tensors
-from .._kernels.jets import jet_backward, jet_forward
+from __future__ import annotations
+
+import math
+import struct
+from functools import partial
+from itertools import accumulate
+
+import triton
+
+from .._core.geometry import Layout, row_major
+from .._core.tensors import Run, Tensors, any_float64
+from .._kernels.jets import jet_expression
+from .._kernels.recurrences import ORDER_LIMIT
 from .._runtime.kernel_arguments import compute_type, formula_for
 from .._runtime.launch import Launch
+from . import on_torch
 from .spec import JetSpec
+from .tape import tape_for
+
+_NONE = -1  # In place of an index. Some releases of Triton cannot pass on a tuple that holds None.
 
 
-def prepare(spec: JetSpec, is_backward: bool, tensors: Tensors) -> Run:
-    jet, formula = tensors[0], formula_for(spec.activation, tensors)
-    rows, width = jet.shape
-    count, block = spec.points(rows) * width, 2048 // jet.element_size()  # That is 16 B a thread.
-    arguments = (count, width, spec.coordinates, spec.summed, formula, compute_type(tensors), block)
-    kernel, output = jet_backward if is_backward else jet_forward, row_major(jet.shape, jet.dtype)
-    return Launch(kernel, -(-count // block), arguments, tensors, [output], num_warps=4).run
+def prepare(spec: JetSpec, tensors: Tensors, layouts: list[Layout]) -> Run:
+    tape, numbers = tape_for(spec)
+    if any(step[0] == "series" and step[-1] > ORDER_LIMIT for step in tape.before):
+        return partial(on_torch.expression, spec)
+    shape, roles, planes = spec.value_shape(tensors[0]), spec.roles(), spec.planes
+    rows, width = math.prod(shape[:-1]), shape[-1] if shape else 1
+    summed = spec.summed_rows()
+    tile_rows, tile_width, warps = _tile(width, tensors, bool(summed), len(tape.carried))
+    row_tiles = triton.cdiv(rows, tile_rows)
+    if summed:  # Each tile of rows stores sums of its own, so that their order never varies.
+        layouts = [*layouts[:-1], row_major((row_tiles, *layouts[-1].shape), layouts[-1].dtype)]
+
+    # Where each tensor's gradient goes: which output, or which of the summed rows.
+    targets = {i: k for k, i in enumerate(spec.whole_gradients(), spec.with_value)}
+    targets.update(zip(summed, accumulate(summed.values(), initial=0)))
+    arguments = (
+        rows,
+        width,
+        tuple(struct.unpack("q", struct.pack("d", number))[0] for number in numbers),
+        tuple(formula_for(name, tensors) for name in tape.functions),
+        (tuple(roles), tuple(targets.get(i, _NONE) for i in range(len(roles)))),
+        (tape.before, tape.after, tape.gradients),
+        (tape.carried, tape.value, tape.firsts, tape.seconds),
+        planes.coordinates,
+        planes.second,
+        planes.summed,
+        spec.with_value,
+        sum(summed.values()),
+        compute_type(tensors),
+        tile_rows,
+        tile_width,
+    )
+    programs = row_tiles * triton.cdiv(width, tile_width)
+    run = Launch(jet_expression, programs, arguments, tensors, layouts, num_warps=warps).run
+    return partial(_run_and_sum, run) if summed else run
+
+
+def _run_and_sum(run: Run, tensors: Tensors) -> Tensors:
+    *results, sums = run(tensors)
+    return *results, sums.sum(0)
+
+
+def _tile(width: int, tensors: Tensors, sums: bool, carried: int) -> tuple[int, int, int]:
+    """Rows, columns and warps. A tile that sums its rows is tall, so that it stores few sums."""
+    elements = 256 if any_float64(tensors) else 512
+    columns = min(triton.next_power_of_2(max(width, 1)), elements // 16 if sums else elements)
+    return elements // columns, columns, 4

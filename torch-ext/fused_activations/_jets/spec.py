@@ -1,21 +1,94 @@
-"""Describes the activation of a jet."""
+"""Describes the elementwise work on jets that one kernel does."""
 
-from typing import NamedTuple
+from __future__ import annotations
+
+from typing import Any, NamedTuple
 
 from .._core.portable import portable
+
+# An expression is a tuple of steps, of which the last is its result. Each is one of these:
+#
+#     (a kind of leaf, the leaf's index, 0)    ("number", its value, 0)
+#     ("add" or "mul", a step, a step)         (an activation, "sin" or "cos", a step, an order)
+Step = tuple[str, Any, int]
+Steps = tuple[Step, ...]
+
+# The tensors that make up each kind of leaf. All are contiguous.
+LEAVES = {
+    "jet": ("planes",),  # [planes, ..., width]
+    # A linear function of the coordinates. Its slopes [D, width] are the same in every row.
+    "affine": ("field", "slopes"),
+    "field": ("field",),  # [..., width], without derivatives.
+    "row": ("row",),  # [width], without derivatives.
+}
+CARRIED = ("jet", "affine")
+
+
+@portable
+class Planes(NamedTuple):
+    """A jet's planes hold its values, its slope by each coordinate, and then second derivatives.
+
+    `second` says which those are:
+
+        "sum"       one plane, Σ ∂ᵢ² over the first `summed` coordinates
+        "diagonal"  one plane, Σ wᵢ ∂ᵢ²
+        "matrix"    one plane, Σ wᵢⱼ ∂ᵢ∂ⱼ, where w is symmetric
+        "hessian"   a plane for each ∂ᵢ∂ⱼ with i ≤ j, row by row
+    """
+
+    coordinates: int
+    second: str
+    summed: int
+
+    def seconds(self) -> int:
+        return self.coordinates * (self.coordinates + 1) // 2 if self.second == "hessian" else 1
+
+    def total(self) -> int:
+        return 1 + self.coordinates + self.seconds()
+
+    def is_weighted(self) -> bool:
+        return self.second in ("diagonal", "matrix")
 
 
 @portable
 class JetSpec(NamedTuple):
-    """A jet is a matrix made of `coordinates` + 2 planes, each with one row for every point.
+    """An expression's tensors are those of its leaves, then any weights, then any gradient.
 
-    The planes hold the values, their derivative by each coordinate, and their Laplacian over the
-    first `summed` coordinates.
+    The first leaf always has derivatives. With `needed`, which has a flag for each tensor but the
+    incoming gradient, this is a backward pass. The results are, in order:
+
+    - the expression's planes, if `with_value`
+    - the gradient of each needed tensor of planes, and of each needed field
+    - one matrix whose rows are `summed_rows`, if there are any
     """
 
-    activation: str
-    coordinates: int
-    summed: int
+    planes: Planes
+    steps: Steps
+    dtype: str
+    needed: tuple[bool, ...] = ()
+    with_value: bool = True
 
-    def points(self, rows: int) -> int:
-        return rows // (self.coordinates + 2)
+    def roles(self) -> list[str]:
+        """What each tensor is, in the words of LEAVES."""
+        roles = [role for kind, _, _ in self.steps for role in LEAVES.get(kind, ())]
+        return [*roles, "weights"] if self.planes.is_weighted() else roles
+
+    def whole_gradients(self) -> list[int]:
+        """The needed tensors that have an element for each of the result's."""
+        pairs = enumerate(zip(self.roles(), self.needed))
+        return [i for i, (role, needed) in pairs if needed and role in ("planes", "field")]
+
+    def summed_rows(self) -> dict[int, int]:
+        """The other needed tensors, and how many rows each gradient has after summing the points.
+
+        Each of the weights has a row, which has yet to be summed too.
+        """
+        count = self.planes.coordinates
+        weights = count * count if self.planes.second == "matrix" else count
+        rows = {"row": 1, "slopes": count, "weights": weights}
+        pairs = enumerate(zip(self.roles(), self.needed))
+        return {i: rows[role] for i, (role, needed) in pairs if needed and role in rows}
+
+    def value_shape(self, first: Any) -> tuple[int, ...]:
+        """The shape of one plane, given the first tensor."""
+        return tuple(first.shape[1:] if self.steps[0][0] == "jet" else first.shape)

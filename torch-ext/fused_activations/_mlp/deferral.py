@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.autograd import Function
 
 from .._core.geometry import Dims
+from .._core.tensors import linear_dtype
 from .._host.autograd import direct_apply
 from .._host.checkpointing import saved_tensor_hooks
-from .linear import linear_dtype
 
 Compute = Callable[[], Tensor]
 

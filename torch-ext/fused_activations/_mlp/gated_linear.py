@@ -14,7 +14,7 @@ from .._core.gating import Gating, gating_spec
 from .._core.geometry import Dims
 from .._core.portable import portable
 from .._core.spec import Spec
-from .._core.tensors import Run, Tensors, as_dtype, autocast_dtype
+from .._core.tensors import Run, Tensors, as_dtype, as_rows, autocast_dtype, linear_dtype
 from .._host.autograd import direct_apply
 from .._pointwise import forms
 from .._pointwise.autograd import ACTIVATE, Gradients
@@ -24,7 +24,7 @@ from .._runtime.operation import Operation, Plan
 from . import saving
 from .backprojection import backproject
 from .deferral import apply_deferring
-from .linear import as_rows, bias_gradient, is_transposed, linear_dtype, weight_gradient
+from .linear import bias_gradient, is_transposed, weight_gradient
 from .settings import activation_of
 
 

@@ -2,26 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, is_grad_enabled
 
-from .._core.tensors import autocast_dtype
 from .._host.devices import multiplies_into_float32
 from .._host.torch_state import may_be_watched
 from .._runtime.modes import EAGER, describe
-
-
-def linear_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    """The dtype in which `F.linear` would compute with an operand of this one."""
-    return dtype if dtype is torch.float64 else autocast_dtype(device) or dtype
-
-
-def as_rows(x: Tensor) -> Tensor:
-    """A matrix with a row for each token."""
-    return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def is_transposed(weight: Tensor) -> bool:

@@ -12,7 +12,7 @@ from torch.autograd import Function
 from torch.overrides import has_torch_function
 
 from .._core.portable import portable
-from .._core.tensors import Run, Tensors
+from .._core.tensors import Run, Tensors, as_rows
 from .._host.autograd import direct_apply
 from .._host.torch_state import may_be_watched
 from .._pointwise import forms, on_torch
@@ -21,13 +21,7 @@ from .._pointwise.forms import Flags, Form
 from .._runtime.backends import Backend
 from .._runtime.operation import Operation, Plan
 from . import low_rank, on_triton
-from .linear import (
-    as_rows,
-    bias_gradient,
-    input_gradient,
-    is_transposed,
-    weight_gradient,
-)
+from .linear import bias_gradient, input_gradient, is_transposed, weight_gradient
 from .settings import MLP
 from .vendor import project
 

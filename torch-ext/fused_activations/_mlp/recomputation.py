@@ -15,14 +15,13 @@ from torch.autograd import Function
 
 from .._core.geometry import Dims
 from .._core.portable import portable
-from .._core.tensors import Run, Tensors, as_dtype, without_autocast
+from .._core.tensors import Run, Tensors, as_dtype, as_rows, without_autocast
 from .._host.autograd import direct_apply
 from .._pointwise.autograd import Gradients, spread
 from .._pointwise.forms import Flags
 from .._runtime.modes import EAGER
 from .._runtime.operation import Operation, Plan
 from .deferral import apply_deferring
-from .linear import as_rows
 from .settings import Keep
 
 # Each tile reads and writes the weights' float32 gradients once, so shorter ones cost speed.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.tensors import Tensors, as_dtype
+from .._core.tensors import Tensors, as_dtype, as_rows
 from .._host.torch_state import may_be_watched
 from .._pointwise.autograd import ACTIVATE
 from .._pointwise.forms import Form
@@ -16,7 +16,7 @@ from .._runtime.operation import Plan
 from . import low_rank
 from .adapted_linear import adapted_linear, backproject_adapted
 from .backprojection import backproject
-from .linear import as_rows, bias_gradient, can_have_float32_product, input_gradient, is_transposed
+from .linear import bias_gradient, can_have_float32_product, input_gradient, is_transposed
 from .projections import PROJECT, ProjectSettings
 from .recomputation import TiledBackward, TiledSettings, tiles
 from .settings import MLP

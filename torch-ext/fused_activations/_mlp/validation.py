@@ -2,9 +2,8 @@
 
 from .._core import checks
 from .._core.geometry import Dims
-from .._core.tensors import Tensors
+from .._core.tensors import Tensors, linear_dtype
 from .._pointwise.forms import Flags
-from .linear import linear_dtype
 from .settings import MLP
 
 

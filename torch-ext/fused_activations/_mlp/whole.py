@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from .._core.spec import Spec
-from .._core.tensors import Run, Tensors, as_dtype, autocast_dtype
+from .._core.tensors import Run, Tensors, as_dtype, autocast_dtype, linear_dtype
 from .._host.autograd import direct_apply
 from .._pointwise import forms
 from .._pointwise.autograd import ACTIVATE, Gradients, gradients
@@ -22,7 +22,6 @@ from .._runtime.operation import Operation, Plan
 from . import on_triton, recomputation, tiled
 from .adapted_linear import adapted_linear, record_adapted_linear
 from .gated_linear import plan_gated_linear, record_gated_linear
-from .linear import linear_dtype
 from .projections import PROJECT, ProjectSettings, apply_projections
 from .settings import MLP, Keep, activation_of
 from .validation import check_tensors

@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.autograd import Function
 
 from .._core import checks
+from .._core.carried import Carried
+from .._core.recurrences import scaled
 from .._core.spec import Spec
 from .._core.tensors import Tensors
 from .._host.autograd import apply_under_transforms, direct_apply
@@ -20,6 +22,7 @@ from .._runtime.modes import EAGER
 from .._runtime.operation import Plan
 from . import batching, forms
 from .forms import Flags, Form
+from .operands import gate_stages, unpack, up_stages
 from .operation import Pointwise
 
 Gradients = tuple[Optional[Tensor], ...]
@@ -62,6 +65,17 @@ class Activate(Derivative):
         # DTensors are always saved as they are.
         apply = self._apply if plan.mode is EAGER else direct_apply(FusedActivation)
         return (apply(*tensors, plan),)
+
+    def carry(self, form: Form, tensors: Tensors) -> Tensors:
+        spec = form.spec
+        gate, *up = unpack(spec, tensors[0]) if spec.layout else tensors
+        gate = gate_stages(gate, spec.options, False)[1]
+        if isinstance(gate, Carried):
+            result = gate.activated(spec.activation, spec.order)
+        else:
+            (result,) = self.call(Spec(spec.activation, order=spec.order), (gate,))
+        result = result * up_stages(up[0], spec.options, False)[1] if up else result
+        return (scaled(result, spec.options.scale),)
 
 
 def gradients(

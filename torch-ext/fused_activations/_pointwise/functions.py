@@ -8,6 +8,7 @@ from torch.autograd import Function
 from torch.autograd.function import FunctionCtx
 
 from .._core import checks
+from .._core.carried import any_carried
 from .._core.spec import SPECS, Options, Spec
 from .._core.tensors import Tensors
 from .._host.autograd import direct_apply
@@ -40,7 +41,7 @@ class _PublicFunction(Function):
         if is_grad_enabled():
             for x in args:
                 if isinstance(x, Tensor) and x.requires_grad:
-                    if not may_be_watched() or describe(())[0] is EAGER:
+                    if (not may_be_watched() or describe(())[0] is EAGER) and not any_carried(args):
                         return direct_apply(cls)(*args)
                     break  # Under a transform or a tracer, the plan's `run` is differentiable.
         return cls.forward(FunctionCtx(), *args)

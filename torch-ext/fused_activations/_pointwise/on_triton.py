@@ -10,11 +10,11 @@ import torch
 from .._core import geometry
 from .._core.geometry import Dims, Layout, View
 from .._core.spec import NO_OPTIONS, Options
-from .._core.tensors import Run, Tensors, reduce_to
+from .._core.tensors import Run, Tensors, any_float64, reduce_to
 from .._kernels import rules
 from .._kernels.recurrences import ORDER_LIMIT
 from .._kernels.tiling import fused_activation
-from .._runtime.kernel_arguments import any_float64, compute_type, formula_for, options_used
+from .._runtime.kernel_arguments import compute_type, formula_for, options_used
 from .._runtime.launch import Launch
 from . import on_torch
 from .forms import GATE, Form, Kind

@@ -6,10 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._core.carried import Carried
+
 
 def is_for_torch(x: object) -> bool:
     """Whether x is the stand-in of a tracer such as torch.fx, which must see torch's own calls."""
-    return not isinstance(x, Tensor) and hasattr(type(x), "__torch_function__")
+    return not isinstance(x, (Tensor, Carried)) and hasattr(type(x), "__torch_function__")
 
 
 def plain_activation(x: Tensor, name: str) -> Tensor:

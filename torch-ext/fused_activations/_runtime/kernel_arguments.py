@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import torch
 import triton.language as tl
 
 from .._core.spec import NO_OPTIONS, Options
-from .._core.tensors import Tensors
+from .._core.tensors import Tensors, any_float64
 from .._kernels import formulas
 
 
@@ -16,10 +15,6 @@ def options_used(options: Options) -> tuple[bool, ...]:
 
 def compute_type(tensors: Tensors) -> tl.dtype:
     return tl.float64 if any_float64(tensors) else tl.float32
-
-
-def any_float64(tensors: Tensors) -> bool:
-    return any(x.dtype is torch.float64 for x in tensors)
 
 
 def formula_for(activation: str, tensors: Tensors) -> Any:

@@ -13,6 +13,7 @@ from typing import Any, Callable, Generic, TypeVar
 import torch
 from torch import Tensor, is_grad_enabled
 
+from .._core.carried import any_carried, examples
 from .._core.portable import to_text
 from .._core.tensors import Run, Tensors, is_lazy
 from .._host.distributed import are_dtensors, arrived
@@ -130,6 +131,10 @@ class Operation(Generic[Settings]):
         """Compute the results for DTensors, given a function that does it for local shards."""
         raise NotImplementedError
 
+    def carry(self, settings: Settings, tensors: Tensors) -> Tensors:
+        """Compute the results inside `laplacian`, where some of the tensors are `Carried`."""
+        return self.expression(settings, tensors)
+
     # The routing and caching that all operations share.
 
     def call(self, request: Any, tensors: Tensors) -> Tensors:
@@ -143,6 +148,10 @@ class Operation(Generic[Settings]):
             key = (request, forced(), key)
             if known := self.plans.get(key):
                 return known
+        elif any_carried(tensors):
+            plan = Plan(self, self.check(request, examples(tensors)), Backend.TORCH, mode)
+            plan.run = partial(self.carry, plan.settings)
+            return plan
         settings = self.check(request, tensors)
         delegates = self.is_composite and mode not in KERNEL_MODES
         backend = Backend.TORCH if delegates else select_backend(mode, tensors)

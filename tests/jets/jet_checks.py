@@ -1,0 +1,43 @@
+"""Compares `laplacian` and `hessian` with nested autograd, in float64."""
+
+import torch
+from pinns import nested_hessian
+
+from support import DEVICE, fa, randn
+
+OPERATORS = ["laplacian", "dims", "diagonal", "matrix", "hessian"]
+
+
+def points(*shape):
+    return randn(*(shape or (5, 3)), dtype=torch.float64)
+
+
+def on_device(model):
+    return model.to(DEVICE, torch.float64)
+
+
+def with_gradients(results, sources):
+    loss = sum((result / (1 + result.detach().abs().sum()) + 0.5).sin().sum() for result in results)
+    return [*results, *torch.autograd.grad(loss, sources, materialize_grads=True)]
+
+
+def assert_right(model, x=None, operator="laplacian", sources=(), plain=None, fa=fa):
+    """Values, operators, and gradients by x, the weights, the parameters and `sources`."""
+    x = (points() if x is None else x).requires_grad_()
+    count = x.shape[-1]
+    sources = [x, *sources, *(p for p in getattr(model, "parameters", list)() if p.requires_grad)]
+    value, jacobian, hessian = nested_hessian(plain or model, x)
+    diagonal = hessian.diagonal(dim1=-2, dim2=-1)
+    if operator == "hessian":
+        actual, second = fa.hessian(model, x), hessian
+    elif operator == "laplacian":
+        actual, second = fa.laplacian(model, x), diagonal.sum(-1)
+    elif operator == "dims":
+        actual, second = fa.laplacian(model, x, range(1, count)), diagonal[..., 1:].sum(-1)
+    else:
+        weights = points(*[count] * (1 + (operator == "matrix"))).requires_grad_()
+        actual = fa.laplacian(model, x, weights=weights)
+        second = (diagonal * weights if weights.dim() == 1 else (hessian * weights).sum(-1)).sum(-1)
+        sources.append(weights)
+    expected = with_gradients([value, jacobian, second], sources)
+    torch.testing.assert_close(with_gradients(actual, sources), expected, rtol=1e-10, atol=1e-11)

@@ -1,0 +1,69 @@
+"""The state of one pass through a model, and the calls that would take derivatives out of it."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .._host.checkpointing import saved_tensor_hooks
+from .._host.saved_tensors import is_unshared
+from .._host.torch_state import is_forward_grad_off
+from .jet import Basis, Jet
+
+_METHODS = "numpy tolist item data_ptr untyped_storage backward register_hook retain_grad"
+_ESCAPES = {f"Tensor.{name}" for name in f"{_METHODS} __array__ __float__ __dlpack__".split()}
+_ESCAPES |= {"torch.tensor", "torch.as_tensor", "torch.asarray", "torch.autograd.grad"}
+
+
+@dataclass(eq=False)
+class Pass:
+    basis: Basis
+    records: bool  # The caller's grad mode. The model is always called with gradients on.
+    sees_functions: bool  # Whether we can tell when the forward of an autograd Function is running.
+    superseded: Tensor | None = None  # A plain tensor that the model has just added a jet to.
+
+    def admit(self, name: str, kwargs: dict[str, Any], jets: list[Jet]) -> None:
+        """This comes before every call that the model makes on these jets."""
+        if name in _ESCAPES or kwargs.get("out") is not None:
+            raise TypeError(
+                f"{name}{'' if name in _ESCAPES else ' with out='} takes the model's value out of "
+                "reach of laplacian and hessian, and would lose its derivatives. For a constant, "
+                "call detach() first"
+            )
+        if is_dynamo_compiling():
+            return
+        self.check_superseded()
+        if self.sees_functions and is_forward_grad_off() and not torch.is_inference_mode_enabled():
+            raise TypeError(
+                f"laplacian and hessian cannot carry derivatives through {_running_function()}, "
+                "which is a custom autograd Function. Use torch's operations or ours in its place"
+            )
+        if saved_tensor_hooks():
+            for jet in jets:
+                jet.is_pinned = True
+
+    def check_superseded(self) -> None:
+        """`total += u` gives `total` a new value, and is safe if the old one is out of reach."""
+        alias, self.superseded = self.superseded, None
+        if alias is not None and not is_unshared(alias):
+            refuse_to_store("an in-place operation")
+
+
+def refuse_to_store(name: str) -> NoReturn:
+    raise TypeError(
+        f"{name} writes to a plain tensor, which cannot hold the derivatives that laplacian and "
+        "hessian carry. Compute out of place, as with torch.cat, torch.where or `a = a + b`"
+    )
+
+
+def _running_function() -> str:
+    for frame in inspect.stack(0):
+        owner = frame.frame.f_locals.get("cls") if frame.function == "apply" else None
+        if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+            return owner.__name__
+    return "the running function"

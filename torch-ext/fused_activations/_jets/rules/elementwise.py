@@ -1,0 +1,234 @@
+"""Rules for arithmetic, for functions of one value, and for choosing between values."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any, Callable, Union
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..._core import checks
+from ..._core.spec import GELU_NAMES
+from ..._core.tensors import as_dtype, widened
+from .. import points, seconds
+from ..jet import Jet, promoted
+from .table import rule
+
+Operand = Union[Jet, Tensor, float]
+
+
+def value_of(x: Any) -> Any:
+    return x.value() if isinstance(x, Jet) else x
+
+
+def chain(jet: Jet, derivatives: Callable[[Tensor], tuple[Any, Any, Any]]) -> Jet:
+    """A function that has no kernel, given its value and two derivatives. None stands for 0."""
+    z, slopes, second = [widened(part) for part in jet.parts()]
+    value, first, bend = derivatives(z)
+    second = first * second
+    if bend is not None:
+        basis = jet.basis
+        second = second + seconds.curvature(basis.planes, basis.weights, bend * slopes, slopes)
+    return jet.with_planes(as_dtype(torch.cat([value, first * slopes, second]), jet.dtype))
+
+
+@rule("add")
+def add(input: Any, other: Any, *, alpha: float = 1) -> Jet:
+    other = other if alpha == 1 else other * alpha
+    return input + other if isinstance(input, Jet) else other + input
+
+
+@rule("sub subtract")
+def subtract(input: Any, other: Any, *, alpha: float = 1) -> Jet:
+    if isinstance(other, Tensor) and not other.is_floating_point():
+        other = other.to(input.dtype)  # An unsigned or bool tensor has no negative.
+    return add(input, other * -alpha)
+
+
+@rule("rsub")
+def _subtract_from(input: Operand, other: Operand, *, alpha: float = 1) -> Jet:
+    return subtract(other, input, alpha=alpha)
+
+
+@rule("mul multiply")
+def multiply(input: Any, other: Any) -> Jet:
+    return input * other if isinstance(input, Jet) else other * input
+
+
+@rule("div divide true_divide")
+def divide(input: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
+    if rounding_mode is not None:
+        return torch.div(value_of(input), value_of(other), rounding_mode=rounding_mode).detach()
+    return _reciprocal(other) * input if isinstance(other, Jet) else input / other
+
+
+rule("neg negative")(lambda input: -input)
+rule("positive")(lambda input: input)
+rule("square")(lambda input: input * input)
+rule("addcmul")(lambda input, a, b, *, value=1: add(input, multiply(a, b), alpha=value))
+rule("lerp")(lambda input, end, weight: _interpolated(input, end, weight))
+
+
+def _interpolated(start: Any, end: Any, weight: Any) -> Jet:
+    is_carried = isinstance(start, Jet) or isinstance(end, Jet)
+    return add(start, multiply(subtract(end, start) if is_carried else end - start, weight))
+
+
+@rule("pow")
+def power(input: Any, exponent: Any) -> Any:
+    if isinstance(exponent, Jet):
+        if isinstance(input, (Jet, Tensor)) or input <= 0:
+            return NotImplemented
+        return chain(exponent, partial(_exponential, input))
+    if isinstance(exponent, Tensor):
+        return NotImplemented
+    if exponent in (1, 2, 3, 4):
+        factor = input * input if exponent == 4 else input
+        result = factor * factor if exponent > 1 else input * 1.0
+        return result * input if exponent == 3 else result
+    if exponent == 0:
+        return torch.ones_like(input.value())
+    p = exponent
+    return chain(input, lambda z: (z**p, p * z ** (p - 1), p * (p - 1) * z ** (p - 2)))
+
+
+def _exponential(base: float, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    value, rate = base**z, math.log(base)
+    return value, value * rate, value * (rate * rate)
+
+
+def _fused(function: str, input: Jet) -> Jet:
+    return input.apply(function)
+
+
+for _name in "tanh", "sigmoid", "silu", "relu", "sin", "cos":
+    rule(_name)(partial(_fused, _name))
+rule("activated")(Jet.apply)
+rule("special.expit")(partial(_fused, "sigmoid"))
+rule("logsigmoid")(lambda input: -(-input).apply("softplus"))
+rule("mish")(lambda input: input * input.apply("softplus").apply("tanh"))
+
+
+@rule("gelu")
+def _gelu(input: Jet, approximate: str = "none") -> Jet:
+    return input.apply(GELU_NAMES[checks.choice("approximate", approximate, GELU_NAMES)])
+
+
+@rule("softplus")
+def _softplus(input: Jet, beta: float = 1, threshold: float = 20) -> Any:
+    """Above the threshold torch returns the input, but rounding hides a high enough threshold."""
+    scaled = input if beta == 1 else input * beta
+    result = scaled.apply("softplus") if beta == 1 else scaled.apply("softplus") * (1 / beta)
+    if threshold >= (40 if input.dtype is torch.float64 else 20):
+        return result
+    return where(scaled.value() > threshold, input, result)
+
+
+@rule("leaky_relu")
+def _leaky_relu(input: Jet, negative_slope: float = 0.01) -> Any:
+    return input.apply("relu") + (-input).apply("relu") * -negative_slope
+
+
+# Each gives its derivatives from its argument z and its value y.
+_DERIVATIVES: dict[str, Callable[[Tensor, Tensor], tuple[Tensor, Any]]] = {
+    "exp": lambda z, y: (y, y),
+    "expm1": lambda z, y: (z.exp(), z.exp()),
+    "log": lambda z, y: (1 / z, -1 / (z * z)),
+    "log1p": lambda z, y: (1 / (1 + z), -1 / (1 + z) ** 2),
+    "reciprocal": lambda z, y: (-y * y, 2 * y * y * y),
+    "sqrt": lambda z, y: (0.5 / y, -0.25 / (y * z)),
+    "rsqrt": lambda z, y: (-0.5 * y / z, 0.75 * y / (z * z)),
+    "abs": lambda z, y: (z.sign(), None),
+    "sinh": lambda z, y: (z.cosh(), y),
+    "cosh": lambda z, y: (z.sinh(), y),
+    "tan": lambda z, y: (1 + y * y, 2 * y * (1 + y * y)),
+    "atan": lambda z, y: (1 / (1 + z * z), -2 * z / (1 + z * z) ** 2),
+    "erf": lambda z, y: (_bell(z), -2 * z * _bell(z)),
+}
+
+
+def _bell(z: Tensor) -> Tensor:
+    return (-z * z).exp() * (2 / math.sqrt(math.pi))
+
+
+def tabulated(name: str, input: Jet) -> Jet:
+    def derivatives(z: Tensor) -> tuple[Tensor, Tensor, Any]:
+        value = getattr(torch, name)(z)
+        return (value, *_DERIVATIVES[name](z, value))
+
+    return chain(input, derivatives)
+
+
+for _name in _DERIVATIVES:
+    rule(_name)(partial(tabulated, _name))
+_reciprocal = partial(tabulated, "reciprocal")
+
+
+@rule("elu")
+def _elu(input: Jet, alpha: float = 1.0) -> Jet:
+    def derivatives(z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        tail = alpha * z.clamp(max=0).exp()
+        return F.elu(z, alpha), torch.where(z > 0, 1, tail), torch.where(z > 0, 0, tail)
+
+    return chain(input, derivatives)
+
+
+@rule("where", only_in=torch)
+def where(condition: Tensor, input: Any, other: Any) -> Jet:
+    """What is not chosen has no effect, even if its derivatives are not finite."""
+    jets = [x for x in (input, other) if isinstance(x, Jet)]
+    shaped = [x for x in (input, other) if isinstance(x, (Jet, Tensor))]
+    dtype = promoted(jets[0], shaped[-1] if shaped[0] is jets[0] else shaped[0])
+    shape = tuple(torch.broadcast_shapes(condition.shape, *[x.shape for x in shaped]))
+    where_points = points.common("where", [jet.points for jet in jets])
+    chosen, rest = [as_jet(x, jets[0], dtype).expand(shape).planes() for x in (input, other)]
+    return jets[0].basis.jet(torch.where(condition, chosen, rest), where_points)
+
+
+def as_jet(x: Operand, like: Jet, dtype: torch.dtype) -> Jet:
+    if isinstance(x, Jet):
+        return x.to(dtype)
+    if isinstance(x, Tensor) and x.dim() > 0:
+        return like.basis.constant(as_dtype(x, dtype))
+    return like.basis.constant(torch.ones((), dtype=dtype, device=like.device) * x)
+
+
+rule("masked_fill")(lambda input, mask, value: where(mask, value, input))
+
+
+@rule("clamp clip")
+def _clamp(input: Any, min: Any = None, max: Any = None) -> Any:
+    """Derivatives pass at a bound."""
+    if not isinstance(input, Jet):
+        return NotImplemented
+    input = input if min is None else where(input.value() < value_of(min), min, input)
+    return input if max is None else where(input.value() > value_of(max), max, input)
+
+
+rule("clamp_min")(lambda input, min: _clamp(input, min))
+rule("clamp_max")(lambda input, max: _clamp(input, None, max))
+
+
+def _without_derivatives(name: str, input: Any, *args: Any, **kwargs: Any) -> Any:
+    method = getattr(Tensor, name, None) if isinstance(input, (Jet, Tensor)) else None
+    values = [value_of(x) for x in (input, *args)]
+    values = [x.detach() if isinstance(x, Tensor) else x for x in values]
+    named = {key: value_of(x) for key, x in kwargs.items()}
+    return (method or getattr(torch, name))(*values, **named)
+
+
+_STEPWISE = "eq ne lt le gt ge isnan isinf isfinite sign floor ceil round trunc argmax argmin"
+_MAKERS = "ones_like full_like rand_like randn_like new_ones new_zeros new_full new_empty"
+_QUERIES = "numel nelement ndimension is_floating_point is_contiguous"
+for _name in f"{_STEPWISE} any all bool int long detach {_MAKERS} new_tensor {_QUERIES}".split():
+    rule(_name)(partial(_without_derivatives, _name))
+
+
+@rule("zeros_like empty_like")
+def _zeros_like(input: Jet, **options: Any) -> Any:
+    """This is a jet, so that the model can go on to fill it with jets."""
+    zeros = torch.zeros_like(input.value(), **options)
+    return input.basis.constant(zeros) if zeros.is_floating_point() else zeros
