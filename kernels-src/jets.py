@@ -14,6 +14,14 @@ _jets/tape.py the instructions that compute φ and its derivatives. An index of 
 import triton
 import triton.language as tl
 
+# Triton 3.6 can hold no string in a tuple, and cannot index tuples nested more than two deep.
+INSTRUCTIONS = ("add", "mul", "series", "field", "row", "given", "number", "one")
+ADD, MUL, SERIES, FIELD, ROW, GIVEN, NUMBER, ONE = map(tl.constexpr, range(len(INSTRUCTIONS)))
+
+# The entries of each leaf: the input that holds its slopes, whether they are affine, where their
+# gradient goes, the register of φ_a, and then that of each φ_ab.
+SOURCE, IS_AFFINE, TARGET, FIRST, SECONDS = map(tl.constexpr, range(5))
+
 
 @triton.jit
 def run(
@@ -28,19 +36,19 @@ def run(
 ) -> tl.tuple:
     """The registers, with the results of these instructions appended."""
     for n in tl.static_range(len(TAPE)):
-        if TAPE[n][0] == "add":
+        if TAPE[n][0] == ADD:
             registers += (registers[TAPE[n][1]] + registers[TAPE[n][2]],)
-        elif TAPE[n][0] == "mul":
+        elif TAPE[n][0] == MUL:
             registers += (registers[TAPE[n][1]] * registers[TAPE[n][2]],)
-        elif TAPE[n][0] == "series":
+        elif TAPE[n][0] == SERIES:
             registers += series(registers[TAPE[n][1]], formulas[TAPE[n][2]], TAPE[n][3])
-        elif TAPE[n][0] == "field":
+        elif TAPE[n][0] == FIELD:
             registers += (load_plane(inputs[TAPE[n][1]], 0, tile, COMPUTE),)
-        elif TAPE[n][0] == "row":
+        elif TAPE[n][0] == ROW:
             registers += (load_row(inputs[TAPE[n][1]], 0, tile, COMPUTE),)
-        elif TAPE[n][0] == "given":
+        elif TAPE[n][0] == GIVEN:
             registers += (given[TAPE[n][1]],)
-        elif TAPE[n][0] == "number":  # It comes as its bits, or Triton would round it to float32.
+        elif TAPE[n][0] == NUMBER:  # It comes as its bits, or Triton would round it to float32.
             bits = tl.cast(numbers[TAPE[n][1]], tl.int64)
             registers += (bits.to(tl.float64, bitcast=True).to(COMPUTE),)
         else:
@@ -76,7 +84,9 @@ def store_plane(x: tl.tensor, plane: tl.tensor, tile: tl.tuple, values: tl.tenso
 
 @triton.jit
 def load_row(x: tl.tensor, row: tl.tensor, tile: tl.tuple, COMPUTE: tl.constexpr) -> tl.tensor:
-    return tl.load(x + row * tile[4] + tile[3], tile[3] < tile[4]).to(COMPUTE)
+    """As a whole tile, since Triton would pass a single row through shared memory to spread it."""
+    columns = tl.broadcast_to(tile[3], tile[0].shape)
+    return tl.load(x + row * tile[4] + columns, tile[1]).to(COMPUTE)
 
 
 @triton.jit
@@ -87,19 +97,14 @@ def store_sum(sums: tl.tensor, row: tl.tensor, tile: tl.tuple, values: tl.tensor
 
 @triton.jit
 def load_slopes(
-    inputs: tl.tuple,
-    d: tl.tensor,
-    tile: tl.tuple,
-    CARRIED: tl.constexpr,
-    ROLES: tl.constexpr,
-    COMPUTE: tl.constexpr,
+    inputs: tl.tuple, d: tl.tensor, tile: tl.tuple, LEAVES: tl.constexpr, COMPUTE: tl.constexpr
 ) -> tl.tuple:
     slopes = ()  # type: tl.tuple
-    for a in tl.static_range(len(CARRIED)):
-        if ROLES[CARRIED[a]] == "planes":
-            slopes += (load_plane(inputs[CARRIED[a]], 1 + d, tile, COMPUTE),)
+    for a in tl.static_range(len(LEAVES)):
+        if LEAVES[a][IS_AFFINE]:
+            slopes += (load_row(inputs[LEAVES[a][SOURCE]], d, tile, COMPUTE),)
         else:
-            slopes += (load_row(inputs[CARRIED[a] + 1], d, tile, COMPUTE),)
+            slopes += (load_plane(inputs[LEAVES[a][SOURCE]], 1 + d, tile, COMPUTE),)
     return slopes
 
 
@@ -110,35 +115,39 @@ def plus_seconds(
     registers: tl.tuple,
     plane: tl.tensor,
     tile: tl.tuple,
-    CHAIN: tl.constexpr,
-    ROLES: tl.constexpr,
+    LEAVES: tl.constexpr,
 ) -> tl.tensor:
     """total + Σ φ_a·S_a. An affine leaf has no S."""
-    for a in tl.static_range(len(CHAIN[0])):
-        if ROLES[CHAIN[0][a]] == "planes":
-            second = load_plane(inputs[CHAIN[0][a]], plane, tile, total.dtype)
-            total = tl.fma(registers[CHAIN[2][a]], second, total)
+    for a in tl.static_range(len(LEAVES)):
+        if not LEAVES[a][IS_AFFINE]:
+            second = load_plane(inputs[LEAVES[a][SOURCE]], plane, tile, total.dtype)
+            total = tl.fma(registers[LEAVES[a][FIRST]], second, total)
     return total
 
 
 @triton.jit
 def plus_products(
-    total: tl.tensor, registers: tl.tuple, WHICH: tl.constexpr, factors: tl.tuple
+    total: tl.tensor,
+    registers: tl.tuple,
+    factors: tl.tuple,
+    LEAVES: tl.constexpr,
+    ENTRY: tl.constexpr,
 ) -> tl.tensor:
-    for a in tl.static_range(len(WHICH)):
-        if WHICH[a] >= 0:
-            total = tl.fma(registers[WHICH[a]], factors[a], total)
+    """total + Σ φ_a·factors[a] if ENTRY is FIRST, or total + Σ φ_ab·factors[a] if SECONDS + b."""
+    for a in tl.static_range(len(LEAVES)):
+        if LEAVES[a][ENTRY] >= 0:
+            total = tl.fma(registers[LEAVES[a][ENTRY]], factors[a], total)
     return total
 
 
 @triton.jit
 def curvature(
-    zero: tl.tensor, registers: tl.tuple, SECONDS: tl.constexpr, left: tl.tuple, right: tl.tuple
+    zero: tl.tensor, registers: tl.tuple, left: tl.tuple, right: tl.tuple, LEAVES: tl.constexpr
 ) -> tl.tensor:
     """Σ φ_ab·left[a]·right[b]."""
     total = zero
-    for a in tl.static_range(len(SECONDS)):
-        total = tl.fma(plus_products(zero, registers, SECONDS[a], right), left[a], total)
+    for b in tl.static_range(len(LEAVES)):
+        total = tl.fma(plus_products(zero, registers, left, LEAVES, SECONDS + b), right[b], total)
     return total
 
 
@@ -177,32 +186,35 @@ def jet_expression(
     width: tl.tensor,
     numbers: tl.tuple,
     formulas: tl.tuple,
-    TENSORS: tl.constexpr,
-    TAPE: tl.constexpr,
-    CHAIN: tl.constexpr,
+    BEFORE: tl.constexpr,
+    AFTER: tl.constexpr,
+    VALUE: tl.constexpr,
+    LEAVES: tl.constexpr,
+    GRADIENTS: tl.constexpr,
+    WEIGHTS: tl.constexpr,
+    WEIGHTS_TARGET: tl.constexpr,
+    IS_BACKWARD: tl.constexpr,
     D: tl.constexpr,
     SECOND: tl.constexpr,
     SUMMED: tl.constexpr,
-    WITH_VALUE: tl.constexpr,
     SUMS: tl.constexpr,
     COMPUTE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """An input beyond those that have a role is the incoming gradient, laid out as a jet.
+    """In a backward pass the last input is the incoming gradient, which is laid out as a jet.
+
+    The last output then has SUMS rows for each tile of rows. A gradient that is summed over the
+    rows has the first of those as its target, and any other has the index of an output.
 
     Args:
-        TENSORS: Each input's role; and the output, or else the first row of sums, for its gradient.
-        TAPE: The instructions before and after the planes, and each input's gradient's register.
-        CHAIN: The inputs that begin the leaves a, and the registers of φ, the φ_a and the φ_ab.
-        SUMS: How many rows of sums each tile of rows has in the last output.
+        BEFORE: The instructions that run before the planes are read. AFTER holds the others.
+        VALUE: The register of φ, if the first output is to be its jet.
+        GRADIENTS: (register, target, whether it is summed) for each gradient of a leaf's values.
+        WEIGHTS: The input that holds them.
     """
-    ROLES: tl.constexpr = TENSORS[0]
-    TARGETS: tl.constexpr = TENSORS[1]
-    CARRIED: tl.constexpr = CHAIN[0]
-    LEAVES: tl.constexpr = len(CARRIED)
-    LAST: tl.constexpr = len(ROLES) - 1  # The weights, if there are any.
-    IS_BACKWARD: tl.constexpr = len(inputs) > len(ROLES)
+    WITH_VALUE: tl.constexpr = VALUE >= 0
+    COUNT: tl.constexpr = len(LEAVES)
     IS_HESSIAN: tl.constexpr = SECOND == "hessian"
     IS_DIAGONAL: tl.constexpr = SECOND == "sum" or SECOND == "diagonal"
 
@@ -217,41 +229,41 @@ def jet_expression(
     sums = outputs[len(outputs) - 1] + row_tile * SUMS * width
     zero = tl.full((ROWS, COLUMNS), 0, COMPUTE)
 
-    registers = run((), (), inputs, numbers, formulas, tile, TAPE[0], COMPUTE)
+    registers = run((), (), inputs, numbers, formulas, tile, BEFORE, COMPUTE)
     second, second_grad = zero, zero
     if WITH_VALUE and not IS_HESSIAN:
-        second = plus_seconds(zero, inputs, registers, D + 1, tile, CHAIN, ROLES)
+        second = plus_seconds(zero, inputs, registers, D + 1, tile, LEAVES)
     if IS_BACKWARD:
         value_grad = load_plane(grad, 0, tile, COMPUTE)
         if not IS_HESSIAN:
             second_grad = load_plane(grad, D + 1, tile, COMPUTE)
     if WITH_VALUE:
-        store_plane(out, 0, tile, registers[CHAIN[1]])
+        store_plane(out, 0, tile, registers[VALUE])
 
     # What each φ_a and each φ_ab is multiplied by in the loss.
-    first_factors = repeated(zero, LEAVES)
-    second_factors = repeated(zero, LEAVES * (LEAVES + 1) // 2)
+    first_factors = repeated(zero, COUNT)
+    second_factors = repeated(zero, COUNT * (COUNT + 1) // 2)
     for d in range(D):
-        slopes = load_slopes(inputs, d, tile, CARRIED, ROLES, COMPUTE)
+        slopes = load_slopes(inputs, d, tile, LEAVES, COMPUTE)
         if IS_BACKWARD:
             slope_grad = load_plane(grad, 1 + d, tile, COMPUTE)
         if WITH_VALUE:
-            store_plane(out, 1 + d, tile, plus_products(zero, registers, CHAIN[2], slopes))
+            store_plane(out, 1 + d, tile, plus_products(zero, registers, slopes, LEAVES, FIRST))
 
         # Through the second planes, the loss gains Σ φ_ab·pulls[b] for each unit of slopes[a].
-        pulls = repeated(zero, LEAVES)
+        pulls = repeated(zero, COUNT)
         for e in range(d if IS_DIAGONAL else 0, tl.minimum(d + 1, SUMMED) if IS_DIAGONAL else D):
             if IS_DIAGONAL:
                 others = slopes
             else:
-                others = load_slopes(inputs, e, tile, CARRIED, ROLES, COMPUTE)
-            term = curvature(zero, registers, CHAIN[3], slopes, others)
+                others = load_slopes(inputs, e, tile, LEAVES, COMPUTE)
+            term = curvature(zero, registers, slopes, others, LEAVES)
             if IS_HESSIAN:
                 low, high = tl.minimum(d, e), tl.maximum(d, e)
                 plane = 1 + D + low * (2 * D - 1 - low) // 2 + high
                 if WITH_VALUE:  # noqa: SIM102  (This test is made when compiling, the next is not.)
                     if e >= d:
-                        total = plus_seconds(term, inputs, registers, plane, tile, CHAIN, ROLES)
+                        total = plus_seconds(term, inputs, registers, plane, tile, LEAVES)
                         store_plane(out, plane, tile, total)
                 if IS_BACKWARD:
                     pull = load_plane(grad, plane, tile, COMPUTE)
@@ -261,23 +273,23 @@ def jet_expression(
                 pulls = each_plus(pulls, 2.0 * second_grad, others)
             else:
                 entry = d if IS_DIAGONAL else d * D + e
-                weight = tl.load(inputs[LAST] + entry).to(COMPUTE)
+                weight = tl.load(inputs[WEIGHTS] + entry).to(COMPUTE)
                 second = tl.fma(weight, term, second)
                 pulls = each_plus(pulls, 2.0 * weight * second_grad, others)
-                if TARGETS[LAST] >= 0:
-                    store_sum(sums, TARGETS[LAST] + entry, tile, term * second_grad)
+                if WEIGHTS_TARGET >= 0:
+                    store_sum(sums, WEIGHTS_TARGET + entry, tile, term * second_grad)
 
         if IS_BACKWARD:
             first_factors = each_plus(first_factors, slope_grad, slopes)
             second_factors = pairs_plus(second_factors, slopes, pulls)
-            for a in tl.static_range(LEAVES):
-                own = registers[CHAIN[2][a]] * slope_grad
-                own = plus_products(own, registers, CHAIN[3][a], pulls)
-                if ROLES[CARRIED[a]] == "planes":
-                    if TARGETS[CARRIED[a]] >= 0:
-                        store_plane(outputs[TARGETS[CARRIED[a]]], 1 + d, tile, own)
-                elif TARGETS[CARRIED[a] + 1] >= 0:
-                    store_sum(sums, TARGETS[CARRIED[a] + 1] + d, tile, own)
+            for a in tl.static_range(COUNT):
+                if LEAVES[a][TARGET] >= 0:
+                    own = registers[LEAVES[a][FIRST]] * slope_grad
+                    own = plus_products(own, registers, pulls, LEAVES, SECONDS + a)
+                    if LEAVES[a][IS_AFFINE]:
+                        store_sum(sums, LEAVES[a][TARGET] + d, tile, own)
+                    else:
+                        store_plane(outputs[LEAVES[a][TARGET]], 1 + d, tile, own)
     if WITH_VALUE and not IS_HESSIAN:
         store_plane(out, D + 1, tile, second)
 
@@ -286,22 +298,21 @@ def jet_expression(
             if IS_HESSIAN:
                 second_grad = load_plane(grad, plane, tile, COMPUTE)
             updated = ()  # type: tl.tuple
-            for a in tl.static_range(LEAVES):
-                if ROLES[CARRIED[a]] == "planes":
-                    second = load_plane(inputs[CARRIED[a]], plane, tile, COMPUTE)
-                    updated += (tl.fma(second, second_grad, first_factors[a]),)
-                    if TARGETS[CARRIED[a]] >= 0:
-                        own = registers[CHAIN[2][a]] * second_grad
-                        store_plane(outputs[TARGETS[CARRIED[a]]], plane, tile, own)
-                else:
+            for a in tl.static_range(COUNT):
+                if LEAVES[a][IS_AFFINE]:
                     updated += (first_factors[a],)
+                else:
+                    second = load_plane(inputs[LEAVES[a][SOURCE]], plane, tile, COMPUTE)
+                    updated += (tl.fma(second, second_grad, first_factors[a]),)
+                    if LEAVES[a][TARGET] >= 0:
+                        own = registers[LEAVES[a][FIRST]] * second_grad
+                        store_plane(outputs[LEAVES[a][TARGET]], plane, tile, own)
             first_factors = updated
 
         given = (value_grad,) + first_factors + second_factors
-        registers = run(registers, given, inputs, numbers, formulas, tile, TAPE[1], COMPUTE)
-        for i in tl.static_range(len(ROLES)):
-            if TAPE[2][i] >= 0:
-                if ROLES[i] == "row":
-                    store_sum(sums, TARGETS[i], tile, registers[TAPE[2][i]])
-                else:
-                    store_plane(outputs[TARGETS[i]], 0, tile, registers[TAPE[2][i]])
+        registers = run(registers, given, inputs, numbers, formulas, tile, AFTER, COMPUTE)
+        for i in tl.static_range(len(GRADIENTS)):
+            if GRADIENTS[i][2]:
+                store_sum(sums, GRADIENTS[i][1], tile, registers[GRADIENTS[i][0]])
+            else:
+                store_plane(outputs[GRADIENTS[i][1]], 0, tile, registers[GRADIENTS[i][0]])

@@ -31,7 +31,7 @@ FUNCTIONS = {
     "glu": "x dim",
     "gelu_mul": "gate up approximate",
     "hessian": "model x",
-    "laplacian": "model x dims * weights",
+    "laplacian": "model x dims weights",
     "sigmoid": "x",
     "silu": "x",
     "silu_mul": "gate up",

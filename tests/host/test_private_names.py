@@ -50,6 +50,7 @@ OTHERS = [
     "torch._functorch.pyfunctorch:VmapInterpreter",
     "torch._functorch.utils:enable_single_level_autograd_function",
     "torch.autograd.forward_ad:_set_fwd_grad_enabled",
+    "torch.utils._pytree:register_pytree_node",
     "torch._guards:active_fake_mode",
     "torch._C:_len_torch_function_stack",
     "torch._C:_get_function_stack_at",

@@ -1,5 +1,7 @@
 """Compares `laplacian` and `hessian` with nested autograd, in float64."""
 
+from unittest import mock
+
 import torch
 from pinns import nested_hessian
 
@@ -16,6 +18,12 @@ def on_device(model):
     return model.to(DEVICE, torch.float64)
 
 
+def layer_norm(x, shape, weight, bias, eps=1e-5):
+    """`F.layer_norm` over one dimension. torch's own has wrong derivatives from the third on."""
+    centred = x - x.mean(-1, keepdim=True)
+    return centred / (centred.square().mean(-1, keepdim=True) + eps).sqrt() * weight + bias
+
+
 def with_gradients(results, sources):
     loss = sum((result / (1 + result.detach().abs().sum()) + 0.5).sin().sum() for result in results)
     return [*results, *torch.autograd.grad(loss, sources, materialize_grads=True)]
@@ -26,7 +34,8 @@ def assert_right(model, x=None, operator="laplacian", sources=(), plain=None, fa
     x = (points() if x is None else x).requires_grad_()
     count = x.shape[-1]
     sources = [x, *sources, *(p for p in getattr(model, "parameters", list)() if p.requires_grad)]
-    value, jacobian, hessian = nested_hessian(plain or model, x)
+    with mock.patch("torch.nn.functional.layer_norm", layer_norm):
+        value, jacobian, hessian = nested_hessian(plain or model, x)
     diagonal = hessian.diagonal(dim1=-2, dim2=-1)
     if operator == "hessian":
         actual, second = fa.hessian(model, x), hessian

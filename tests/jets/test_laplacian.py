@@ -219,7 +219,8 @@ def test_a_layer_is_one_product_and_one_kernel_and_keeps_one_jet(backend):
     forward, backward, kept = map(added, work(2), work(3))
     aten = torch.ops.aten
     copy_of_the_bias, sum_for_the_bias = aten._to_copy.default, aten.sum.dim_IntList
-    assert forward == [copy_of_the_bias, *allocations(1), aten.mm.default]
+    product = [aten._unsafe_view.default, aten.mm.default]
+    assert forward == sorted([copy_of_the_bias, *allocations(1), *product], key=str)
     assert backward == [*allocations(3), aten.mm.default, aten.mm.default, sum_for_the_bias]
     assert sorted(kept) == [8, 8 * 8, 5 * 6 * 8]
 
@@ -228,7 +229,7 @@ def test_a_layer_is_one_product_and_one_kernel_and_keeps_one_jet(backend):
 @pytest.mark.parametrize("kind", [Modified, Siren])
 def test_products_and_sines_join_their_layers_kernel(backend, launches, kind):
     fa.laplacian(kind(depth=4).to(DEVICE), points().float())[2].sum().backward()
-    assert len(launches) == 2 * (4 + 1)  # The last bias has a kernel to itself.
+    assert launches == {"jet_expression": 2 * (4 + 1)}  # The last bias has a kernel to itself.
 
 
 class Wrapper(nn.Module):

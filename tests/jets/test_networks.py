@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import os
 
 import pytest
 import torch
@@ -85,7 +86,8 @@ def test_parametrisations():
 
 @in_fresh_process(ranks=2, CUDA_VISIBLE_DEVICES="")
 def test_distributed_data_parallel_synchronises_the_gradients():
-    rank = torch.distributed.get_rank()
+    store, rank = f"file://{os.environ['SHARED']}/store", int(os.environ["RANK"])
+    torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
     for options in {}, {"find_unused_parameters": True}, {"static_graph": True}:
         torch.manual_seed(0)
         model = on_device(nn.Sequential(Modified(), nn.Tanh()))

@@ -5,9 +5,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from jet_checks import OPERATORS, assert_right, on_device, points
+from pinns import nested_hessian
 from torch import nn
 
-from support import DEVICE, HAS_JIT, assert_identical, fa, one_warning, private
+from support import DEVICE, HAS_JIT, assert_identical, compiled, fa, one_warning, private
 
 COUNT = 4  # As many points as features, so that no confusion of the two fails on a shape.
 W = torch.linspace(-1, 2, 16, dtype=torch.float64, device=DEVICE).view(4, 4).cos().requires_grad_()
@@ -139,6 +140,28 @@ def test_a_rule_on_a_linear_function_of_the_points(name):
     assert_right(lambda x: RULED[name](0.3 * x @ W[:3]), points(COUNT, 3), "dims", [W])
 
 
+@pytest.mark.filterwarnings("ignore:fused-activations has no rule")
+def test_the_generic_path_is_right_for_torchs_norms():
+    model, x = on_features(lambda h: F.instance_norm(h[:, None])[:, 0]), points(COUNT, 3)
+    torch.testing.assert_close(fa.hessian(model, x), nested_hessian(model, x))
+
+
+def test_operators_and_modules_mean_the_same_when_compiled():
+    modules = [nn.LeakyReLU(0.1, True), nn.ELU(), nn.Dropout(), nn.BatchNorm1d(4), nn.Softmax(1)]
+    layers = on_device(nn.Sequential(*modules, nn.LayerNorm(4), nn.Softplus(2))).eval()
+
+    def model(x):
+        square = (x @ W[:3]).view(-1, 2, 2)
+        y = (square @ W[:2, :2] - W[:2, 2:] @ square).flatten(1)
+        layers[0](y)
+        y = layers(y)
+        return (y - W[0]) / (W[1] + 2) + (W[2] - y) * (y < W[3]) + W[3] / (9 + y.sin())
+
+    x = points(COUNT, 3)
+    actual = compiled(fa.laplacian, backend="eager")(model, x)
+    torch.testing.assert_close(actual, fa.laplacian(model, x))
+
+
 def test_the_length_of_a_zero_vector_has_zero_derivatives():
     results = fa.hessian(lambda x: (x - x).norm(dim=-1, keepdim=True), points())
     assert not any(result.any() for result in results)
@@ -164,7 +187,7 @@ GENERIC = {
     "normalize": F.normalize,
     "conv1d": lambda h: F.conv1d(h[:, None], W[None, :1, :2])[:, 0].sin(),
     "rrelu": lambda h: (torch.manual_seed(0), F.rrelu(h, training=True) ** 2)[1],
-    "asinh_": lambda h: (h * 2).asinh_(),
+    "erfc_": lambda h: (h * 2).erfc_(),
     "__getitem__": lambda h: h[torch.arange(COUNT, device=DEVICE), h.argmax(1)][:, None].exp(),
 }
 
@@ -282,7 +305,6 @@ ESCAPES = [
     ("in-place operation writes to a plain tensor", added_to_a_view),
     ("clamp_ under no_grad", changed_without_gradients),
     ("torch.func", torch.vmap(torch.sin)),
-    ("gated_fp8 .* cannot pass through it", lambda h: fa.gated_fp8(h, h)),
     ("cannot be nested", lambda h: fa.laplacian(torch.sin, h)[2]),
     ("must return one tensor computed from x, got Tensor, which", lambda h: h.detach()),
     ("must return one tensor computed from x, got tuple", lambda h: (h, h)),
@@ -303,6 +325,11 @@ def wave(x):
 def test_scripted_code_is_named():
     with pytest.raises(TypeError, match="scripted code.*TorchScript said: wave"):
         fa.laplacian(torch.jit.script(wave), points())
+
+
+def test_quantising_is_an_error():
+    with pytest.raises(RuntimeError, match="gated_fp8 is for inference only"):
+        fa.laplacian(lambda x: fa.gated_fp8(x, x), points())
 
 
 def test_a_view_that_is_out_of_date_is_an_error():

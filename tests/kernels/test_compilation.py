@@ -71,8 +71,8 @@ def derivatives_of(function, x, depth):
         (y,) = torch.autograd.grad(y, x, torch.empty_like(y).requires_grad_(), create_graph=True)
 
 
-def laplacian_step(name, x, bias=True):
-    model = nn.Sequential(nn.Linear(3, 64, bias), fa.Activation(name)).to(x.dtype)
+def laplacian_step(name, x):
+    model = nn.Sequential(nn.Linear(3, 64), fa.Activation(name)).to(x.dtype)
     fa.laplacian(model, x, [0, 1])[2].sum().backward()
 
 
@@ -88,9 +88,30 @@ def test_the_derivative_kernels_compile(target):
     derivatives_of(partial(fa.gated, torch.empty(64)), up, 2)
     value_and_grads(fa.gated_linear, torch.empty(3, 64, 64, dtype=torch.bfloat16))
     laplacian_step("gelu", torch.empty(5, 3, dtype=torch.float64))
-    laplacian_step("silu", torch.empty(5, 3, dtype=torch.bfloat16), bias=False)
-    assert len(gpu.binaries) == len(ACTIVATIONS) + 4 + 2 + 2 + 2 + 2 + 2
+    assert len(gpu.binaries) == len(ACTIVATIONS) + 4 + 2 + 2 + 2 + 2
     assert all(binary.startswith(b"\x7fELF") for binary in gpu.binaries)
+
+
+@every_target
+@compiling
+def test_the_kernel_for_jets_compiles(target):
+    """Each target takes another kind of second derivative, through every kind of leaf."""
+    gpu, x = StandInGPU(target), torch.empty(5, 3, dtype=torch.bfloat16)
+    first, second = nn.Linear(3, 64).bfloat16(), nn.Linear(64, 64).bfloat16()
+
+    def model(x):
+        z = first(x)
+        h = fa.activate(second(z.sin()), "squared_relu") * z.cos() * torch.empty(5, 64) + 0.5
+        return h @ torch.empty(64, 1, requires_grad=True)
+
+    shape = {"sm_80": (3,), "sm_100": (3, 3)}.get(target)
+    weights = shape and torch.empty(shape, requires_grad=True)
+    function = fa.hessian if target == "sm_90" else partial(fa.laplacian, weights=weights)
+    function(model, x)[2].sum().backward()
+    assert len(gpu.binaries) == 4
+    assert all(binary.startswith(b"\x7fELF") for binary in gpu.binaries)
+    for ptx in assembly("ptx", private("_kernels.jets").jet_expression) if "sm" in target else []:
+        assert "sin.approx" not in ptx  # That has an absolute error, which grows with the angle.
 
 
 @every_target
@@ -130,8 +151,7 @@ def test_derivatives_use_vector_accesses_and_point_counts_cause_no_recompilation
         laplacian_step("tanh", torch.empty(points, 3))
     assert len(gpu.binaries) == 4 + 2
     assert [ptx.count("ld.global.v4") for ptx in assembly("ptx")] == [1, 2, 3, 4]
-    jets = private("_kernels.jets")
-    for ptx in assembly("ptx", jets.jet_forward) + assembly("ptx", jets.jet_backward):
+    for ptx in assembly("ptx", private("_kernels.jets").jet_expression):
         assert set(re.findall(r"\b(?:ld|st)\.global\.(\w+)", ptx)) == {"v4"}
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+import sys
 from collections.abc import Sequence
 from typing import Callable, TypeVar
 
@@ -39,6 +41,21 @@ def specialized(value: T) -> T:
 
         return guard_scalar(value)  # type: ignore[return-value]
     return value
+
+
+@constant
+def mend_reflected_matmul() -> bool:
+    """Make Dynamo keep the order of `value @ tensor`, and return whether it now does.
+
+    Where the value is no tensor but has a `__torch_function__`, Dynamo swaps the operands and looks
+    up the reflected method. Its table lacks the one for `@`, so it would call `tensor @ value`.
+    """
+    for name in "builtin", "torch_function":  # The table has moved between releases.
+        module = sys.modules.get(f"torch._dynamo.variables.{name}")
+        if (table := getattr(module, "BUILTIN_TO_TENSOR_RFN_MAP", None)) is not None:
+            table.setdefault(operator.matmul, torch.Tensor.__rmatmul__)
+            return True
+    return False
 
 
 _TensorGuards = find("torch._C:_dynamo.guards.TensorGuards") if IS_KNOWN_TORCH else None

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._core.carried import Carried
+from .._host.dynamo import mend_reflected_matmul
 from .._host.pytrees import is_ddp_output, register_container
 from .._pointwise.functional import derivative
 from .arguments import leaves, mapped
@@ -24,6 +25,10 @@ from .passes import Pass, refuse_to_store
 from .rules.dispatch import compute
 from .rules.structure import is_basic
 from .rules.table import VIEWS, name_of, rule_for
+
+
+# torch passes `inplace` on by name, but Dynamo passes it as the caller did.
+_INPLACE_POSITIONS = {"relu": 1, "silu": 1, "mish": 1, "leaky_relu": 2, "elu": 2, "dropout": 3}
 
 
 @dataclass(eq=False)
@@ -54,7 +59,14 @@ class CarriedValue(Carried):
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return _call(name_of(function), function, args, kwargs or {})
+        if function is Tensor.matmul and is_dynamo_compiling() and not mend_reflected_matmul():
+            raise TypeError(
+                "this torch may swap the operands of @ as it compiles: use torch.matmul"
+            )
+        name, kwargs = name_of(function), kwargs or {}
+        if len(args) - 1 == _INPLACE_POSITIONS.get(name):
+            args, kwargs = args[:-1], {**kwargs, "inplace": args[-1]}
+        return _call(name, function, args, kwargs)
 
     def example(self) -> Tensor:
         return torch.empty((), dtype=self.dtype, device=self.device).expand(self.shape)

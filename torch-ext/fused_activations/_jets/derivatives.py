@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._core import checks
 from .._core.tensors import Tensors, as_dtype
-from .._host.dynamo import specialized
+from .._host.dynamo import mend_reflected_matmul, specialized
 from .._host.torch_state import is_forward_grad_off
 from . import points, seconds
 from .carried_value import CarriedValue, Memory
@@ -84,6 +84,7 @@ def hessian(model: Model, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def _carry(model: Model, x: Tensor, basis: Basis, order: list[int]) -> Tensors:
     """The value, the Jacobian and the second planes. `order` lists the coordinate of each slope."""
+    mend_reflected_matmul()  # The model may be compiled, even if this call is not.
     sees_functions = not (is_dynamo_compiling() or is_forward_grad_off())
     owner, count = Pass(basis, torch.is_grad_enabled(), sees_functions), len(order)
     slopes = _reordered(torch.eye(count, dtype=x.dtype, device=x.device), order)

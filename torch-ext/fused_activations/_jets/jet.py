@@ -129,15 +129,17 @@ class Jet:
             if dtype is self.dtype:
                 self._keep(planes)
         result = self.with_planes(product)
-        return result if bias is None else result + as_dtype(bias, product.dtype)
+        return result if bias is None else result.plus(as_dtype(bias, product.dtype))
 
-    def __add__(self, other: Jet | Tensor | float) -> Jet:
+    # These three are not operators, because Dynamo would put `jet + tensor` in its graph.
+
+    def plus(self, other: Jet | Tensor | float) -> Jet:
         return self._combined("add", other)
 
-    def __mul__(self, other: Jet | Tensor | float) -> Jet:
+    def times(self, other: Jet | Tensor | float) -> Jet:
         return self._combined("mul", other)
 
-    def __truediv__(self, other: Tensor | float) -> Jet:
+    def over(self, other: Tensor | float) -> Jet:
         """A product with the reciprocal would round differently, and floor(x / h) would show it."""
         shape = tuple(other.shape) if isinstance(other, Tensor) else ()
         jet = self.expand(_broadcast(self.shape, shape))
@@ -148,8 +150,8 @@ class Jet:
         value, slopes = [as_dtype(x / other, jet.dtype) for x in jet.leaves[0]]
         return jet.basis.affine(value, slopes, jet.points)
 
-    def __neg__(self) -> Jet:
-        return self * -1.0
+    def negated(self) -> Jet:
+        return self.times(-1.0)
 
     def _combined(self, kind: str, other: Jet | Tensor | float) -> Jet:
         if not isinstance(other, (Jet, Tensor)):
@@ -204,6 +206,7 @@ class Jet:
         if not _fit(merged) and self.steps != _EVALUATED:
             return self.with_planes(self.planes())._joined(kind, steps, leaves, dtype, points)
         new = [leaf for leaf, place in zip(leaves, places) if place >= len(self.leaves)]
+        merged = tuple([(name, a, b) for name, a, b in merged])  # Dynamo needs tuples of its own.
         return Jet(self.basis, self.shape, dtype, points, merged, (*self.leaves, *new))
 
     def _places(self, leaves: tuple[Tensors, ...]) -> tuple[int, ...]:

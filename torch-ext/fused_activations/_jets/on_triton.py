@@ -11,13 +11,13 @@ import triton
 
 from .._core.geometry import Layout, row_major
 from .._core.tensors import Run, Tensors, any_float64
-from .._kernels.jets import jet_expression
+from .._kernels.jets import INSTRUCTIONS, jet_expression
 from .._kernels.recurrences import ORDER_LIMIT
 from .._runtime.kernel_arguments import compute_type, formula_for
 from .._runtime.launch import Launch
 from . import on_torch
 from .spec import JetSpec
-from .tape import tape_for
+from .tape import ZERO, Instruction, tape_for
 
 _NONE = -1  # In place of an index. Some releases of Triton cannot pass on a tuple that holds None.
 
@@ -37,18 +37,27 @@ def prepare(spec: JetSpec, tensors: Tensors, layouts: list[Layout]) -> Run:
     # Where each tensor's gradient goes: which output, or which of the summed rows.
     targets = {i: k for k, i in enumerate(spec.whole_gradients(), spec.with_value)}
     targets.update(zip(summed, accumulate(summed.values(), initial=0)))
+    weights, leaves = len(roles) - 1 if planes.is_weighted() else _NONE, []
+    for i, first, seconds in zip(tape.carried, tape.firsts, tape.seconds):
+        is_affine = roles[i] != "planes"
+        source = i + is_affine
+        leaves.append((source, is_affine, targets.get(source, _NONE), first, *seconds))
     arguments = (
         rows,
         width,
         tuple(struct.unpack("q", struct.pack("d", number))[0] for number in numbers),
         tuple(formula_for(name, tensors) for name in tape.functions),
-        (tuple(roles), tuple(targets.get(i, _NONE) for i in range(len(roles)))),
-        (tape.before, tape.after, tape.gradients),
-        (tape.carried, tape.value, tape.firsts, tape.seconds),
+        _coded(tape.before),
+        _coded(tape.after),
+        tape.value if spec.with_value else _NONE,
+        tuple(leaves),
+        tuple((k, targets[i], i in summed) for i, k in enumerate(tape.gradients) if k != ZERO),
+        weights,
+        targets.get(weights, _NONE),
+        bool(spec.needed),
         planes.coordinates,
         planes.second,
         planes.summed,
-        spec.with_value,
         sum(summed.values()),
         compute_type(tensors),
         tile_rows,
@@ -57,6 +66,10 @@ def prepare(spec: JetSpec, tensors: Tensors, layouts: list[Layout]) -> Run:
     programs = row_tiles * triton.cdiv(width, tile_width)
     run = Launch(jet_expression, programs, arguments, tensors, layouts, num_warps=warps).run
     return partial(_run_and_sum, run) if summed else run
+
+
+def _coded(instructions: tuple[Instruction, ...]) -> tuple[Instruction, ...]:
+    return tuple((INSTRUCTIONS.index(kind), *arguments) for kind, *arguments in instructions)
 
 
 def _run_and_sum(run: Run, tensors: Tensors) -> Tensors:

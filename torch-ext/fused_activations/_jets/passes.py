@@ -49,9 +49,9 @@ class Pass:
 
     def check_superseded(self) -> None:
         """`total += u` gives `total` a new value, and is safe if the old one is out of reach."""
-        alias, self.superseded = self.superseded, None
-        if alias is not None and not is_unshared(alias):
+        if self.superseded is not None and not is_unshared(self.superseded):
             refuse_to_store("an in-place operation")
+        self.superseded = None
 
 
 def refuse_to_store(name: str) -> NoReturn:

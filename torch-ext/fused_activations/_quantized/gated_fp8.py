@@ -88,9 +88,6 @@ def _on_mesh_of(gate: Any, scale: Tensor) -> Tensor:
 class GatedFP8(Operation[Settings]):
     modes = (Mode.EAGER, Mode.COMPILE, Mode.SHARDED)
 
-    def carry(self, settings: Settings, tensors: Tensors) -> Tensors:
-        raise TypeError(f"{_NO_DERIVATIVES}, so laplacian and hessian cannot pass through it")
-
     def check(self, request: Settings, tensors: Tensors) -> Settings:
         (gate, up, *given), scaling = tensors, request[1]
         checks.operands(("gate", "up"), (gate, up))

@@ -37,62 +37,64 @@ def chain(jet: Jet, derivatives: Callable[[Tensor], tuple[Any, Any, Any]]) -> Je
 
 @rule("add")
 def add(input: Any, other: Any, *, alpha: float = 1) -> Jet:
-    other = other if alpha == 1 else other * alpha
-    return input + other if isinstance(input, Jet) else other + input
+    other = other if alpha == 1 else multiply(other, alpha)
+    return input.plus(other) if isinstance(input, Jet) else other.plus(input)
 
 
 @rule("sub subtract")
 def subtract(input: Any, other: Any, *, alpha: float = 1) -> Jet:
     if isinstance(other, Tensor) and not other.is_floating_point():
         other = other.to(input.dtype)  # An unsigned or bool tensor has no negative.
-    return add(input, other * -alpha)
-
-
-@rule("rsub")
-def _subtract_from(input: Operand, other: Operand, *, alpha: float = 1) -> Jet:
-    return subtract(other, input, alpha=alpha)
+    return add(input, multiply(other, -alpha))
 
 
 @rule("mul multiply")
-def multiply(input: Any, other: Any) -> Jet:
-    return input * other if isinstance(input, Jet) else other * input
+def multiply(input: Any, other: Any) -> Any:
+    if isinstance(input, Jet):
+        return input.times(other)
+    return other.times(input) if isinstance(other, Jet) else input * other
 
 
 @rule("div divide true_divide")
-def divide(input: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
+def _divide(input: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
     if rounding_mode is not None:
         return torch.div(value_of(input), value_of(other), rounding_mode=rounding_mode).detach()
-    return _reciprocal(other) * input if isinstance(other, Jet) else input / other
+    if isinstance(other, Jet):
+        return tabulated("reciprocal", other).times(input)
+    return input.over(other)
 
 
-rule("neg negative")(lambda input: -input)
-rule("positive")(lambda input: input)
-rule("square")(lambda input: input * input)
+rule("neg negative")(Jet.negated)
+rule("square")(lambda input: input.times(input))
 rule("addcmul")(lambda input, a, b, *, value=1: add(input, multiply(a, b), alpha=value))
-rule("lerp")(lambda input, end, weight: _interpolated(input, end, weight))
 
 
-def _interpolated(start: Any, end: Any, weight: Any) -> Jet:
-    is_carried = isinstance(start, Jet) or isinstance(end, Jet)
-    return add(start, multiply(subtract(end, start) if is_carried else end - start, weight))
+@rule("lerp")
+def _lerp(input: Any, end: Any, weight: Any) -> Jet:
+    is_carried = isinstance(input, Jet) or isinstance(end, Jet)
+    return add(input, multiply(subtract(end, input) if is_carried else end - input, weight))
 
 
 @rule("pow")
-def power(input: Any, exponent: Any) -> Any:
+def _power(input: Any, exponent: Any) -> Any:
     if isinstance(exponent, Jet):
         if isinstance(input, (Jet, Tensor)) or input <= 0:
             return NotImplemented
         return chain(exponent, partial(_exponential, input))
     if isinstance(exponent, Tensor):
         return NotImplemented
-    if exponent in (1, 2, 3, 4):
-        factor = input * input if exponent == 4 else input
-        result = factor * factor if exponent > 1 else input * 1.0
-        return result * input if exponent == 3 else result
     if exponent == 0:
-        return torch.ones_like(input.value())
+        return input.basis.constant(torch.ones_like(input.value()))
+    if exponent in (1, 2, 3, 4):
+        square = input.times(input)
+        return [input, square, square.times(input), square.times(square)][int(exponent) - 1]
     p = exponent
     return chain(input, lambda z: (z**p, p * z ** (p - 1), p * (p - 1) * z ** (p - 2)))
+
+
+# Dynamo turns `value - tensor` and the like into these.
+rule("rsub __rsub__")(lambda input, other, alpha=1: subtract(other, input, alpha=alpha))
+rule("__rtruediv__")(lambda input, other: _divide(other, input))
 
 
 def _exponential(base: float, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -108,8 +110,8 @@ for _name in "tanh", "sigmoid", "silu", "relu", "sin", "cos":
     rule(_name)(partial(_fused, _name))
 rule("activated")(Jet.apply)
 rule("special.expit")(partial(_fused, "sigmoid"))
-rule("logsigmoid")(lambda input: -(-input).apply("softplus"))
-rule("mish")(lambda input: input * input.apply("softplus").apply("tanh"))
+rule("logsigmoid")(lambda input: input.negated().apply("softplus").negated())
+rule("mish")(lambda input: input.times(input.apply("softplus").apply("tanh")))
 
 
 @rule("gelu")
@@ -120,8 +122,8 @@ def _gelu(input: Jet, approximate: str = "none") -> Jet:
 @rule("softplus")
 def _softplus(input: Jet, beta: float = 1, threshold: float = 20) -> Any:
     """Above the threshold torch returns the input, but rounding hides a high enough threshold."""
-    scaled = input if beta == 1 else input * beta
-    result = scaled.apply("softplus") if beta == 1 else scaled.apply("softplus") * (1 / beta)
+    scaled = input if beta == 1 else input.times(beta)
+    result = scaled.apply("softplus") if beta == 1 else scaled.apply("softplus").times(1 / beta)
     if threshold >= (40 if input.dtype is torch.float64 else 20):
         return result
     return where(scaled.value() > threshold, input, result)
@@ -129,7 +131,7 @@ def _softplus(input: Jet, beta: float = 1, threshold: float = 20) -> Any:
 
 @rule("leaky_relu")
 def _leaky_relu(input: Jet, negative_slope: float = 0.01) -> Any:
-    return input.apply("relu") + (-input).apply("relu") * -negative_slope
+    return input.apply("relu").plus(input.negated().apply("relu").times(-negative_slope))
 
 
 # Each gives its derivatives from its argument z and its value y.
@@ -164,7 +166,6 @@ def tabulated(name: str, input: Jet) -> Jet:
 
 for _name in _DERIVATIVES:
     rule(_name)(partial(tabulated, _name))
-_reciprocal = partial(tabulated, "reciprocal")
 
 
 @rule("elu")

@@ -12,7 +12,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from ..._core.tensors import as_dtype
+from ..._core.tensors import Tensors
 from ..._host.torch_state import may_be_watched
 from ..._runtime.backends import warn_once
 from ..._runtime.cache import Cache
@@ -20,8 +20,7 @@ from .. import points, seconds
 from ..arguments import leaves, mapped
 from ..jet import Jet
 from ..points import Points
-
-Push = Callable[[Sequence[Tensor]], Tensor]  # From a change in each input to that in a result.
+from ..spec import Planes
 
 _located: Cache[list[Points]] = Cache(1024)
 
@@ -29,30 +28,30 @@ _located: Cache[list[Points]] = Cache(1024)
 def through_autograd(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     given = leaves((args, kwargs))
     jets = list({id(x): x for x in given if isinstance(x, Jet)}.values())
-    parts = [jet.parts() for jet in jets]
-    tensors = [*[x for x in given if isinstance(x, Tensor)], *[part[0] for part in parts]]
-    tensors += jets[0].basis.weights
+    basis, parts = jets[0].basis, [jet.parts() for jet in jets]
+    tensors = [x for x in leaves((given, parts, basis.weights)) if isinstance(x, Tensor)]
     records = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
 
     with torch.inference_mode(False), torch.enable_grad():
-        inputs = {id(jet): part[0][0] + _variable(part[0][0]) for jet, part in zip(jets, parts)}
+        parts, weights = mapped(_usable, (parts, basis.weights))
+        inputs = [value[0] + _variable(value[0]) for value, _, _ in parts]
         # The function gets copies, which it may change in place.
-        copies = {key: x.clone() for key, x in inputs.items()}
+        copies = {id(jet): x.clone() for jet, x in zip(jets, inputs)}
         args, kwargs = mapped(lambda x: copies.get(id(x), _usable(x)), (args, kwargs))
         returned = function(*args, **kwargs)
-        pushes = [(y, _pushing(y, list(inputs.values()))) for y in leaves(returned)]
-        varying = [(y, push) for y, push in pushes if push is not None]
+        outputs = [y for y in leaves(returned) if isinstance(y, Tensor) and y.requires_grad]
+        varying = [it for it in [_Derivatives(y, inputs) for y in outputs] if it.grads]
 
         # With indices among its arguments, whether a call mixes points depends on their values.
         key = (name, *[_signature(x) for x in given])
         has_indices = any(isinstance(x, Tensor) and not x.is_floating_point() for x in given)
         located = None if has_indices else _located.get(key)
-        located = located or _located.put(key, [_locate(name, jets, *pair) for pair in varying])
+        located = located or _located.put(key, [_locate(name, jets, it) for it in varying])
         results = {}
-        for (y, push), new_points in zip(varying, located):
-            planes = _planes(jets[0], y, push, list(inputs.values()), mapped(_usable, parts))
+        for it, new_points in zip(varying, located):
+            planes = it.planes(basis.planes, weights, parts)
             planes = planes if records or may_be_watched() else planes.detach()
-            results[id(y)] = jets[0].basis.jet(planes, new_points)
+            results[id(it.y)] = basis.jet(planes, new_points)
 
     if varying:
         warn_once(
@@ -60,6 +59,45 @@ def through_autograd(name: str, function: Callable[..., Any], args: Any, kwargs:
             "hessian differentiate it with autograd. The result is right, but takes longer."
         )
     return mapped(lambda y: results.get(id(y), y), returned)
+
+
+class _Derivatives:
+    """Those of one result y, along changes in the inputs.
+
+    Gradients are linear in y's incoming gradient, so differentiating them by that gives changes in
+    y. We never differentiate a second backward pass by the inputs: torch gets that wrong for norms.
+    """
+
+    def __init__(self, y: Tensor, inputs: list[Tensor]) -> None:
+        self.y, self.inputs, self.incoming = y, inputs, _variable(y)
+        self.grads = self._by_inputs([y], [self.incoming])
+
+    def first(self, changes: Sequence[Tensor]) -> Tensor:
+        return self._by_incoming(self.grads, changes)
+
+    def second(self, left: Sequence[Tensor], right: Sequence[Tensor]) -> Tensor:
+        bent = self._by_inputs(list(self.grads.values()), [left[i] for i in self.grads])
+        return self._by_incoming(bent, right) if bent else torch.zeros_like(self.y)
+
+    def planes(self, planes: Planes, weights: Tensors, parts: list[Tensors]) -> Tensor:
+        _, slopes, others = zip(*parts)  # Each has an entry for every input.
+        result = [self.y, *map(self.first, zip(*slopes))]
+        second = torch.stack([self.first(changes) for changes in zip(*others)])
+        left, right = zip(*[seconds.paired(planes, weights, x, x) for x in slopes])
+        if terms := list(map(self.second, zip(*left), zip(*right))):
+            second = second + seconds.collapsed(planes, torch.stack(terms))
+        return torch.cat([torch.stack(result), second])
+
+    def _by_inputs(self, outputs: list[Tensor], given: list[Tensor]) -> dict[int, Tensor]:
+        """The gradients that are not simply 0, by the index of their input."""
+        grads = torch.autograd.grad(outputs, self.inputs, given, True, True, allow_unused=True)
+        return {i: x for i, x in enumerate(grads) if x is not None and x.requires_grad}
+
+    def _by_incoming(self, grads: dict[int, Tensor], changes: Sequence[Tensor]) -> Tensor:
+        outputs, given = list(grads.values()), [changes[i] for i in grads]
+        return torch.autograd.grad(
+            outputs, self.incoming, given, create_graph=True, materialize_grads=True
+        )[0]
 
 
 def _variable(like: Tensor) -> Tensor:
@@ -77,55 +115,17 @@ def _signature(x: Any) -> object:
     return repr(x)
 
 
-def _pushing(y: Any, inputs: list[Tensor]) -> Push | None:
-    """The derivative of y by the inputs, or None if it has none.
-
-    A backward pass is linear in its incoming gradient, so we take the backward pass of that.
-    """
-    if not (isinstance(y, Tensor) and y.requires_grad):
-        return None
-    incoming = _variable(y)
-    grads = torch.autograd.grad(y, inputs, incoming, create_graph=True, allow_unused=True)
-    used = [i for i, grad in enumerate(grads) if grad is not None and grad.requires_grad]
-
-    def push(changes: Sequence[Tensor]) -> Tensor:
-        outputs, given = [grads[i] for i in used], [changes[i] for i in used]
-        return torch.autograd.grad(
-            outputs, incoming, given, create_graph=True, materialize_grads=True
-        )[0]
-
-    return push if used else None
-
-
-def _planes(first: Jet, y: Tensor, push: Push, inputs: list[Tensor], parts: list[Any]) -> Tensor:
-    planes, weights = first.basis.planes, first.basis.weights
-    slopes = [push([part[1][d] for part in parts]) for d in range(planes.coordinates)]
-    second = torch.stack([push([part[2][k] for part in parts]) for k in range(planes.seconds())])
-    pairs = [seconds.paired(planes, _usable_all(weights), part[1], part[1]) for part in parts]
-    terms = []
-    for k in range(len(pairs[0][0])):
-        bend = _pushing(push([left[k] for left, _ in pairs]), inputs)
-        terms.append(bend([right[k] for _, right in pairs]) if bend else torch.zeros_like(y))
-    if terms:
-        second = second + as_dtype(seconds.collapsed(planes, torch.stack(terms)), y.dtype)
-    return torch.cat([torch.stack([y, *slopes]), second])
-
-
-def _usable_all(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    return tuple(map(_usable, tensors))
-
-
-def _locate(name: str, jets: list[Jet], y: Tensor, push: Push) -> Points:
+def _locate(name: str, jets: list[Jet], derivatives: _Derivatives) -> Points:
     """Where the points lie in y. It raises if an element of y depends on more than one point.
 
     A NaN in the change of an input reaches every element that depends on it. So for each bit of a
     point's index we put NaN in the points that have it, and then in those that do not.
     """
-    known = [jet.points for jet in jets if jet.points]
+    y, known = derivatives.y, [jet.points for jet in jets if jet.points]
     if not known or y.numel() == 0:
         return ()
     zeros = [torch.zeros(jet.shape, dtype=jet.dtype, device=jet.device) for jet in jets]
-    is_sound = ~push(zeros).isnan()
+    is_sound = ~derivatives.first(zeros).isnan()
     located = []
     for k, (old_axis, old_inner, count) in enumerate(known[0]):
         axes = [axis for axis in range(-y.dim(), 0) if y.shape[axis] % count == 0]
@@ -143,7 +143,7 @@ def _locate(name: str, jets: list[Jet], y: Tensor, push: Push) -> Points:
                     else x
                     for jet, x in zip(jets, zeros)
                 ]
-                reached = push(changes).isnan() & is_sound
+                reached = derivatives.first(changes).isnan() & is_sound
                 candidates = [
                     c for c in candidates if not (reached & (_bit(y, c, bit) != parity)).any()
                 ]

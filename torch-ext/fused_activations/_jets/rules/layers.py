@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import points
 from ..jet import Jet
-from .elementwise import chain, tabulated
+from .elementwise import chain, subtract, tabulated
 from .structure import chunk, reduce
 from .table import rule
 
@@ -21,7 +21,7 @@ def _length(
     input: Jet, ord: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> Any:
     """The zero vector's length has no derivatives. They count as 0, as torch's first one does."""
-    squares = reduce("sum", input * input, dim, keepdim, dtype)
+    squares = reduce("sum", input.times(input), dim, keepdim, dtype)
     if ord != 2 or squares is NotImplemented:
         return NotImplemented
 
@@ -54,13 +54,17 @@ def _widened(input: Jet) -> Jet:
 
 
 def _scaled_and_shifted(jet: Jet, weight: Any, bias: Any) -> Jet:
-    jet = jet if weight is None else jet * weight
-    return jet if bias is None else jet + bias
+    jet = jet if weight is None else jet.times(weight)
+    return jet if bias is None else jet.plus(bias)
 
 
 @rule("layer_norm", only_in=F)
 def _layer_norm(
-    input: Any, normalized_shape: Sequence[int], weight: Any, bias: Any, eps: float
+    input: Any,
+    normalized_shape: Sequence[int],
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
 ) -> Any:
     axes = list(range(-len(normalized_shape), 0))
     if not isinstance(input, Jet) or input.shape[axes[0] :] != tuple(normalized_shape):
@@ -68,9 +72,9 @@ def _layer_norm(
     if points.lie_on(input.points, axes):
         raise points.mixing_error("layer_norm over the points")
     wide = _widened(input)
-    centred = wide + -reduce("mean", wide, axes, True)
-    inverse = tabulated("rsqrt", reduce("mean", centred * centred, axes, True) + eps)
-    return _scaled_and_shifted(centred * inverse, weight, bias).to(input.dtype)
+    centred = subtract(wide, reduce("mean", wide, axes, True))
+    inverse = tabulated("rsqrt", reduce("mean", centred.times(centred), axes, True).plus(eps))
+    return _scaled_and_shifted(centred.times(inverse), weight, bias).to(input.dtype)
 
 
 @rule("batch_norm", only_in=F)
@@ -78,11 +82,11 @@ def _batch_norm(
     input: Any,
     running_mean: Tensor,
     running_var: Tensor,
-    weight: Any,
-    bias: Any,
-    training: bool,
-    momentum: float,
-    eps: float,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
 ) -> Any:
     if training:
         raise points.mixing_error("batch_norm with the batch's statistics (BatchNorm in training)")
@@ -92,27 +96,31 @@ def _batch_norm(
     shape = (-1, *[1] * (len(input.shape) - 2))
     scale = (scale if weight is None else scale * weight).view(shape)
     shift = None if bias is None else bias.view(shape)
-    return _scaled_and_shifted(input + -running_mean.view(shape), scale, shift).to(input.dtype)
+    return _scaled_and_shifted(subtract(input, running_mean.view(shape)), scale, shift).to(
+        input.dtype
+    )
 
 
 @rule("softmax")
-def _softmax(input: Jet, dim: int | None, dtype: Any = None, _stacklevel: int = 0) -> Any:
+def _softmax(input: Jet, dim: int | None = None, dtype: Any = None, _stacklevel: int = 0) -> Any:
     if dim is None or points.lie_on(input.points, [input.axis(dim)]):
         return NotImplemented
     wide = _widened(input.to(dtype or input.dtype))
-    powers = tabulated("exp", wide + -wide.value().detach().amax(dim, keepdim=True))
+    powers = tabulated("exp", subtract(wide, wide.value().detach().amax(dim, keepdim=True)))
     inverse = tabulated("reciprocal", reduce("sum", powers, dim, True))
-    return (powers * inverse).to(dtype or input.dtype)
+    return powers.times(inverse).to(dtype or input.dtype)
 
 
 @rule("dropout", only_in=F)
-def _dropout(input: Jet, p: float, training: bool) -> Jet:
+def _dropout(input: Jet, p: float = 0.5, training: bool = True) -> Jet:
     if not training or p == 0:
         return input
-    return input * F.dropout(torch.ones(input.shape, dtype=input.dtype, device=input.device), p)
+    return input.times(
+        F.dropout(torch.ones(input.shape, dtype=input.dtype, device=input.device), p)
+    )
 
 
 @rule("glu")
 def _glu(input: Jet, dim: int = -1) -> Any:
     halves = NotImplemented if input.shape[dim] % 2 else chunk(input, 2, dim)
-    return halves if halves is NotImplemented else halves[0] * halves[1].apply("sigmoid")
+    return halves if halves is NotImplemented else halves[0].times(halves[1].apply("sigmoid"))

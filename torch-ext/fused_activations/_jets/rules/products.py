@@ -35,6 +35,9 @@ def _matmul(input: Any, other: Any) -> Any:
     return einsum(f"...{rows}j,...j{columns}->...{rows}{columns}", input, other)
 
 
+rule("__rmatmul__")(lambda input, other: _matmul(other, input))
+
+
 def _is_matrix(x: Jet | Tensor) -> bool:
     return isinstance(x, Tensor) and x.dim() == 2
 

@@ -23,7 +23,7 @@ _ALL = slice(None)
 
 def _sizes(shape: Sequence[int]) -> Tensor:
     """A tensor without memory, on which torch can show what a call does to a shape."""
-    return torch.empty(shape, device="meta")
+    return torch.empty(tuple(shape), device="meta")
 
 
 def _reshaped(input: Jet, shape: Sequence[int]) -> Any:
