@@ -8,7 +8,7 @@ WORKERS ?= 2
 unexport PYTHONDONTWRITEBYTECODE
 LOCAL_BUILD := LOCAL_KERNELS="org/fused-activations=$(CURDIR)/build"
 
-.PHONY: demo finetune poisson build test test-oldest-gluon lint bench sanitize publish
+.PHONY: demo finetune wave build test test-oldest-gluon lint bench sanitize publish
 
 demo: build
 	$(LOCAL_BUILD) $(PYTHON) examples/fuse_llama.py
@@ -16,8 +16,8 @@ demo: build
 finetune: build
 	$(LOCAL_BUILD) $(PYTHON) -m examples.finetune_lora
 
-poisson: build
-	$(LOCAL_BUILD) $(PYTHON) examples/solve_poisson.py
+wave: build
+	$(LOCAL_BUILD) $(PYTHON) examples/solve_wave.py
 
 build: $(SETUP)
 	$(PYTHON) scripts/build.py

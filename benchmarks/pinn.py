@@ -10,112 +10,112 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from examples.solve_poisson import nested_laplacian
+from examples.solve_wave import captured
+from tests import pinns
 from tests.oracles import PLAIN, Function, fa
 
+from .recurrence import by_hand
 from .timing import Call, always, gpu_time, interleaved, peak_bytes, wall_time
 
 Row = dict[str, Any]
-Operator = Callable[[nn.Sequential, Tensor], Tensor]
+Model = Callable[[Tensor], Tensor]
+Operator = Callable[[Any, Tensor], Tensor]
 
 LAYERS, COORDINATES = 6, 3
-MODULES = {"silu": nn.SiLU, "tanh": nn.Tanh}
 
 
 class Case(NamedTuple):
-    activation: str = "silu"
+    network: type[nn.Module] = pinns.Plain
+    activation: str | None = "tanh"  # None if the network has its own.
     dtype: torch.dtype = torch.float32
     points: int = 65536
     width: int = 256
-    biharmonic: bool = False
+    operator: str = "laplacian"
+    from_graph: bool = False
 
 
 CASES = {
-    "SiLU": Case(),
-    "tanh": Case("tanh"),
-    "SiLU, float64": Case(dtype=torch.float64),
-    "SiLU, fourth order, 8,192 points": Case(points=8192, biharmonic=True),
-    "SiLU, 4,096 points, width 128": Case(points=4096, width=128),
-    "tanh, 4,096 points, width 128": Case("tanh", points=4096, width=128),
+    "tanh": Case(),
+    "modified MLP": Case(pinns.Modified, None),
+    "SIREN": Case(pinns.Siren, None),
+    "PirateNet": Case(pinns.PirateNet, None),
+    "SiLU": Case(activation="silu"),
+    "tanh, `hessian`": Case(operator="hessian"),
+    "tanh, float64": Case(dtype=torch.float64),
+    "tanh, fourth order, 8,192 points": Case(points=8192, operator="biharmonic"),
+    "tanh, 4,096 points, width 128": Case(points=4096, width=128),
+    "the same from a CUDA graph": Case(points=4096, width=128, from_graph=True),
 }
 
 
-def network(case: Case, activation: nn.Module) -> nn.Sequential:
+def nested(model: Model, x: Tensor, whole: bool = False) -> Tensor:
+    """The usual way: one backward pass for the gradient, and another for each coordinate."""
+    x = x if x.requires_grad else x.detach().requires_grad_()
+    (slopes,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+    rows = [torch.autograd.grad(slope.sum(), x, create_graph=True)[0] for slope in slopes.unbind(1)]
+    if whole:
+        return torch.stack(rows, 1).flatten(1)
+    return torch.stack([row[:, d] for d, row in enumerate(rows)], 1).sum(1, keepdim=True)
+
+
+def carried(model: Model, x: Tensor, whole: bool = False) -> Tensor:
+    return fa.hessian(model, x)[2].flatten(1) if whole else fa.laplacian(model, x)[2]
+
+
+def training_step(case: Case, operator: Operator, ours: bool = False) -> Callable[[], Tensor]:
+    """With `ours`, the network has our activation in place of torch's."""
     torch.manual_seed(0)
-    layers: list[nn.Module] = []
-    for features in COORDINATES, *[case.width] * (LAYERS - 1):
-        layers += [nn.Linear(features, case.width), activation]
-    return nn.Sequential(*layers, nn.Linear(case.width, 1)).to("cuda", case.dtype)
-
-
-def through_func(model: nn.Sequential, x: Tensor) -> Tensor:
-    hessians = torch.vmap(torch.func.hessian(model))(x)
-    return hessians.diagonal(dim1=-2, dim2=-1).sum(-1)
-
-
-def plain_recurrence(model: nn.Sequential, x: Tensor) -> Tensor:
-    """What `laplacian` does, as a PyTorch user would write it."""
-    slopes = torch.eye(COORDINATES, dtype=x.dtype, device=x.device)[:, None].expand(-1, len(x), -1)
-    jet = torch.cat([x[None], slopes, torch.zeros_like(x)[None]])
-    *hidden, last = (module for module in model if isinstance(module, nn.Linear))
-    for linear in hidden:
-        jet = jet @ linear.weight.T
-        z, slopes = jet[0] + linear.bias, jet[1:-1]
-        if isinstance(model[1], nn.Tanh):
-            value = z.tanh()
-            first = 1 - value * value
-            second = -2 * value * first
-        else:
-            s = z.sigmoid()
-            value, first = z * s, s + z * s * (1 - s)
-            second = s * (1 - s) * (2 + z * (1 - 2 * s))
-        total = first * jet[-1] + second * slopes.square().sum(0)
-        jet = torch.cat([value[None], first * slopes, total[None]])
-    return jet[-1] @ last.weight.T
-
-
-def training_step(case: Case, activation: nn.Module, operator: Operator) -> Callable[[], Tensor]:
-    model = network(case, activation)
-    optimizer = torch.optim.Adam(model.parameters(), 1e-5)
+    model: Any = case.network(COORDINATES, case.width, LAYERS, 1).to("cuda", case.dtype)
+    if case.activation:
+        model.activation = fa.Activation(case.activation) if ours else PLAIN[case.activation]
+    optimizer = torch.optim.Adam(model.parameters(), 1e-5, fused=True, capturable=True)
     x = 2 * torch.rand(case.points, COORDINATES, dtype=case.dtype, device="cuda") - 1
     source = x.sin().prod(-1, keepdim=True)
 
     def step() -> Tensor:
         optimizer.zero_grad()
-        left = partial(operator, model)
-        residual = (nested_laplacian(left, x) if case.biharmonic else left(x)) - source
-        residual.square().mean().backward()
+        inner = partial(operator, model)
+        left = nested(inner, x) if case.operator == "biharmonic" else inner(x)
+        (left - source).square().mean().backward()
         optimizer.step()
-        return (residual + source).detach()
+        return left.detach()
 
     return step
 
 
 def steps(case: Case) -> dict[str, Callable[[], Tensor]]:
-    theirs, ours = MODULES[case.activation](), fa.Activation(case.activation)
-    contenders: dict[str, tuple[nn.Module, Operator]] = {
-        "nested": (theirs, nested_laplacian),
-        "nested, ours": (ours, nested_laplacian),
-        "laplacian": (theirs, lambda model, x: fa.laplacian(model, x)[2]),
-    }
-    if not case.biharmonic:  # torch.compile has no second backward.
+    theirs, ours = (partial(f, whole=case.operator == "hessian") for f in (nested, carried))
+    calls = {"nested": training_step(case, theirs), "laplacian": training_step(case, ours)}
+    if case.activation:
+        calls["nested, ours"] = training_step(case, theirs, ours=True)
+    if case.operator != "biharmonic":  # torch.compile has no second backward.
         torch.compiler.reset()
-        contenders["compiled"] = theirs, torch.compile(plain_recurrence, dynamic=False)
-        contenders |= {"func": (theirs, through_func), "func, ours": (ours, through_func)}
-    return {name: training_step(case, *pair) for name, pair in contenders.items()}
+        compiled = partial(torch.compile, fullgraph=True, dynamic=False)
+        calls["laplacian, compiled"] = training_step(case, compiled(ours))
+        if case.operator == "laplacian" and case.network in (pinns.Plain, pinns.Modified):
+            by_hand_with = partial(by_hand, activation=case.activation or "tanh")
+            calls["by hand"] = training_step(case, compiled(by_hand_with))
+    return calls
+
+
+def training_row(name: str, case: Case) -> Row:
+    calls = steps(case)
+    expected, *others = (call() for call in calls.values())
+    if any((other - expected).norm() > 0.02 * expected.norm() for other in others):
+        raise RuntimeError(f"the contenders compute different things in the case {name}")
+    peaks = {k: peak_bytes(call) for k, call in calls.items()}
+    if case.from_graph:
+        calls = {k: captured(call) for k, call in calls.items()}
+    rounds, count = (7, 3) if case.width > 128 else (21, 10)
+    times = interleaved({k: wall_time(call, count) for k, call in calls.items()}, rounds)
+    return {"case": name, **{k: [times[k], peaks[k]] for k in calls}}
 
 
 def training() -> Iterator[Row]:
     precision = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("high")  # TF32
     for name, case in CASES.items():
-        calls = steps(case)
-        expected, *others = (call() for call in calls.values())
-        if any((other - expected).norm() > 0.02 * expected.norm() for other in others):
-            raise RuntimeError(f"the contenders compute different things in the case {name}")
-        rounds = 7 if case.width > 128 else 21
-        times = interleaved({k: wall_time(call, calls=2) for k, call in calls.items()}, rounds)
-        yield {"case": name, **{k: [times[k], peak_bytes(call)] for k, call in calls.items()}}
+        yield training_row(name, case)
         torch.cuda.empty_cache()
     torch.set_float32_matmul_precision(precision)
 

@@ -133,9 +133,8 @@ def training_tables(rows: Rows) -> str:
         "nested": "nested autograd",
         "nested, ours": "with `Activation`",
         "laplacian": "`laplacian`",
-        "compiled": "its recurrence, compiled",
-        "func": "`vmap(hessian)`",
-        "func, ours": "with `Activation`",
+        "laplacian, compiled": "`laplacian`, compiled",
+        "by hand": "by hand, compiled",
     }
 
     def cell(row: dict[str, Any], name: str, column: int) -> str:
@@ -143,7 +142,7 @@ def training_tables(rows: Rows) -> str:
             return ""
         figure, baseline = row[name][column], row["nested"][column]
         if column == 0:
-            return f"{figure / 1e3:.1f} ({baseline / figure:.2f}×)"
+            return f"{figure / 1e3:.2f} ({baseline / figure:.2f}×)"
         return f"{figure / 1e9:.2f} ({figure / baseline:.0%})"
 
     titles = ["A training step: ms, and speed-up", "Peak memory: GB, and share"]

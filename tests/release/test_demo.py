@@ -15,12 +15,13 @@ def test_the_demo_learns_as_plain_pytorch_does_with_less_memory():
     assert fused[3] < 0.8 * plain[3]
 
 
-def test_each_method_solves_the_poisson_problem(tmp_path):
-    arguments = ["poisson", "--steps", "200", "--plot", str(tmp_path / "new" / "errors.png")]
-    code = f"from examples.solve_poisson import *; import sys; sys.argv = {arguments}; main()"
+def test_each_method_solves_the_wave_equation(tmp_path):
+    arguments = ["wave", "--steps", "200", "--plot", str(tmp_path / "new" / "errors.png")]
+    code = f"from examples.solve_wave import *; import sys; sys.argv = {arguments}; main()"
     lines = run_python(code, OMP_NUM_THREADS="1").splitlines()
-    assert sum("step" in line and "error" in line for line in lines) == 3 * 10
-    percentages = [float(line[16:].split()[0].rstrip("%")) for line in lines[-3:]]
+    methods = 3 if ON_GPU else 2
+    assert sum("step" in line and "error" in line for line in lines) == methods * 10
+    percentages = [float(line[16:].split()[0].rstrip("%")) for line in lines[-methods:]]
     assert max(percentages) < 5
     assert (tmp_path / "new" / "errors.png").read_bytes().startswith(b"\x89PNG")
 

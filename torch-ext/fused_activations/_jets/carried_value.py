@@ -26,7 +26,6 @@ from .rules.dispatch import compute
 from .rules.structure import is_basic
 from .rules.table import VIEWS, name_of, rule_for
 
-
 # torch passes `inplace` on by name, but Dynamo passes it as the caller did.
 _INPLACE_POSITIONS = {"relu": 1, "silu": 1, "mish": 1, "leaky_relu": 2, "elu": 2, "dropout": 3}
 
