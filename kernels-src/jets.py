@@ -18,8 +18,8 @@ import triton.language as tl
 INSTRUCTIONS = ("add", "mul", "series", "field", "row", "given", "number", "one")
 ADD, MUL, SERIES, FIELD, ROW, GIVEN, NUMBER, ONE = map(tl.constexpr, range(len(INSTRUCTIONS)))
 
-# The entries of each leaf: the input that holds its slopes, whether they are affine, where their
-# gradient goes, the register of φ_a, and then that of each φ_ab.
+# The entries of each leaf: the input that holds its slopes, whether they are affine, the output
+# for their gradient, the register of φ_a, and then that of each φ_ab.
 SOURCE, IS_AFFINE, TARGET, FIRST, SECONDS = map(tl.constexpr, range(5))
 
 
@@ -69,7 +69,8 @@ def series(x: tl.tensor, FORMULA: tl.constexpr, MAX_ORDER: tl.constexpr) -> tl.t
     return result
 
 
-# A tile is (its offsets in a plane, their mask, a plane's size, its columns, the width).
+# A tile is (its offsets in a plane, their mask, a plane's size, its columns, the width, its index
+# among the tiles of rows, their number).
 
 
 @triton.jit
@@ -91,8 +92,9 @@ def load_row(x: tl.tensor, row: tl.tensor, tile: tl.tuple, COMPUTE: tl.constexpr
 
 @triton.jit
 def store_sum(sums: tl.tensor, row: tl.tensor, tile: tl.tuple, values: tl.tensor) -> None:
+    """Stores the sum of the tile's rows. `sums` is [rows, width, tiles of rows]."""
     total = tl.sum(tl.where(tile[1], values, 0.0), 0, keep_dims=True)
-    tl.store(sums + row * tile[4] + tile[3], total, tile[3] < tile[4])
+    tl.store(sums + (row * tile[4] + tile[3]) * tile[6] + tile[5], total, tile[3] < tile[4])
 
 
 @triton.jit
@@ -178,7 +180,7 @@ def repeated(x: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
     return result
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def jet_expression(
     inputs: tl.tuple,
     outputs: tl.tuple,
@@ -197,21 +199,17 @@ def jet_expression(
     D: tl.constexpr,
     SECOND: tl.constexpr,
     SUMMED: tl.constexpr,
-    SUMS: tl.constexpr,
     COMPUTE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """In a backward pass the last input is the incoming gradient, which is laid out as a jet.
 
-    The last output then has SUMS rows for each tile of rows. A gradient that is summed over the
-    rows has the first of those as its target, and any other has the index of an output.
-
     Args:
         BEFORE: The instructions that run before the planes are read. AFTER holds the others.
         VALUE: The register of φ, if the first output is to be its jet.
-        GRADIENTS: (register, target, whether it is summed) for each gradient of a leaf's values.
-        WEIGHTS: The input that holds them.
+        GRADIENTS: (register, output, whether it is summed) for each gradient of a leaf's values.
+        WEIGHTS: The input that holds them. WEIGHTS_TARGET is the output for their gradient.
     """
     WITH_VALUE: tl.constexpr = VALUE >= 0
     COUNT: tl.constexpr = len(LEAVES)
@@ -224,9 +222,8 @@ def jet_expression(
     column = (tl.program_id(0) % across).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     mask = (row < rows) & (column < width)
     width = tl.cast(width, tl.int64)
-    tile = (row * width + column, mask, rows * width, column, width)
+    tile = (row * width + column, mask, rows * width, column, width, row_tile, tl.cdiv(rows, ROWS))
     grad, out = inputs[len(inputs) - 1], outputs[0]
-    sums = outputs[len(outputs) - 1] + row_tile * SUMS * width
     zero = tl.full((ROWS, COLUMNS), 0, COMPUTE)
 
     registers = run((), (), inputs, numbers, formulas, tile, BEFORE, COMPUTE)
@@ -277,7 +274,7 @@ def jet_expression(
                 second = tl.fma(weight, term, second)
                 pulls = each_plus(pulls, 2.0 * weight * second_grad, others)
                 if WEIGHTS_TARGET >= 0:
-                    store_sum(sums, WEIGHTS_TARGET + entry, tile, term * second_grad)
+                    store_sum(outputs[WEIGHTS_TARGET], entry, tile, term * second_grad)
 
         if IS_BACKWARD:
             first_factors = each_plus(first_factors, slope_grad, slopes)
@@ -287,7 +284,7 @@ def jet_expression(
                     own = registers[LEAVES[a][FIRST]] * slope_grad
                     own = plus_products(own, registers, pulls, LEAVES, SECONDS + a)
                     if LEAVES[a][IS_AFFINE]:
-                        store_sum(sums, LEAVES[a][TARGET] + d, tile, own)
+                        store_sum(outputs[LEAVES[a][TARGET]], d, tile, own)
                     else:
                         store_plane(outputs[LEAVES[a][TARGET]], 1 + d, tile, own)
     if WITH_VALUE and not IS_HESSIAN:
@@ -313,6 +310,6 @@ def jet_expression(
         registers = run(registers, given, inputs, numbers, formulas, tile, AFTER, COMPUTE)
         for i in tl.static_range(len(GRADIENTS)):
             if GRADIENTS[i][2]:
-                store_sum(sums, GRADIENTS[i][1], tile, registers[GRADIENTS[i][0]])
+                store_sum(outputs[GRADIENTS[i][1]], 0, tile, registers[GRADIENTS[i][0]])
             else:
                 store_plane(outputs[GRADIENTS[i][1]], 0, tile, registers[GRADIENTS[i][0]])

@@ -218,10 +218,11 @@ def test_a_layer_is_one_product_and_one_kernel_and_keeps_one_jet(backend):
 
     forward, backward, kept = map(added, work(2), work(3))
     aten = torch.ops.aten
-    copy_of_the_bias, sum_for_the_bias = aten._to_copy.default, aten.sum.dim_IntList
+    copy_of_the_bias, sum_for_the_bias = aten.clone.default, aten.sum.dim_IntList
     product = [aten._unsafe_view.default, aten.mm.default]
     assert forward == sorted([copy_of_the_bias, *allocations(1), *product], key=str)
-    assert backward == [*allocations(3), aten.mm.default, aten.mm.default, sum_for_the_bias]
+    expected = [*allocations(3), *product, aten.mm.default, sum_for_the_bias]
+    assert backward == sorted(expected, key=str)
     assert sorted(kept) == [8, 8 * 8, 5 * 6 * 8]
 
 

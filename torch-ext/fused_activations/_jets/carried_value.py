@@ -150,26 +150,22 @@ def _with_item(x: Tensor, index: Any, item: Any) -> Tensor:
 
 
 def _call(name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    values = [x for x in leaves((args, kwargs)) if isinstance(x, CarriedValue)]
-    owner = values[0].owner
-    if any([x.owner is not owner for x in values]):
-        raise RuntimeError(
-            f"{name} got values from two calls of laplacian or hessian. Has the model kept one?"
-        )
+    given = leaves((*args, *kwargs.values()) if kwargs else args)
+    values = [x for x in given if isinstance(x, CarriedValue)]
+    owner, target = values[0].owner, args[0] if args else None
     owner.admit(name, kwargs, [x.jet for x in values])
-    in_place = (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace", False)
-    target = args[0] if args else None
-    cannot_rebind = name.endswith("__setitem__") or (in_place and rule_for(name) is None)
+    in_place = (name[-1] == "_" and name[-2] != "_") or kwargs.get("inplace", False)
+    cannot_rebind = name == "Tensor.__setitem__" or (in_place and rule_for(name) is None)
     if cannot_rebind and not isinstance(target, CarriedValue):
         refuse_to_store(name)
     if not torch.is_grad_enabled():  # The model has switched them off, so it wants a constant.
         if in_place:
             refuse_to_store(f"{name} under no_grad")
         with torch.set_grad_enabled(owner.records):
-            args, kwargs = mapped(_constant, (args, kwargs))
+            args, kwargs = mapped(_constant, args), mapped(_constant, kwargs)
         return function(*args, **kwargs)
 
-    args, kwargs = mapped(_jet_of, (args, kwargs))
+    args, kwargs = mapped(_jet_of, args), kwargs and mapped(_jet_of, kwargs)
     if owner.records:
         result = compute(name, function, args, kwargs)
     else:
@@ -179,6 +175,8 @@ def _call(name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, 
         return _store(name, owner, target, result)
     if name in VIEWS and isinstance(target, CarriedValue):
         return _views(name, target, args, result)
+    if isinstance(result, Jet):
+        return CarriedValue(result, owner, Memory())
     return mapped(lambda x: CarriedValue(x, owner, Memory()) if isinstance(x, Jet) else x, result)
 
 

@@ -24,7 +24,10 @@ from .spec import CARRIED, LEAVES, JetSpec, Planes, Step, Steps
 # A kernel's registers grow with the square of its carried leaves, and its compile time with steps.
 _MOST_CARRIED, _MOST_STEPS = 3, 32
 
+DTYPE_NAMES = {getattr(torch, name): name for name in ("float16", "bfloat16", "float32", "float64")}
+
 _EVALUATED: Steps = (("jet", 0, 0),)
+_BIASED: Steps = (("jet", 0, 0), ("row", 1, 0), ("add", 0, 1))
 _AFFINE: Steps = (("affine", 0, 0),)
 
 
@@ -129,7 +132,14 @@ class Jet:
             if dtype is self.dtype:
                 self._keep(planes)
         result = self.with_planes(product)
-        return result if bias is None else result.plus(as_dtype(bias, product.dtype))
+        if bias is None:
+            return result
+        if bias.shape != result.shape[-1:] or bias.device != product.device:
+            return result.plus(as_dtype(bias, result.dtype))
+        # This is what `plus` would give, in a third of the time.
+        row = bias.clone() if bias.dtype is result.dtype else bias.to(result.dtype)
+        result.steps, result.leaves = _BIASED, ((product,), (row,))
+        return result
 
     # These three are not operators, because Dynamo would put `jet + tensor` in its graph.
 
@@ -219,7 +229,7 @@ class Jet:
         return tuple(places)
 
     def _spec(self, dtype: torch.dtype) -> JetSpec:
-        return JetSpec(self.basis.planes, self.steps, _DTYPE_NAMES[dtype])
+        return JetSpec(self.basis.planes, self.steps, DTYPE_NAMES[dtype])
 
     def _tensors(self) -> Tensors:
         tensors = [x for leaf in (*self.leaves, self.basis.weights) for x in leaf]
@@ -229,11 +239,6 @@ class Jet:
     def _keep(self, planes: Tensor) -> None:
         if not self.is_pinned:
             self.steps, self.leaves = _EVALUATED, ((planes,),)
-
-
-_DTYPE_NAMES = {
-    getattr(torch, name): name for name in ("float16", "bfloat16", "float32", "float64")
-}
 
 
 def promoted(jet: Jet, other: Jet | Tensor) -> torch.dtype:

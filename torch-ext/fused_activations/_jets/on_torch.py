@@ -12,7 +12,7 @@ from torch import Tensor
 from .._core.activations import ACTIVATIONS
 from .._core.tensors import Tensors, any_float64, as_dtype, widened
 from . import seconds
-from .spec import JetSpec, Planes
+from .spec import WHOLE, JetSpec, Planes
 from .tape import ZERO, Instruction, Tape, tape_for
 
 
@@ -31,7 +31,7 @@ class _Work:
         self.matrix = (math.prod(self.shape[:-1]), self.shape[-1] if self.shape else 1)
         wide = any_float64(tensors)
         self.inputs = [x.double() if wide else widened(x) for x in tensors]
-        self.weights = (self.inputs[len(self.roles) - 1],) if spec.planes.is_weighted() else ()
+        self.weights = tuple([x for x, role in zip(self.inputs, self.roles) if role == "weights"])
         self.tape, self.numbers = tape_for(spec)
 
         # The value of each tensor that has one, and the other planes of each carried leaf.
@@ -83,15 +83,16 @@ class _Work:
         if self.weights and spec.needed[-1]:
             grads[len(self.roles) - 1] = self._weights_gradient(second_grad)
 
-        results = [
-            as_dtype(grads[i].reshape(self.tensors[i].shape), self.tensors[i].dtype)
-            for i in spec.whole_gradients()
-        ]
-        rows = [grads[i].expand(n, *self.matrix).sum(1) for i, n in spec.summed_rows().items()]
-        return [*results, torch.cat(rows)] if rows else results
+        return [self._reduced(i, grads[i]) for i, needed in enumerate(spec.needed) if needed]
+
+    def _reduced(self, i: int, grad: Tensor) -> Tensor:
+        like, role = self.tensors[i], self.roles[i]
+        if role not in WHOLE:
+            grad = grad.sum((-2, -1) if role == "weights" else -2)
+        return as_dtype(grad.reshape(like.shape), like.dtype).contiguous()
 
     def _weights_gradient(self, second_grad: Tensor) -> Tensor:
-        total = torch.zeros_like(second_grad)
+        total = second_grad.new_zeros(self.weights[0].numel(), 1, 1)
         for bent, slopes in self._bent():
             is_matrix = self.spec.planes.second == "matrix"
             products = (bent[:, None] * slopes).flatten(0, 1) if is_matrix else bent * slopes

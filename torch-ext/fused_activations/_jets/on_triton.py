@@ -5,18 +5,18 @@ from __future__ import annotations
 import math
 import struct
 from functools import partial
-from itertools import accumulate
 
+import torch
 import triton
 
 from .._core.geometry import Layout, row_major
-from .._core.tensors import Run, Tensors, any_float64
+from .._core.tensors import Run, Tensors, any_float64, as_dtype
 from .._kernels.jets import INSTRUCTIONS, jet_expression
 from .._kernels.recurrences import ORDER_LIMIT
 from .._runtime.kernel_arguments import compute_type, formula_for
 from .._runtime.launch import Launch
 from . import on_torch
-from .spec import JetSpec
+from .spec import WHOLE, JetSpec
 from .tape import ZERO, Instruction, tape_for
 
 _NONE = -1  # In place of an index. Some releases of Triton cannot pass on a tuple that holds None.
@@ -28,15 +28,17 @@ def prepare(spec: JetSpec, tensors: Tensors, layouts: list[Layout]) -> Run:
         return partial(on_torch.expression, spec)
     shape, roles, planes = spec.value_shape(tensors[0]), spec.roles(), spec.planes
     rows, width = math.prod(shape[:-1]), shape[-1] if shape else 1
-    summed = spec.summed_rows()
-    tile_rows, tile_width, warps = _tile(width, tensors, bool(summed), len(tape.carried))
+    needed = [i for i, flag in enumerate(spec.needed) if flag]
+    targets = {i: k for k, i in enumerate(needed, spec.with_value)}  # The output of each gradient.
+    summed = [i for i in needed if roles[i] not in WHOLE]
+    tile_rows, tile_width = _tile(width, tensors, bool(summed), len(tape.carried))
     row_tiles = triton.cdiv(rows, tile_rows)
-    if summed:  # Each tile of rows stores sums of its own, so that their order never varies.
-        layouts = [*layouts[:-1], row_major((row_tiles, *layouts[-1].shape), layouts[-1].dtype)]
+    dtypes = {targets[i]: tensors[i].dtype for i in summed}
+    for i in summed:  # Each tile stores sums of its own, so that their order never varies.
+        count = row_tiles * width if roles[i] == "weights" else row_tiles
+        dtype = torch.float64 if any_float64(tensors) else torch.float32
+        layouts[targets[i]] = row_major((*tensors[i].shape, count), dtype)
 
-    # Where each tensor's gradient goes: which output, or which of the summed rows.
-    targets = {i: k for k, i in enumerate(spec.whole_gradients(), spec.with_value)}
-    targets.update(zip(summed, accumulate(summed.values(), initial=0)))
     weights, leaves = len(roles) - 1 if planes.is_weighted() else _NONE, []
     for i, first, seconds in zip(tape.carried, tape.firsts, tape.seconds):
         is_affine = roles[i] != "planes"
@@ -58,27 +60,33 @@ def prepare(spec: JetSpec, tensors: Tensors, layouts: list[Layout]) -> Run:
         planes.coordinates,
         planes.second,
         planes.summed,
-        sum(summed.values()),
         compute_type(tensors),
         tile_rows,
         tile_width,
     )
     programs = row_tiles * triton.cdiv(width, tile_width)
-    run = Launch(jet_expression, programs, arguments, tensors, layouts, num_warps=warps).run
-    return partial(_run_and_sum, run) if summed else run
+    run = Launch(jet_expression, programs, arguments, tensors, layouts, num_warps=4).run
+    return partial(_run_and_sum, run, dtypes) if summed else run
 
 
 def _coded(instructions: tuple[Instruction, ...]) -> tuple[Instruction, ...]:
     return tuple((INSTRUCTIONS.index(kind), *arguments) for kind, *arguments in instructions)
 
 
-def _run_and_sum(run: Run, tensors: Tensors) -> Tensors:
-    *results, sums = run(tensors)
-    return *results, sums.sum(0)
+def _run_and_sum(run: Run, dtypes: dict[int, torch.dtype], tensors: Tensors) -> Tensors:
+    results = list(run(tensors))
+    for k, dtype in dtypes.items():
+        results[k] = as_dtype(results[k].sum(-1), dtype)
+    return tuple(results)
 
 
-def _tile(width: int, tensors: Tensors, sums: bool, carried: int) -> tuple[int, int, int]:
-    """Rows, columns and warps. A tile that sums its rows is tall, so that it stores few sums."""
-    elements = 256 if any_float64(tensors) else 512
-    columns = min(triton.next_power_of_2(max(width, 1)), elements // 16 if sums else elements)
-    return elements // columns, columns, 4
+def _tile(width: int, tensors: Tensors, sums: bool, carried: int) -> tuple[int, int]:
+    """Rows and columns. A thread takes 16 bytes, or 8 where registers would run short.
+
+    A tile that sums its rows has several, so that it stores few sums.
+    """
+    is_heavy = sums and carried > 2
+    elements = 512 >> (any_float64(tensors) + is_heavy)
+    least_rows = 16 if is_heavy else 8 if sums else 1
+    columns = min(triton.next_power_of_2(max(width, 1)), elements // least_rows)
+    return elements // columns, columns

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from .._core.geometry import Layout, row_major
-from .._core.tensors import Run, Tensors, any_float64, as_rows
+from .._core.tensors import Run, Tensors, as_rows
 from .._host.autograd import direct_apply
 from .._runtime.operation import Operation, Plan
 from . import on_torch
@@ -72,12 +72,8 @@ def _then_linear(evaluate: Run, tensors: Tensors) -> Tensors:
 def _layouts(spec: JetSpec, tensors: Tensors) -> list[Layout]:
     shape = spec.value_shape(tensors[0])
     value = row_major((spec.planes.total(), *shape), getattr(torch, spec.dtype))
-    layouts = [value] if spec.with_value else []
-    layouts += [row_major(tensors[i].shape, tensors[i].dtype) for i in spec.whole_gradients()]
-    if rows := spec.summed_rows():
-        sizes = sum(rows.values()), shape[-1] if shape else 1
-        layouts.append(row_major(sizes, torch.float64 if any_float64(tensors) else torch.float32))
-    return layouts
+    grads = [row_major(x.shape, x.dtype) for x, needed in zip(tensors, spec.needed) if needed]
+    return [value, *grads] if spec.with_value else grads
 
 
 def _backward_spec(spec: JetSpec, needed: tuple[bool, ...], with_value: bool) -> JetSpec:
@@ -96,28 +92,24 @@ class FusedJet(Function):
     def backward(ctx: Any, grad: Any, product_grad: Any = None) -> tuple[Tensor | None, ...]:
         """Either gradient may be None. Usually only the product has been used."""
         tensors, needed = ctx.saved_tensors, ctx.needs_input_grad[1:]
-        grads: list[Tensor | None] = [None] * len(tensors)
-        if grad is None and product_grad is None:
-            return None, *grads
-        with_value = False
-        if ctx.plan.operation is EVALUATE_THEN_LINEAR:
+        if product_grad is None and (
+            grad is None or not any(needed[: len(ctx.plan.settings.roles())])
+        ):
+            return (None,) * (1 + len(tensors))
+        has_weight, with_value = ctx.plan.operation is EVALUATE_THEN_LINEAR, False
+        if has_weight:
             weight, with_value = tensors[-1], needed[-1] and product_grad is not None
             tensors, needed = tensors[:-1], needed[:-1]
-        if product_grad is not None:
-            rows = as_rows(product_grad)
-            if any(needed):
-                total = rows.mm(weight) if grad is None else as_rows(grad).addmm(rows, weight)
-                grad = total.view(*product_grad.shape[:-1], weight.shape[1])
+        flags = needed if any(needed) else ()
+        if flags:
+            if grad is None:
+                grad = product_grad.matmul(weight)
+            elif product_grad is not None:
+                grad = as_rows(grad).addmm(as_rows(product_grad), weight).view(grad.shape)
+            tensors += (grad.contiguous(),)
 
-        inputs = (*tensors, grad.contiguous()) if any(needed) else tensors
-        plan = EVALUATE.derive(ctx.plan, inputs, _backward_spec, needed * any(needed), with_value)
-        results = plan.call(inputs)
-        if with_value:
-            grads[-1] = rows.t().mm(as_rows(results[0]))
-        for i, result in zip(plan.settings.whole_gradients(), results[with_value:]):
-            grads[i] = result
-        if summed := plan.settings.summed_rows():
-            for i, part in zip(summed, results[-1].split(list(summed.values()))):
-                is_weights = ctx.plan.settings.planes.is_weighted() and i == len(tensors) - 1
-                grads[i] = (part.sum(1) if is_weights else part).view(tensors[i].shape)
-        return None, *grads
+        plan = EVALUATE.derive(ctx.plan, tensors, _backward_spec, flags, with_value)
+        results = iter(plan.call(tensors))
+        weight_grad = as_rows(product_grad).t().mm(as_rows(next(results))) if with_value else None
+        grads = [next(results) if flag else None for flag in needed]
+        return (None, *grads, weight_grad) if has_weight else (None, *grads)

@@ -29,6 +29,12 @@ class Pass:
 
     def admit(self, name: str, kwargs: dict[str, Any], jets: list[Jet]) -> None:
         """This comes before every call that the model makes on these jets."""
+        for jet in jets:
+            if jet.basis is not self.basis:
+                raise RuntimeError(
+                    f"{name} got values from two calls of laplacian or hessian. "
+                    "Has the model kept one?"
+                )
         if name in _ESCAPES or kwargs.get("out") is not None:
             raise TypeError(
                 f"{name}{'' if name in _ESCAPES else ' with out='} takes the model's value out of "

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from .._core.portable import portable
 
 # An expression is a tuple of steps, of which the last is its result. Each is one of these:
@@ -21,6 +23,7 @@ LEAVES = {
     "field": ("field",),  # [..., width], without derivatives.
     "row": ("row",),  # [width], without derivatives.
 }
+WHOLE = ("planes", "field")  # The gradient of any other tensor is a sum over the rows.
 CARRIED = ("jet", "affine")
 
 
@@ -55,11 +58,8 @@ class JetSpec(NamedTuple):
     """An expression's tensors are those of its leaves, then any weights, then any gradient.
 
     The first leaf always has derivatives. With `needed`, which has a flag for each tensor but the
-    incoming gradient, this is a backward pass. The results are, in order:
-
-    - the expression's planes, if `with_value`
-    - the gradient of each needed tensor of planes, and of each needed field
-    - one matrix whose rows are `summed_rows`, if there are any
+    incoming gradient, this is a backward pass. The results are the expression's planes, if
+    `with_value`, and then the gradient of each needed tensor.
     """
 
     planes: Planes
@@ -73,22 +73,6 @@ class JetSpec(NamedTuple):
         roles = [role for kind, _, _ in self.steps for role in LEAVES.get(kind, ())]
         return [*roles, "weights"] if self.planes.is_weighted() else roles
 
-    def whole_gradients(self) -> list[int]:
-        """The needed tensors that have an element for each of the result's."""
-        pairs = enumerate(zip(self.roles(), self.needed))
-        return [i for i, (role, needed) in pairs if needed and role in ("planes", "field")]
-
-    def summed_rows(self) -> dict[int, int]:
-        """The other needed tensors, and how many rows each gradient has after summing the points.
-
-        Each of the weights has a row, which has yet to be summed too.
-        """
-        count = self.planes.coordinates
-        weights = count * count if self.planes.second == "matrix" else count
-        rows = {"row": 1, "slopes": count, "weights": weights}
-        pairs = enumerate(zip(self.roles(), self.needed))
-        return {i: rows[role] for i, (role, needed) in pairs if needed and role in rows}
-
-    def value_shape(self, first: Any) -> tuple[int, ...]:
+    def value_shape(self, first: Tensor) -> tuple[int, ...]:
         """The shape of one plane, given the first tensor."""
         return tuple(first.shape[1:] if self.steps[0][0] == "jet" else first.shape)

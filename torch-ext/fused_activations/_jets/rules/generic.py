@@ -26,7 +26,7 @@ _located: Cache[list[Points]] = Cache(1024)
 
 
 def through_autograd(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    given = leaves((args, kwargs))
+    given = leaves((*args, *kwargs.values()))
     jets = list({id(x): x for x in given if isinstance(x, Jet)}.values())
     basis, parts = jets[0].basis, [jet.parts() for jet in jets]
     tensors = [x for x in leaves((given, parts, basis.weights)) if isinstance(x, Tensor)]
@@ -37,9 +37,9 @@ def through_autograd(name: str, function: Callable[..., Any], args: Any, kwargs:
         inputs = [value[0] + _variable(value[0]) for value, _, _ in parts]
         # The function gets copies, which it may change in place.
         copies = {id(jet): x.clone() for jet, x in zip(jets, inputs)}
-        args, kwargs = mapped(lambda x: copies.get(id(x), _usable(x)), (args, kwargs))
+        args, kwargs = [mapped(lambda x: copies.get(id(x), _usable(x)), y) for y in (args, kwargs)]
         returned = function(*args, **kwargs)
-        outputs = [y for y in leaves(returned) if isinstance(y, Tensor) and y.requires_grad]
+        outputs = [y for y in leaves([returned]) if isinstance(y, Tensor) and y.requires_grad]
         varying = [it for it in [_Derivatives(y, inputs) for y in outputs] if it.grads]
 
         # With indices among its arguments, whether a call mixes points depends on their values.
