@@ -167,6 +167,9 @@ def test_a_checkpoint_recomputes_the_same_though_its_input_is_used_again(backend
     + [("deeponet", "hessian"), ("fourier", "diagonal")],
 )
 def test_it_compiles_as_one_graph(name, operator):
+    if name in ("hard constraints", "potential") and torch.__version__ < "2.11":
+        pytest.skip("This Dynamo may not trace a unary minus")
+
     class Compiled:
         laplacian, hessian = map(staticmethod, map(compiled, [fa.laplacian, fa.hessian]))
 

@@ -162,6 +162,20 @@ def test_operators_and_modules_mean_the_same_when_compiled():
     torch.testing.assert_close(actual, fa.laplacian(model, x))
 
 
+def test_coordinates_are_scaled_with_torchs_own_rounding():
+    x = torch.arange(300, device=DEVICE).view(-1, 3) * 0.1
+    for model in lambda x: (x - 0.3) / 0.1, lambda x: x[:, 1:] / x.new_tensor([0.1, 0.7]):
+        assert_identical(fa.laplacian(model, x)[0], model(x))
+
+
+def test_autocast_gives_the_dtypes_that_the_model_would():
+    x, weight = points().float(), W.float()
+    with torch.autocast(DEVICE, torch.bfloat16):
+        for last in torch.exp, torch.square, torch.sin, nn.Softmax(1), nn.LayerNorm(4).to(DEVICE):
+            model = lambda x, last=last: last(x @ weight[:3])  # noqa: E731
+            assert fa.laplacian(model, x)[0].dtype is model(x).dtype
+
+
 def test_the_length_of_a_zero_vector_has_zero_derivatives():
     results = fa.hessian(lambda x: (x - x).norm(dim=-1, keepdim=True), points())
     assert not any(result.any() for result in results)
@@ -183,6 +197,7 @@ GENERIC = {
     "slogdet": lambda h: torch.linalg.slogdet(h.view(-1, 2, 2)).logabsdet[:, None],
     "max": lambda h: h.max(1, keepdim=True).values ** 2,
     "logsumexp": lambda h: torch.logsumexp(h.T, 0)[:, None],
+    "addcmul": lambda h: torch.addcmul(h, tensor1=h, tensor2=W),
     "pow": lambda h: (h + 3) ** h,
     "normalize": F.normalize,
     "conv1d": lambda h: F.conv1d(h[:, None], W[None, :1, :2])[:, 0].sin(),
@@ -194,6 +209,7 @@ GENERIC = {
 
 @pytest.mark.parametrize("name", GENERIC)
 def test_a_call_without_a_rule_is_right_and_warns_once(name):
+    private("_runtime.backends")._warned.clear()
     with one_warning(f"no rule for \\S*{name} "):
         for operator in OPERATORS:
             assert_right(on_features(GENERIC[name]), points(COUNT, 3), operator, [W])
@@ -330,6 +346,14 @@ def test_scripted_code_is_named():
 def test_quantising_is_an_error():
     with pytest.raises(RuntimeError, match="gated_fp8 is for inference only"):
         fa.laplacian(lambda x: fa.gated_fp8(x, x), points())
+
+
+@pytest.mark.filterwarnings("ignore:fused-activations has no rule")
+def test_sorting_the_points_is_an_error_though_it_has_once_been_harmless():
+    x, model = points().sort(0).values, lambda x: x.sort(0).values
+    fa.laplacian(model, x)
+    with pytest.raises(ValueError, match="sort mixes different points"):
+        fa.laplacian(model, x.flip(0))
 
 
 def test_a_view_that_is_out_of_date_is_an_error():

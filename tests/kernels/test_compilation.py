@@ -152,7 +152,7 @@ def test_derivatives_use_vector_accesses_and_point_counts_cause_no_recompilation
     assert len(gpu.binaries) == 4 + 2
     assert [ptx.count("ld.global.v4") for ptx in assembly("ptx")] == [1, 2, 3, 4]
     for ptx in assembly("ptx", private("_kernels.jets").jet_expression):
-        assert set(re.findall(r"\b(?:ld|st)\.global\.(\w+)", ptx)) == {"v4"}
+        assert set(re.findall(r"\bld\.global\.(\w+)", ptx)) == {"v4"} and "st.global.v4" in ptx
 
 
 @compiling

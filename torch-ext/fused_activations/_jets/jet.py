@@ -6,6 +6,7 @@ which is usually by the next linear layer. So all that lies between two layers i
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -150,7 +151,11 @@ class Jet:
         return self._combined("mul", other)
 
     def over(self, other: Tensor | float) -> Jet:
-        """A product with the reciprocal would round differently, and floor(x / h) would show it."""
+        """Coordinates are really divided, so that floor(x / h) is exactly the model's."""
+        if self.steps not in (_AFFINE, _EVALUATED):
+            if isinstance(other, Tensor):
+                return self.times(as_dtype(other, promoted(self, other)).reciprocal())
+            return self.times(1 / other if other else math.copysign(math.inf, other))
         shape = tuple(other.shape) if isinstance(other, Tensor) else ()
         jet = self.expand(_broadcast(self.shape, shape))
         jet = jet.to(promoted(self, other)) if isinstance(other, Tensor) else jet

@@ -42,10 +42,10 @@ def through_autograd(name: str, function: Callable[..., Any], args: Any, kwargs:
         outputs = [y for y in leaves([returned]) if isinstance(y, Tensor) and y.requires_grad]
         varying = [it for it in [_Derivatives(y, inputs) for y in outputs] if it.grads]
 
-        # With indices among its arguments, whether a call mixes points depends on their values.
+        # With indices among its arguments, or in a sort, the values decide whether points mix.
         key = (name, *[_signature(x) for x in given])
         has_indices = any(isinstance(x, Tensor) and not x.is_floating_point() for x in given)
-        located = None if has_indices else _located.get(key)
+        located = None if has_indices or name.endswith(("sort", "topk")) else _located.get(key)
         located = located or _located.put(key, [_locate(name, jets, it) for it in varying])
         results = {}
         for it, new_points in zip(varying, located):
