@@ -70,7 +70,7 @@ def series(x: tl.tensor, FORMULA: tl.constexpr, MAX_ORDER: tl.constexpr) -> tl.t
 
 
 # A tile is (its offsets in a plane, their mask, a plane's size, its columns, the width, its index
-# among the tiles of rows, their number).
+# among the tiles of rows, their number, its rows, the number of all rows).
 
 
 @triton.jit
@@ -95,6 +95,32 @@ def store_sum(sums: tl.tensor, row: tl.tensor, tile: tl.tuple, values: tl.tensor
     """Stores the sum of the tile's rows. `sums` is [rows, width, tiles of rows]."""
     total = tl.sum(tl.where(tile[1], values, 0.0), 0, keep_dims=True)
     tl.store(sums + (row * tile[4] + tile[3]) * tile[6] + tile[5], total, tile[3] < tile[4])
+
+
+@triton.jit
+def store_result(
+    out: tl.tensor, plane: tl.tensor, tile: tl.tuple, values: tl.tensor, IS_REDUCED: tl.constexpr
+) -> None:
+    """If it is reduced, `out` is [planes, rows, tiles of columns], and gets each row's sum."""
+    if IS_REDUCED:
+        across = tl.cdiv(tile[4], values.shape[1])
+        offsets = (plane * tile[8] + tile[7]) * across + tl.program_id(0) % across
+        total = tl.sum(tl.where(tile[1], values, 0.0), 1, keep_dims=True)
+        tl.store(out + offsets, total, tile[7] < tile[8])
+    else:
+        store_plane(out, plane, tile, values)
+
+
+@triton.jit
+def load_grad(
+    x: tl.tensor, plane: tl.tensor, tile: tl.tuple, COMPUTE: tl.constexpr, IS_REDUCED: tl.constexpr
+) -> tl.tensor:
+    if IS_REDUCED:
+        column = tl.load(x + plane * tile[8] + tile[7], tile[7] < tile[8]).to(COMPUTE)
+        grad = tl.broadcast_to(column, tile[0].shape)
+    else:
+        grad = load_plane(x, plane, tile, COMPUTE)
+    return grad
 
 
 @triton.jit
@@ -196,6 +222,7 @@ def jet_expression(
     WEIGHTS: tl.constexpr,
     WEIGHTS_TARGET: tl.constexpr,
     IS_BACKWARD: tl.constexpr,
+    IS_REDUCED: tl.constexpr,
     D: tl.constexpr,
     SECOND: tl.constexpr,
     SUMMED: tl.constexpr,
@@ -210,6 +237,7 @@ def jet_expression(
         VALUE: The register of φ, if the first output is to be its jet.
         GRADIENTS: (register, output, whether it is summed) for each gradient of a leaf's values.
         WEIGHTS: The input that holds them. WEIGHTS_TARGET is the output for their gradient.
+        IS_REDUCED: Whether the result is summed over the width.
     """
     WITH_VALUE: tl.constexpr = VALUE >= 0
     COUNT: tl.constexpr = len(LEAVES)
@@ -221,8 +249,9 @@ def jet_expression(
     row = row_tile * ROWS + tl.arange(0, ROWS)[:, None]
     column = (tl.program_id(0) % across).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     mask = (row < rows) & (column < width)
-    width = tl.cast(width, tl.int64)
-    tile = (row * width + column, mask, rows * width, column, width, row_tile, tl.cdiv(rows, ROWS))
+    rows, width = tl.cast(rows, tl.int64), tl.cast(width, tl.int64)
+    down = tl.cdiv(rows, ROWS)
+    tile = (row * width + column, mask, rows * width, column, width, row_tile, down, row, rows)
     grad, out = inputs[len(inputs) - 1], outputs[0]
     zero = tl.full((ROWS, COLUMNS), 0, COMPUTE)
 
@@ -231,11 +260,11 @@ def jet_expression(
     if WITH_VALUE and not IS_HESSIAN:
         second = plus_seconds(zero, inputs, registers, D + 1, tile, LEAVES)
     if IS_BACKWARD:
-        value_grad = load_plane(grad, 0, tile, COMPUTE)
+        value_grad = load_grad(grad, 0, tile, COMPUTE, IS_REDUCED)
         if not IS_HESSIAN:
-            second_grad = load_plane(grad, D + 1, tile, COMPUTE)
+            second_grad = load_grad(grad, D + 1, tile, COMPUTE, IS_REDUCED)
     if WITH_VALUE:
-        store_plane(out, 0, tile, registers[VALUE])
+        store_result(out, 0, tile, registers[VALUE], IS_REDUCED)
 
     # What each φ_a and each φ_ab is multiplied by in the loss.
     first_factors = repeated(zero, COUNT)
@@ -243,9 +272,10 @@ def jet_expression(
     for d in range(D):
         slopes = load_slopes(inputs, d, tile, LEAVES, COMPUTE)
         if IS_BACKWARD:
-            slope_grad = load_plane(grad, 1 + d, tile, COMPUTE)
+            slope_grad = load_grad(grad, 1 + d, tile, COMPUTE, IS_REDUCED)
         if WITH_VALUE:
-            store_plane(out, 1 + d, tile, plus_products(zero, registers, slopes, LEAVES, FIRST))
+            slope = plus_products(zero, registers, slopes, LEAVES, FIRST)
+            store_result(out, 1 + d, tile, slope, IS_REDUCED)
 
         # Through the second planes, the loss gains Σ φ_ab·pulls[b] for each unit of slopes[a].
         pulls = repeated(zero, COUNT)
@@ -261,9 +291,9 @@ def jet_expression(
                 if WITH_VALUE:  # noqa: SIM102  (This test is made when compiling, the next is not.)
                     if e >= d:
                         total = plus_seconds(term, inputs, registers, plane, tile, LEAVES)
-                        store_plane(out, plane, tile, total)
+                        store_result(out, plane, tile, total, IS_REDUCED)
                 if IS_BACKWARD:
-                    pull = load_plane(grad, plane, tile, COMPUTE)
+                    pull = load_grad(grad, plane, tile, COMPUTE, IS_REDUCED)
                     pulls = each_plus(pulls, tl.where(d == e, pull + pull, pull), others)
             elif SECOND == "sum":
                 second += term
@@ -288,12 +318,12 @@ def jet_expression(
                     else:
                         store_plane(outputs[LEAVES[a][TARGET]], 1 + d, tile, own)
     if WITH_VALUE and not IS_HESSIAN:
-        store_plane(out, D + 1, tile, second)
+        store_result(out, D + 1, tile, second, IS_REDUCED)
 
     if IS_BACKWARD:
         for plane in range(D + 1, D + 1 + (D * (D + 1) // 2 if IS_HESSIAN else 1)):
             if IS_HESSIAN:
-                second_grad = load_plane(grad, plane, tile, COMPUTE)
+                second_grad = load_grad(grad, plane, tile, COMPUTE, IS_REDUCED)
             updated = ()  # type: tl.tuple
             for a in tl.static_range(COUNT):
                 if LEAVES[a][IS_AFFINE]:

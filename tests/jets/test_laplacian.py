@@ -3,6 +3,7 @@
 import copy
 import math
 
+import jet_checks
 import numpy as np
 import pytest
 import torch
@@ -181,17 +182,24 @@ def test_any_sizes_and_strides(backend, count, widths):
     assert_right(mlp(nn.SiLU(), widths), points(widths[0], 2 * count).T[::2])
 
 
-def test_no_points(backend):
-    model = mlp(nn.SiLU())
+@pytest.mark.parametrize("operator", jet_checks.OPERATORS)
+@pytest.mark.parametrize("width", [5, 70])  # The wider takes two tiles.
+def test_a_last_layer_with_one_output(backend, operator, width):
+    jet_checks.assert_right(mlp(nn.Tanh(), (3, 4, width, 1)), operator=operator)
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_no_points(backend, outputs):
+    model = mlp(nn.SiLU(), (3, 7, outputs))
     results = with_gradients(fa.laplacian(model, points(0)), [model[0].bias])
-    assert [x.shape for x in results] == [(0, 2), (0, 2, 3), (0, 2), (7,)]
+    assert [x.shape for x in results] == [(0, outputs), (0, outputs, 3), (0, outputs), (7,)]
     assert not results[-1].any()
 
 
-@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("autocast, outputs", [(False, 1), (False, 2), (True, 1)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-def test_narrower_dtypes(backend, dtype, autocast):
-    model = mlp(nn.GELU(), (3, 32, 32, 2), torch.float32 if autocast else dtype)
+def test_narrower_dtypes(backend, dtype, autocast, outputs):
+    model = mlp(nn.GELU(), (3, 32, 32, outputs), torch.float32 if autocast else dtype)
     x, exact = points(64).to(model[0].weight.dtype), copy.deepcopy(model).double()
     with torch.autocast(DEVICE, dtype, enabled=autocast and dtype != torch.float32):
         results = fa.laplacian(model, x)
@@ -233,6 +241,13 @@ def test_products_and_sines_join_their_layers_kernel(backend, launches, kind):
     assert launches == {"jet_expression": 2 * (4 + 1)}  # The last bias has a kernel to itself.
 
 
+@triton_only
+def test_a_last_layer_with_one_output_needs_no_matrix_product(backend):
+    with TensorsMade() as made:
+        fa.laplacian(stack(nn.Tanh(), nn.Linear(3, 1)), points())[2].sum().backward()
+    assert torch.ops.aten.mm.default not in made.operations
+
+
 class Wrapper(nn.Module):
     def __init__(self, model):
         super().__init__()
@@ -242,8 +257,9 @@ class Wrapper(nn.Module):
         return fa.laplacian(self.model, x, [0])
 
 
-def test_gradcheck_in_every_mode(backend):
-    wrapper, x = Wrapper(mlp(nn.SiLU(), (2, 3, 2))), points(2, 2).requires_grad_()
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_gradcheck_in_every_mode(backend, outputs):
+    wrapper, x = Wrapper(mlp(nn.SiLU(), (2, 3, outputs))), points(2, 2).requires_grad_()
     names, parameters = zip(*wrapper.named_parameters())
 
     def function(x, *parameters):

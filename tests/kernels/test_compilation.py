@@ -102,7 +102,7 @@ def test_the_kernel_for_jets_compiles(target):
     def model(x):
         z = first(x)
         h = fa.activate(second(z.sin()), "squared_relu") * z.cos() * torch.empty(5, 64) + 0.5
-        return h @ torch.empty(64, 1, requires_grad=True)
+        return h @ torch.empty(64, 1, requires_grad=True)  # The kernel does this product too.
 
     shape = {"sm_80": (3,), "sm_100": (3, 3)}.get(target)
     weights = shape and torch.empty(shape, requires_grad=True)

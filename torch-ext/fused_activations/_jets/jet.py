@@ -124,10 +124,13 @@ class Jet:
             value, slopes = self.leaves[0]
             value, slopes = F.linear(value, weight, bias), F.linear(slopes, weight)
             return self.basis.affine(value, slopes, self.points)
+        dtype = linear_dtype(self.dtype, weight.device)
         if self.steps == _EVALUATED:
             product = F.linear(self.planes(), weight)
+        elif weight.shape[0] == 1 and dtype is self.dtype and dtype is weight.dtype:
+            terms = self.times(weight)  # With one output, the kernel can do the product too.
+            (product,) = EVALUATE.call(terms._spec(dtype, is_reduced=True), terms._tensors())
         else:
-            dtype = linear_dtype(self.dtype, weight.device)
             tensors = (*self._tensors(), as_dtype(weight, dtype))
             planes, product = EVALUATE_THEN_LINEAR.call(self._spec(dtype), tensors)
             if dtype is self.dtype:
@@ -233,8 +236,8 @@ class Jet:
             count += 0 if known else 1
         return tuple(places)
 
-    def _spec(self, dtype: torch.dtype) -> JetSpec:
-        return JetSpec(self.basis.planes, self.steps, DTYPE_NAMES[dtype])
+    def _spec(self, dtype: torch.dtype, is_reduced: bool = False) -> JetSpec:
+        return JetSpec(self.basis.planes, self.steps, DTYPE_NAMES[dtype], is_reduced)
 
     def _tensors(self) -> Tensors:
         tensors = [x for leaf in (*self.leaves, self.basis.weights) for x in leaf]

@@ -55,11 +55,13 @@ class _Work:
         for bent, slopes in self._bent():
             second = second + seconds.curvature(planes, self.weights, bent, slopes)
         parts = self.registers[tape.value], self._dot(tape.firsts, self.slopes), second
-        return as_dtype(self._joined(*parts), getattr(torch, self.spec.dtype))
+        result = self._joined(*parts)
+        result = result.sum(-1, keepdim=True) if self.spec.is_reduced else result
+        return as_dtype(result, getattr(torch, self.spec.dtype))
 
     def gradients(self) -> list[Tensor]:
         spec, tape = self.spec, self.tape
-        value_grad, slopes_grad, second_grad = self._parts(self.inputs[-1])
+        value_grad, slopes_grad, second_grad = self._parts(self.inputs[-1].expand(-1, *self.shape))
         # A change in the product of a's slopes with b's changes the loss by a's times `pulls[b]`.
         pulls = [_pull(spec.planes, self.weights, second_grad, slopes) for slopes in self.slopes]
         given: list[Tensor | int] = [value_grad]

@@ -31,13 +31,17 @@ def prepare(spec: JetSpec, tensors: Tensors, layouts: list[Layout]) -> Run:
     needed = [i for i, flag in enumerate(spec.needed) if flag]
     targets = {i: k for k, i in enumerate(needed, spec.with_value)}  # The output of each gradient.
     summed = [i for i in needed if roles[i] not in WHOLE]
-    tile_rows, tile_width = _tile(width, tensors, bool(summed), len(tape.carried))
-    row_tiles = triton.cdiv(rows, tile_rows)
-    dtypes = {targets[i]: tensors[i].dtype for i in summed}
-    for i in summed:  # Each tile stores sums of its own, so that their order never varies.
-        count = row_tiles * width if roles[i] == "weights" else row_tiles
+    tile_rows, tile_width = _tile(spec, width, tensors, bool(summed), len(tape.carried))
+    row_tiles, across = triton.cdiv(rows, tile_rows), triton.cdiv(width, tile_width)
+
+    # Each tile stores sums of its own, so that their order never varies. These are their counts.
+    counts = {targets[i]: row_tiles * (width if roles[i] == "weights" else 1) for i in summed}
+    if spec.is_reduced and spec.with_value:
+        counts[0] = across
+    dtypes = {k: layouts[k].dtype for k in counts}
+    for k, count in counts.items():
         dtype = torch.float64 if any_float64(tensors) else torch.float32
-        layouts[targets[i]] = row_major((*tensors[i].shape, count), dtype)
+        layouts[k] = row_major((*layouts[k].shape, count), dtype)
 
     weights, leaves = len(roles) - 1 if planes.is_weighted() else _NONE, []
     for i, first, seconds in zip(tape.carried, tape.firsts, tape.seconds):
@@ -57,6 +61,7 @@ def prepare(spec: JetSpec, tensors: Tensors, layouts: list[Layout]) -> Run:
         weights,
         targets.get(weights, _NONE),
         bool(spec.needed),
+        spec.is_reduced,
         planes.coordinates,
         planes.second,
         planes.summed,
@@ -64,9 +69,8 @@ def prepare(spec: JetSpec, tensors: Tensors, layouts: list[Layout]) -> Run:
         tile_rows,
         tile_width,
     )
-    programs = row_tiles * triton.cdiv(width, tile_width)
-    run = Launch(jet_expression, programs, arguments, tensors, layouts, num_warps=4).run
-    return partial(_run_and_sum, run, dtypes) if summed else run
+    run = Launch(jet_expression, row_tiles * across, arguments, tensors, layouts, num_warps=4).run
+    return partial(_run_and_sum, run, dtypes) if counts else run
 
 
 def _coded(instructions: tuple[Instruction, ...]) -> tuple[Instruction, ...]:
@@ -80,13 +84,14 @@ def _run_and_sum(run: Run, dtypes: dict[int, torch.dtype], tensors: Tensors) -> 
     return tuple(results)
 
 
-def _tile(width: int, tensors: Tensors, sums: bool, carried: int) -> tuple[int, int]:
+def _tile(spec: JetSpec, width: int, tensors: Tensors, sums: bool, carried: int) -> tuple[int, int]:
     """Rows and columns. A thread takes 16 bytes, or 8 where registers would run short.
 
-    A tile that sums its rows has several, so that it stores few sums.
+    A tile that sums its rows has several, so that it stores few sums. One that sums its columns
+    gives each row to one warp.
     """
     is_heavy = sums and carried > 2
     elements = 512 >> (any_float64(tensors) + is_heavy)
-    least_rows = 16 if is_heavy else 8 if sums else 1
+    least_rows = 16 if is_heavy else 8 if sums else 4 if spec.is_reduced else 1
     columns = min(triton.next_power_of_2(max(width, 1)), elements // least_rows)
     return elements // columns, columns

@@ -70,8 +70,7 @@ def _then_linear(evaluate: Run, tensors: Tensors) -> Tensors:
 
 
 def _layouts(spec: JetSpec, tensors: Tensors) -> list[Layout]:
-    shape = spec.value_shape(tensors[0])
-    value = row_major((spec.planes.total(), *shape), getattr(torch, spec.dtype))
+    value = row_major(spec.result_shape(tensors[0]), getattr(torch, spec.dtype))
     grads = [row_major(x.shape, x.dtype) for x, needed in zip(tensors, spec.needed) if needed]
     return [value, *grads] if spec.with_value else grads
 

@@ -59,12 +59,14 @@ class JetSpec(NamedTuple):
 
     The first leaf always has derivatives. With `needed`, which has a flag for each tensor but the
     incoming gradient, this is a backward pass. The results are the expression's planes, if
-    `with_value`, and then the gradient of each needed tensor.
+    `with_value`, and then the gradient of each needed tensor. If it `is_reduced`, the expression
+    ends in a sum over the width, so its planes and their gradient have a width of 1.
     """
 
     planes: Planes
     steps: Steps
     dtype: str
+    is_reduced: bool = False
     needed: tuple[bool, ...] = ()
     with_value: bool = True
 
@@ -76,3 +78,7 @@ class JetSpec(NamedTuple):
     def value_shape(self, first: Tensor) -> tuple[int, ...]:
         """The shape of one plane, given the first tensor."""
         return tuple(first.shape[1:] if self.steps[0][0] == "jet" else first.shape)
+
+    def result_shape(self, first: Tensor) -> tuple[int, ...]:
+        shape = self.value_shape(first)
+        return (self.planes.total(), *((*shape[:-1], 1) if self.is_reduced else shape))
