@@ -57,7 +57,7 @@ def test_a_derivative_is_one_kernel_and_a_laplacian_step_never_waits():
 
     model = nn.Sequential(nn.Linear(3, 16), nn.Tanh(), nn.Linear(16, 2)).cuda()
     torch.cuda.set_sync_debug_mode("error")
-    sum(result.sum() for result in fa.laplacian(model, x, [2])).backward()
+    sum(result.sum() for result in fa.laplacian(model, x, [2]) + fa.hessian(model, x)).backward()
     assert model[0].bias.grad is not None
 
 
