@@ -1,8 +1,8 @@
 """The formula of each activation, which returns its derivatives from order 0 to MAX_ORDER.
 
-MAX_ORDER is at least 1. A formula computes in the float32 or float64 of its argument, and uses only
-exp2, rsqrt, sin, cos and arithmetic, which every vendor and the interpreter have. The compiler
-removes the orders that a kernel does not use.
+A formula takes x, the activation's parameter as a scalar of x's dtype, and MAX_ORDER, which is at
+least 1. It computes in that float32 or float64, and uses only exp2, rsqrt, sin, cos and arithmetic,
+which every vendor and the interpreter have. The compiler removes the orders that are not used.
 
 An activation that can overflow returns one more result, its growth. That is a factor of at least 1
 which it has taken out of its value and its slope. The rules multiply it back in last, so that a
@@ -15,7 +15,7 @@ one runs if all of a call's tensors have the same 16-bit dtype.
 import triton
 import triton.language as tl
 
-from .recurrences import logistic_series, normal_series, times_x
+from .recurrences import logistic_series, normal_series, product_series, stretched, times_x
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -86,12 +86,9 @@ def polynomial(s: tl.tensor, COEFFICIENTS: tl.constexpr, TERMS: tl.constexpr) ->
 
 
 @triton.jit
-def logistic(z: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """σ(z) and its slope σ(z)·σ(-z). Both come from exp(-|z|), so nothing overflows or cancels."""
-    decay = tl.exp2(tl.abs(z) * -LOG2_E)
-    upper = reciprocal(1.0 + decay)
-    lower = decay * upper
-    return tl.where(z < 0, lower, upper), lower * upper
+def decay_of(x: tl.tensor, rate: tl.tensor) -> tl.tensor:
+    """exp(-|rate·x|). Sigmoid and tanh come from this, so that nothing overflows or cancels."""
+    return tl.exp2(tl.abs(x) * (tl.abs(rate) * -LOG2_E))
 
 
 @triton.jit
@@ -105,10 +102,48 @@ def tanh_from_sigmoid(x: tl.tensor, sigma: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def sigmoid_from(
+    z: tl.tensor, decay: tl.tensor, upper: tl.tensor, inner: tl.tuple, MAX_ORDER: tl.constexpr
+) -> tl.tuple:
+    """The series of σ(z(x)), given exp(-|z|), σ(|z|) and the derivatives of z, which are finite."""
+    lower = decay * upper
+    sigma = tl.where(z < 0, lower, upper)
+    negated_tanh = -tanh_from_sigmoid(z * 0.5, sigma)
+    return logistic_series(sigma, lower * upper, negated_tanh, inner, MAX_ORDER)
+
+
+@triton.jit
 def sigmoid_of(z: tl.tensor, inner: tl.tuple, MAX_ORDER: tl.constexpr) -> tl.tuple:
-    """The series of σ(z(x)), given the derivatives of z, which must be finite."""
-    sigma, slope = logistic(z)
-    return logistic_series(sigma, slope, -tanh_from_sigmoid(z * 0.5, sigma), inner, MAX_ORDER)
+    decay = decay_of(z, constant(1, z.dtype))
+    return sigmoid_from(z, decay, reciprocal(1.0 + decay), inner, MAX_ORDER)
+
+
+@triton.jit
+def soft_cap_from(
+    x: tl.tensor, cap: tl.tensor, decay: tl.tensor, upper: tl.tensor, MAX_ORDER: tl.constexpr
+) -> tl.tuple:
+    """The series of cap·tanh(u) for u = x / cap and cap > 0, given exp(-2|u|) and σ(2|u|)."""
+    inverse = 1.0 / cap
+    square = x * inverse * (x * inverse)
+    if x.dtype == tl.float64:
+        near_zero, small = square < 0.05 * 0.05, x * polynomial(square, TANH, 5)
+    else:
+        near_zero, small = square < 0.25 * 0.25, x * polynomial(square, TANH, 4)
+    size = tl.fma(decay, -cap, cap) * upper
+    value = tl.where(near_zero, small, tl.where(x < 0, -size, size))
+    # With s = σ(2u), the function is cap·(2s - 1).
+    inner = (2.0 * inverse,)
+    sigma = logistic_series(upper, decay * upper * upper, value * -inverse, inner, MAX_ORDER)
+    series = (value, decay * upper * upper * 4.0)  # type: tl.tuple
+    for n in tl.static_range(2, MAX_ORDER + 1):
+        series += (sigma[n] * (cap + cap),)
+    return series
+
+
+@triton.jit
+def soft_cap(x: tl.tensor, cap: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
+    decay = decay_of(x, 2.0 * (1.0 / cap))
+    return soft_cap_from(x, cap, decay, reciprocal(1.0 + decay), MAX_ORDER)
 
 
 @triton.jit
@@ -118,14 +153,14 @@ def self_gated(x: tl.tensor, gate: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def sigmoid(x: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
+def sigmoid(x: tl.tensor, unused: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
     return sigmoid_of(x, (constant(1, x.dtype),), MAX_ORDER)
 
 
 @triton.jit
-def tanh(x: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
+def tanh(x: tl.tensor, unused: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
     """This uses tanh(x) = 2σ(2x) - 1."""
-    sigma = sigmoid(x + x, MAX_ORDER)
+    sigma = sigmoid(x + x, unused, MAX_ORDER)
     series = (tanh_from_sigmoid(x, sigma[0]),)  # type: tl.tuple
     for n in tl.static_range(1, MAX_ORDER + 1):
         series += (sigma[n] * (2 << n),)
@@ -133,34 +168,52 @@ def tanh(x: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def softplus(x: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
-    """The value is max(x, 0) + log(1 + d) with d = exp(-|x|), and the slope is σ(x).
+def softplus(x: tl.tensor, beta: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
+    """With z = βx and d = exp(-|z|), the value is (max(z, 0) + log(1 + d)) / β and the slope σ(z).
 
     We compute log(1 + d) as 2·artanh(d / (2 + d)), which keeps the digits of a small d.
     """
-    decay = tl.exp2(tl.abs(x) * -LOG2_E)
+    z = x * beta
+    decay = decay_of(z, constant(1, x.dtype))
     s = decay * reciprocal(2.0 + decay)
     if x.dtype == tl.float64:
         series = polynomial(s * s, ARTANH, 14)
     else:
         series = polynomial(s * s, ARTANH, 7)
-    return (tl.fma(s, series, tl.maximum(x, 0.0)),) + sigmoid(x, MAX_ORDER - 1)
+    value = tl.fma(s * (1.0 / beta), series, tl.where(z > 0, x, 0.0))
+    return (value,) + stretched(sigmoid(z, beta, MAX_ORDER - 1), beta)
 
 
 @triton.jit
-def relu(x: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
-    """A NaN fails both comparisons, and so reaches every result."""
-    value = tl.where(x <= 0, 0.0, x)
-    series = (value, tl.where(x > 0, 1.0, value))  # type: tl.tuple
+def linear_pieces(value: tl.tensor, slope: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
+    series = (value, slope)  # type: tl.tuple
     for _ in tl.static_range(1, MAX_ORDER):
-        series += (series[1] * 0.0,)
+        series += (slope * 0.0,)
     return series
 
 
 @triton.jit
-def squared_relu(x: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
+def fatrelu(x: tl.tensor, threshold: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
+    """A NaN fails both comparisons, and so reaches every result."""
+    value = tl.where(x <= threshold, 0.0, x)
+    return linear_pieces(value, tl.where(x > threshold, 1.0, value), MAX_ORDER)
+
+
+@triton.jit
+def relu(x: tl.tensor, unused: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
+    return fatrelu(x, constant(0, x.dtype), MAX_ORDER)
+
+
+@triton.jit
+def leaky_relu(x: tl.tensor, negative_slope: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
+    slope = tl.where(x > 0, 1.0, tl.where(x <= 0, negative_slope, x))
+    return linear_pieces(x * slope, slope, MAX_ORDER)
+
+
+@triton.jit
+def squared_relu(x: tl.tensor, unused: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
     """With r = relu(x), the value is r² and the slope 2r. The growth taken out is max(r, 1)."""
-    r = relu(x, MAX_ORDER)
+    r = relu(x, unused, MAX_ORDER)
     rest = tl.where(r[0] > 1, 1.0, r[0])
     series = (r[0] * rest, 2.0 * rest)  # type: tl.tuple
     for n in tl.static_range(1, MAX_ORDER):
@@ -169,17 +222,32 @@ def squared_relu(x: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def silu(x: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
-    return self_gated(x, sigmoid(x, MAX_ORDER))
+def silu(x: tl.tensor, unused: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
+    return self_gated(x, sigmoid(x, unused, MAX_ORDER))
 
 
 @triton.jit
-def quick_gelu(x: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
-    return self_gated(x, sigmoid_of(x * 1.702, (constant(1.702, x.dtype),), MAX_ORDER))
+def quick_gelu(x: tl.tensor, alpha: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
+    """Its slope is SiLU's at z = αx. The value is not silu(z) / α, because α may be 0."""
+    z = x * alpha
+    sigma = sigmoid(z, alpha, MAX_ORDER)
+    value = tl.where(z < -TAIL, -TAIL, x) * sigma[0]
+    return (value,) + stretched(times_x(bounded(z), sigma), alpha)
 
 
 @triton.jit
-def gelu_tanh(x: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
+def situ(x: tl.tensor, beta: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
+    """The two factors share one reciprocal, since a GPU has few units for such functions."""
+    one, cap = constant(1, x.dtype), tl.abs(beta)
+    gate_decay, cap_decay = decay_of(x, one), decay_of(x, 2.0 * (1.0 / cap))
+    both = reciprocal((1.0 + gate_decay) * (1.0 + cap_decay))
+    gate = sigmoid_from(x, gate_decay, both * (1.0 + cap_decay), (one,), MAX_ORDER)
+    capped = soft_cap_from(x, cap, cap_decay, both * (1.0 + gate_decay), MAX_ORDER)
+    return product_series(capped, gate)
+
+
+@triton.jit
+def gelu_tanh(x: tl.tensor, unused: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
     z = x * polynomial(x * x, (GELU_LINEAR, GELU_CUBIC), 2)
     first = polynomial(tl.minimum(x * x, TAIL * TAIL), (GELU_LINEAR, 3 * GELU_CUBIC), 2)
     third = constant(6 * GELU_CUBIC, x.dtype)
@@ -200,7 +268,7 @@ def fitted_gelu(
 
 
 @triton.jit
-def gelu(x: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
+def gelu(x: tl.tensor, unused: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
     if x.dtype == tl.float64:
         series = fitted_gelu(x, MAX_ORDER, NORMAL_TAIL_64, 19)
     else:
@@ -209,7 +277,7 @@ def gelu(x: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def gelu_16(x: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
+def gelu_16(x: tl.tensor, unused: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
     return fitted_gelu(x, MAX_ORDER, NORMAL_TAIL_16, 5)
 
 
@@ -223,10 +291,10 @@ def wave(value: tl.tensor, slope: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tupl
 
 
 @triton.jit
-def sin(x: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
+def sin(x: tl.tensor, unused: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
     return wave(tl.sin(x), tl.cos(x), MAX_ORDER)
 
 
 @triton.jit
-def cos(x: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
+def cos(x: tl.tensor, unused: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
     return wave(tl.cos(x), -tl.sin(x), MAX_ORDER)

@@ -41,25 +41,37 @@ def run(
         elif TAPE[n][0] == MUL:
             registers += (registers[TAPE[n][1]] * registers[TAPE[n][2]],)
         elif TAPE[n][0] == SERIES:
-            registers += series(registers[TAPE[n][1]], formulas[TAPE[n][2]], TAPE[n][3])
+            parameter = number(numbers, TAPE[n][4], COMPUTE)
+            registers += series(registers[TAPE[n][1]], parameter, formulas[TAPE[n][2]], TAPE[n][3])
         elif TAPE[n][0] == FIELD:
             registers += (load_plane(inputs[TAPE[n][1]], 0, tile, COMPUTE),)
         elif TAPE[n][0] == ROW:
             registers += (load_row(inputs[TAPE[n][1]], 0, tile, COMPUTE),)
         elif TAPE[n][0] == GIVEN:
             registers += (given[TAPE[n][1]],)
-        elif TAPE[n][0] == NUMBER:  # It comes as its bits, or Triton would round it to float32.
-            bits = tl.cast(numbers[TAPE[n][1]], tl.int64)
-            registers += (bits.to(tl.float64, bitcast=True).to(COMPUTE),)
+        elif TAPE[n][0] == NUMBER:
+            registers += (number(numbers, TAPE[n][1], COMPUTE),)
         else:
             registers += (tl.full((), 1, COMPUTE),)
     return registers
 
 
 @triton.jit
-def series(x: tl.tensor, FORMULA: tl.constexpr, MAX_ORDER: tl.constexpr) -> tl.tuple:
+def number(numbers: tl.tuple, INDEX: tl.constexpr, COMPUTE: tl.constexpr) -> tl.tensor:
+    """A number comes as its bits, or Triton would round it to float32."""
+    if INDEX >= 0:
+        bits = tl.cast(numbers[INDEX], tl.int64)
+    else:
+        bits = tl.full((), 0, tl.int64)
+    return bits.to(tl.float64, bitcast=True).to(COMPUTE)
+
+
+@triton.jit
+def series(
+    x: tl.tensor, parameter: tl.tensor, FORMULA: tl.constexpr, MAX_ORDER: tl.constexpr
+) -> tl.tuple:
     """A formula's results, with any growth multiplied back in."""
-    raw, result = FORMULA(x, MAX_ORDER), ()  # type: tl.tuple, tl.tuple
+    raw, result = FORMULA(x, parameter, MAX_ORDER), ()  # type: tl.tuple, tl.tuple
     HAS_GROWTH: tl.constexpr = len(raw) > MAX_ORDER + 1
     for n in tl.static_range(MAX_ORDER + 1):
         if HAS_GROWTH and n < 2:

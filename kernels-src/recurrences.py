@@ -11,7 +11,7 @@ import triton.language as tl
 
 ORDER_LIMIT = 8  # The work grows with the square of the order, and so does compile time.
 BINOMIAL = tl.constexpr(
-    tuple(tuple(math.comb(n, k) for k in range(n + 1)) for n in range(ORDER_LIMIT))
+    tuple(tuple(math.comb(n, k) for k in range(n + 1)) for n in range(ORDER_LIMIT + 1))
 )
 
 
@@ -63,3 +63,27 @@ def times_x(x: tl.tensor, series: tl.tuple) -> tl.tuple:
     for n in tl.static_range(1, len(series)):
         derivatives += (tl.fma(x, series[n], series[n - 1] * n),)
     return derivatives
+
+
+@triton.jit
+def product_series(left: tl.tuple, right: tl.tuple) -> tl.tuple:
+    """The series of a product, by Leibniz's rule."""
+    series = ()  # type: tl.tuple
+    for n in tl.static_range(len(left)):
+        total = left[0] * right[n]
+        for k in tl.static_range(1, n + 1):
+            total = tl.fma(left[k] * BINOMIAL[n][k], right[n - k], total)
+        series += (total,)
+    return series
+
+
+@triton.jit
+def stretched(series: tl.tuple, rate: tl.tensor) -> tl.tuple:
+    """The series of s(rate·x), given that of s at rate·x. A power of the rate could overflow."""
+    result = ()  # type: tl.tuple
+    for n in tl.static_range(len(series)):
+        derivative = series[n]
+        for _ in tl.static_range(n):
+            derivative *= rate
+        result += (derivative,)
+    return result

@@ -1,10 +1,10 @@
 """What a launch computes for each element: this function, or derivatives of it.
 
-    scale · act(gate_scale · clamp(gate)) · (clamp(up) + up_offset)
+    scale · clamp(act(gate_scale · clamp(gate))) · (softcap(clamp(up)) + up_offset)
 
 A rule maps a tuple of input tiles to a tuple of output tiles, and touches no memory. Its `inputs`
-are (gate, up), or (gate,) for a unary activation, followed by any incoming gradients and tangents.
-Every rule has the same parameters, and each gives the last one its own meaning.
+are (gate,), (gate, up) or (gate, up, the row's scale), followed by any incoming gradients and
+tangents. Every rule has the same parameters, and each gives the last one its own meaning.
 
 `sums_of_terms` could compute all that `forward` and `backward` do, but those two take more care to
 avoid an overflow on the way to a finite result.
@@ -15,15 +15,16 @@ import math
 import triton
 import triton.language as tl
 
-from .formulas import constant
+from .formulas import constant, soft_cap
 
-# The kernels pass the options as a tuple: the gate's two bounds, up's two bounds, the negated
-# up_offset, gate_scale and scale. An unused option is replaced by its value here, so that the
-# compiler removes the arithmetic on it. The offset is negated and subtracted because the compiler
-# removes x - 0, but not x + 0, which would change a -0.
-NEUTRAL_OPTIONS = tl.constexpr((-math.inf, math.inf, -math.inf, math.inf, 0.0, 1.0, 1.0))
-UP_OFFSET = tl.constexpr(4)
-SCALE = tl.constexpr(6)
+# The kernels pass the options as a tuple, in this order. An unused option is replaced by its
+# neutral value, so that the compiler removes the arithmetic on it. The offset is negated and
+# subtracted because the compiler removes x - 0, but not x + 0, which would change a -0. The tuple
+# ends before the activation's clamp or the soft cap if nothing from there on is used.
+GATE_LOW, GATE_HIGH, UP_LOW, UP_HIGH, UP_OFFSET, GATE_SCALE, SCALE = map(tl.constexpr, range(7))
+PARAMETER, VALUE_LOW, VALUE_HIGH, UP_SOFTCAP = map(tl.constexpr, range(7, 11))
+NO_BOUNDS = (-math.inf, math.inf)
+NEUTRAL_OPTIONS = tl.constexpr((*NO_BOUNDS, *NO_BOUNDS, 0.0, 1.0, 1.0, 0.0, *NO_BOUNDS))
 
 KEEP_NAN = tl.constexpr(tl.PropagateNan.ALL)
 
@@ -31,7 +32,7 @@ KEEP_NAN = tl.constexpr(tl.PropagateNan.ALL)
 @triton.jit
 def options_in_use(given: tl.tuple, USED: tl.constexpr, COMPUTE: tl.constexpr) -> tl.tuple:
     options = ()  # type: tl.tuple
-    for i in tl.static_range(len(given)):
+    for i in tl.static_range(len(USED)):
         if USED[i]:
             options += (constant(-given[i] if i == UP_OFFSET else given[i], COMPUTE),)
         else:
@@ -51,14 +52,22 @@ def gate_factor(
     gate: tl.tensor, options: tl.tuple, FORMULA: tl.constexpr, MAX_ORDER: tl.constexpr
 ) -> tuple[tl.tuple, tl.tensor]:
     """The activated gate's derivatives up to MAX_ORDER, and the growth that orders 0 and 1 lack."""
-    gate_low, gate_high, _, _, _, gate_scale, _ = options
-    gate, clamped = clamp(gate, gate_low, gate_high)
-    results = FORMULA(gate * gate_scale, MAX_ORDER)
+    gate_scale = options[GATE_SCALE]
+    gate, clamped = clamp(gate, options[GATE_LOW], options[GATE_HIGH])
+    results = FORMULA(gate * gate_scale, options[PARAMETER], MAX_ORDER)
     if len(results) > MAX_ORDER + 1:
         growth = results[MAX_ORDER + 1]
     else:
         growth = constant(1, gate.dtype)
-    series, power = (results[0],), gate_scale  # type: tl.tuple, tl.tensor
+    value = results[0]
+    if len(options) > VALUE_HIGH:
+        bounded, beyond = clamp(value * growth, options[VALUE_LOW], options[VALUE_HIGH])
+        if len(results) > MAX_ORDER + 1:
+            value, growth = tl.where(beyond, bounded, value), tl.where(beyond, 1.0, growth)
+        else:
+            value = bounded
+        clamped |= beyond
+    series, power = (value,), gate_scale  # type: tl.tuple, tl.tensor
     for n in tl.static_range(1, MAX_ORDER + 1):
         series += (tl.where(clamped, 0.0, results[n]) * power,)
         power *= gate_scale
@@ -66,11 +75,19 @@ def gate_factor(
 
 
 @triton.jit
-def up_factor(up: tl.tensor, options: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
-    """Up after its clamp and offset, and a mask of where it was clamped."""
-    _, _, up_low, up_high, negated_offset, _, _ = options
-    up, clamped = clamp(up, up_low, up_high)
-    return up - negated_offset, clamped
+def up_factor(
+    up: tl.tensor, options: tl.tuple, MAX_ORDER: tl.constexpr
+) -> tuple[tl.tuple, tl.tensor]:
+    """The series of up's factor, in which its clamp has slope 1, and a mask of where that acted."""
+    up, clamped = clamp(up, options[UP_LOW], options[UP_HIGH])
+    if len(options) > UP_SOFTCAP:
+        capped = soft_cap(up, options[UP_SOFTCAP], MAX_ORDER)
+    else:
+        capped = (up, constant(1, up.dtype))
+    series = (capped[0] - options[UP_OFFSET],)  # type: tl.tuple
+    for n in tl.static_range(1, len(capped)):
+        series += (capped[n],)
+    return series, clamped
 
 
 @triton.jit
@@ -79,9 +96,12 @@ def forward(
 ) -> tuple[tl.tensor]:
     series, growth = gate_factor(inputs[0], options, FORMULA, 1)
     value, scale = series[0], options[SCALE]
-    IS_GATED: tl.constexpr = len(inputs) == 2
+    IS_GATED: tl.constexpr = len(inputs) > 1
+    HAS_ROW_SCALE: tl.constexpr = len(inputs) > 2
+    if HAS_ROW_SCALE:
+        scale *= inputs[2]
     if IS_GATED:
-        value *= up_factor(inputs[1], options)[0]
+        value *= up_factor(inputs[1], options, 1)[0][0]
     return (value * scale * growth,)
 
 
@@ -98,7 +118,8 @@ def backward(
     if IS_UNARY:
         gate_grad = slope * grad * growth
     else:
-        up, clamped = up_factor(inputs[1], options)
+        up_series, clamped = up_factor(inputs[1], options, 1)
+        up, value = up_series[0], value * up_series[1]
         if UP_CLAMPED:  # Without a clamp, up's gradient must not depend on up, or up is loaded.
             # A clamped up gets zero, unless the gate is NaN or the incoming gradient is not finite.
             value = tl.where(clamped, tl.minimum(tl.abs(value), 0.0, KEEP_NAN), value)
@@ -130,32 +151,42 @@ def backward_and_forward(
 
 
 @triton.jit
+def row_scaled_backward(
+    inputs: tl.tuple, options: tl.tuple, FORMULA: tl.constexpr, UP_CLAMPED: tl.constexpr
+) -> tl.tuple:
+    """The gradients of gate and up, and each element's share of the gradient of its row's scale."""
+    gate, up, row_scale, grad = inputs
+    results = backward_and_forward((gate, up, grad * row_scale), options, FORMULA, UP_CLAMPED)
+    return results[0], results[1], results[2] * grad
+
+
+@triton.jit
 def sums_of_terms(
     inputs: tl.tuple, options: tl.tuple, FORMULA: tl.constexpr, FORM: tl.constexpr
 ) -> tl.tuple:
     """Derivatives of any order and mode, with one result for each sum in FORM.
 
-    FORM is (whether there is an up, the highest order, *sums). A sum is a flat tuple with two
-    integers for each term, because Triton 3.6 cannot index tuples nested any deeper. The first is
-    an order, and the term is that derivative of the activation. The second is a set of bits, and
-    the term is multiplied by each input whose bit is set. A term without up has been
-    differentiated by up, and so is zero where up is clamped.
+    FORM is (the highest order of the activation, that of up or 0 if there is none, *sums). A sum is
+    a flat tuple with three integers for each term, because Triton 3.6 cannot index tuples nested
+    any deeper. The first two say which derivatives of the activation and of up's factor the term
+    has. The third is a set of bits, and the term is multiplied by each input whose bit is set.
     """
-    IS_GATED: tl.constexpr = FORM[0]
-    MAX_ORDER: tl.constexpr = FORM[1]
+    MAX_ORDER: tl.constexpr = FORM[0]
+    MAX_UP_ORDER: tl.constexpr = FORM[1]
     series, growth = gate_factor(inputs[0], options, FORMULA, MAX_ORDER)
-    if IS_GATED:
-        up, clamped = up_factor(inputs[1], options)
-        up_slope = tl.where(clamped, 0.0, tl.full(up.shape, 1, up.dtype))
+    if MAX_UP_ORDER:
+        up_series, clamped = up_factor(inputs[1], options, MAX_UP_ORDER)
     results = ()  # type: tl.tuple
     for i in tl.static_range(2, len(FORM)):
         total = tl.full(inputs[0].shape, 0, growth.dtype)
-        for j in tl.static_range(0, len(FORM[i]), 2):
+        for j in tl.static_range(0, len(FORM[i]), 3):
             term = series[FORM[i][j]]
+            if FORM[i][j + 1] > 0:
+                term *= tl.where(clamped, 0.0, up_series[FORM[i][j + 1]])
+            elif MAX_UP_ORDER:
+                term *= up_series[0]
             for k in tl.static_range(1, len(inputs)):
-                if IS_GATED and k == 1:  # Input 1 is up.
-                    term *= up if FORM[i][j + 1] & 2 else up_slope
-                elif FORM[i][j + 1] >> k & 1:
+                if FORM[i][j + 2] >> k & 1:
                     term *= inputs[k]
             if FORM[i][j] < 2:  # Only the value and the slope lack the growth.
                 term *= growth

@@ -2,12 +2,16 @@
 
 The elements of a launch are numbered from 0 to `count`, and each program takes BLOCK consecutive
 numbers. `sizes` holds the size of each dimension, innermost first. The outermost is not needed and
-is given as 1, so that the number of tokens never causes a recompilation. `strides` and LANES have
-an entry for each tensor, inputs first. No tuple may hold None, because Triton 3.4 and 3.6 cannot
-pass such a tuple on to a function.
+is given as 1, so that the number of tokens never causes a recompilation. `strides`, LANES and RUNS
+have an entry for each tensor, inputs first. No tuple may hold None, because Triton 3.4 and 3.6
+cannot pass such a tuple on to a function.
 
 A tensor with two lanes holds two operands, interleaved. It is loaded or stored whole, as if its
 innermost size were doubled, and the lanes are separated or joined in registers.
+
+A tensor with a run of n has one number for each n consecutive elements, such as their row's scale.
+As an input it is loaded once for them all. As an output it gets their sum, and its strides are
+those that it would have with a run of 1.
 
 Triton compiles a separate version for integers that are 1 or multiples of 16. Thanks to that, dense
 tensors need no index arithmetic, and rows whose width is a multiple of 16 need only one division
@@ -62,18 +66,22 @@ def apply_rule(
     FORMULA: tl.constexpr,
     COMPUTE: tl.constexpr,
     LANES: tl.constexpr,
+    RUNS: tl.constexpr,
     OVERWRITES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Load and widen `length` elements, apply the rule, and round and store its results."""
     tiles = ()  # type: tl.tuple
     for i in tl.static_range(len(inputs)):
-        place = tl.arange(0, BLOCK * LANES[i])
+        place = tl.arange(0, BLOCK * LANES[i] // RUNS[i]) * RUNS[i]
         source = inputs[i] + offsets(start * LANES[i] + place, sizes, strides[i], LANES[i])
         tile = tl.load(source, place < length * LANES[i])
         if LANES[i] == 2:
             even, odd = tl.split(tl.reshape(tile, (BLOCK, 2)))
             tiles += (even.to(COMPUTE), odd.to(COMPUTE))
+        elif RUNS[i] > 1:
+            runs = tl.broadcast_to(tile.to(COMPUTE)[:, None], (BLOCK // RUNS[i], RUNS[i]))
+            tiles += (tl.reshape(runs, (BLOCK,)),)
         else:
             tiles += (tile.to(COMPUTE),)
 
@@ -85,11 +93,15 @@ def apply_rule(
         output, result = outputs[i - len(inputs)], results[STORED[i - len(inputs)]]
         if LANES[i] == 2:
             result = tl.interleave(result, results[STORED[i - len(inputs)] + 1])
+        if RUNS[i] > 1:
+            result = tl.sum(tl.reshape(result, (BLOCK // RUNS[i], RUNS[i])), 1)
         if output.dtype.element_ty.primitive_bitwidth < 32:
             result = result.to(tl.float32)  # Not every target narrows float64 in one step.
-        place = tl.arange(0, BLOCK * LANES[i])
-        target = output + offsets(start * LANES[i] + place, sizes, strides[i], LANES[i])
-        tl.store(target, result, place < length * LANES[i])
+        place = tl.arange(0, BLOCK * LANES[i] // RUNS[i]) * RUNS[i]
+        offset = offsets(start * LANES[i] + place, sizes, strides[i], LANES[i])
+        if RUNS[i] > 1:
+            offset //= RUNS[i]
+        tl.store(output + offset, result, place < length * LANES[i])
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -106,6 +118,10 @@ def fused_activation(
     up_offset: tl.float64,
     gate_scale: tl.float64,
     scale: tl.float64,
+    parameter: tl.float64,
+    value_low: tl.float64,
+    value_high: tl.float64,
+    up_softcap: tl.float64,
     OPTIONS_USED: tl.constexpr,
     RULE: tl.constexpr,
     RULE_ARGUMENT: tl.constexpr,
@@ -113,6 +129,7 @@ def fused_activation(
     FORMULA: tl.constexpr,
     COMPUTE: tl.constexpr,
     LANES: tl.constexpr,
+    RUNS: tl.constexpr,
     INT64: tl.constexpr,
     OVERWRITES: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -127,7 +144,8 @@ def fused_activation(
     - OVERWRITES says that an output is also an input.
     """
     given = (gate_low, gate_high, up_low, up_high, up_offset, gate_scale, scale)
-    options = options_in_use(given, OPTIONS_USED, COMPUTE)
+    later = (parameter, value_low, value_high, up_softcap)
+    options = options_in_use(given + later, OPTIONS_USED, COMPUTE)
 
     program = tl.program_id(0)
     if INT64:
@@ -138,10 +156,10 @@ def fused_activation(
     if count - start >= BLOCK:
         apply_rule(
             inputs, outputs, sizes, strides, start, BLOCK,
-            options, RULE, RULE_ARGUMENT, STORED, FORMULA, COMPUTE, LANES, OVERWRITES, BLOCK,
+            options, RULE, RULE_ARGUMENT, STORED, FORMULA, COMPUTE, LANES, RUNS, OVERWRITES, BLOCK,
         )  # fmt: skip
     else:
         apply_rule(
             inputs, outputs, sizes, strides, start, count - start,
-            options, RULE, RULE_ARGUMENT, STORED, FORMULA, COMPUTE, LANES, OVERWRITES, BLOCK,
+            options, RULE, RULE_ARGUMENT, STORED, FORMULA, COMPUTE, LANES, RUNS, OVERWRITES, BLOCK,
         )  # fmt: skip

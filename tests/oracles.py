@@ -22,6 +22,13 @@ fa = get_kernel("org/fused-activations", version=1, trust_remote_code=True)
 _table = importlib.import_module(f"{fa.__name__}._core.activations").ACTIVATIONS
 
 GPT_OSS = fa.Gating("quick_gelu", gate_clamp=(None, 7), up_clamp=(-7, 7), up_offset=1)
+STEP = fa.Gating("silu", activation_clamp=(None, 7), up_clamp=(-7, 7))
+INKLING = fa.Gating("situ", up_softcap=25)
+
+
+def soft_cap(x: Tensor, cap: float, tanh: Function = torch.tanh) -> Tensor:
+    return cap * tanh(x / cap)
+
 
 # As a PyTorch user writes them.
 PLAIN: dict[str, Function] = {name: it.value for name, it in _table.items()} | {
@@ -30,10 +37,15 @@ PLAIN: dict[str, Function] = {name: it.value for name, it in _table.items()} | {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "quick_gelu": lambda x, alpha=1.702: x * torch.sigmoid(alpha * x),
     "relu": F.relu,
     "squared_relu": lambda x: F.relu(x).square(),
     "softplus": F.softplus,
+    "situ": lambda x, beta=4.0: soft_cap(x, beta) * torch.sigmoid(x),
+    "fatrelu": lambda x, threshold=0.0: F.threshold(x, threshold, 0.0),
+    "leaky_relu": F.leaky_relu,
+    "sin": torch.sin,
+    "cos": torch.cos,
 }
 
 
@@ -52,9 +64,15 @@ TRUE: dict[str, Function] = PLAIN | {
     "silu": lambda x: x * _sigmoid(x),
     "gelu": lambda x: x * torch.erfc(-x / math.sqrt(2)) / 2,
     "gelu_tanh": lambda x: x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
-    "quick_gelu": lambda x: x * _sigmoid(1.702 * x),
-    "softplus": lambda x: -F.logsigmoid(-x),
+    "quick_gelu": lambda x, alpha=1.702: x * _sigmoid(alpha * x),
+    "softplus": lambda x, beta=1.0: -F.logsigmoid(-beta * x) / beta,
+    "situ": lambda x, beta=4.0: soft_cap(x, beta, _tanh) * _sigmoid(x),
 }
+
+
+def parameter_of(gating: Any) -> dict[str, float]:
+    given = {k: getattr(gating, k) for k in ("alpha", "beta", "threshold", "negative_slope")}
+    return {keyword: value for keyword, value in given.items() if value is not None}
 
 
 def gating_formula(gating: Any, gate: Tensor, up: Tensor, table: dict[str, Function]) -> Tensor:
@@ -62,15 +80,20 @@ def gating_formula(gating: Any, gate: Tensor, up: Tensor, table: dict[str, Funct
         x = x if low is None else torch.where(x < low, low, x)
         return x if high is None else torch.where(x > high, high, x)
 
-    value = table[gating.activation](gating.gate_scale * clamp(gate, *gating.gate_clamp))
-    return value * (clamp(up, *gating.up_clamp) + gating.up_offset) * gating.scale
+    gate = gating.gate_scale * clamp(gate, *gating.gate_clamp)
+    value = table[gating.activation](gate, **parameter_of(gating))
+    up = clamp(up, *gating.up_clamp)
+    up = soft_cap(up, gating.up_softcap, table["tanh"]) if gating.up_softcap else up
+    return clamp(value, *gating.activation_clamp) * (up + gating.up_offset) * gating.scale
 
 
-def halves(x: Tensor, layout: str, dim: int = -1) -> tuple[Tensor, Tensor]:
+def halves(x: Tensor, layout: str, dim: int = -1, block: int = 1) -> tuple[Tensor, Tensor]:
     """Gate and up."""
     if layout == "interleaved":
         x = x.movedim(dim, 0)
-        return x[0::2].movedim(0, dim), x[1::2].movedim(0, dim)
+        runs = x.split(block) if block > 1 else ()
+        gate, up = map(torch.cat, (runs[0::2], runs[1::2])) if runs else (x[0::2], x[1::2])
+        return gate.movedim(0, dim), up.movedim(0, dim)
     first, second = x.split([x.shape[dim] // 2] * 2, dim)
     return (first, second) if layout == "gate_first" else (second, first)
 

@@ -19,6 +19,10 @@ EVERY_OPTION = fa.Gating(
     gate_scale=0.7,
     scale=-1.3,
 )
+# These options come last in a kernel's tuple, and change which code it runs.
+CAPPED = fa.Gating(
+    "situ", beta=1.5, activation_clamp=(-0.2, 0.6), up_clamp=(-2, 2), up_softcap=1.25, up_offset=0.5
+)
 
 
 def mp_sigmoid(x):
@@ -33,18 +37,24 @@ MPMATH = {
     "gelu_tanh": lambda x: (
         x * (1 + mpmath.tanh(mpmath.sqrt(2 / mpmath.pi) * (x + 0.044715 * x**3))) / 2
     ),
-    "quick_gelu": lambda x: x * mp_sigmoid(1.702 * x),
+    "quick_gelu": lambda x, alpha=1.702: x * mp_sigmoid(alpha * x),
     "relu": lambda x: max(x, 0),
     "squared_relu": lambda x: max(x, 0) ** 2,
-    "softplus": lambda x: mpmath.log1p(mpmath.exp(x)),
+    "softplus": lambda x, beta=1.0: mpmath.log1p(mpmath.exp(beta * x)) / beta,
+    "situ": lambda x, beta=4.0: beta * mpmath.tanh(x / beta) * mp_sigmoid(x),
+    "fatrelu": lambda x, threshold=0.0: x if x > threshold else 0,
+    "leaky_relu": lambda x, negative_slope=0.01: x if x > 0 else negative_slope * x,
+    "sin": mpmath.sin,
+    "cos": mpmath.cos,
 }
 
 
 @functools.cache
-def true_derivatives(activation, points, top):
+def true_derivatives(activation, points, top, **parameter):
     """From mpmath: a float64 row for each order from 0 to `top`."""
     with mpmath.workdps(60):
-        rows = [list(mpmath.diffs(MPMATH[activation], mpmath.mpf(x), top)) for x in points]
+        function = functools.partial(MPMATH[activation], **parameter)
+        rows = [list(mpmath.diffs(function, mpmath.mpf(x), top)) for x in points]
     return tensor([[float(term) for term in row] for row in rows], torch.float64).T
 
 

@@ -9,16 +9,18 @@ import torch
 from support import DEVICE, assert_identical, fa, public_names, randn, tensor
 
 FUNCTIONS = {
-    "Activation": "name",
-    "Gating": "activation gate_clamp up_clamp up_offset gate_scale scale",
+    "Activation": "name parameter",
+    "Gating": "activation gate_clamp up_clamp up_offset gate_scale scale activation_clamp "
+    "up_softcap alpha beta threshold negative_slope",
     "Report": "fused skipped details",
-    "activate": "x activation",
+    "activate": "x activation parameter",
     "backend": "x",
-    "derivative": "x activation order",
+    "derivative": "x activation order parameter",
     "fuse": "model cache_quantized_input keep exclude",
     "explain": "model",
     "unfuse": "model",
-    "gated": "gate up activation",
+    "gated": "gate up activation row_scale",
+    "gated_quantized": "gate up format activation tensor_scale swizzle",
     "gated_fp8": "gate up activation group_size scale",
     "gated_linear": "gate up weight bias activation cache_quantized_input",
     "gated_mlp": "x gate_weight up_weight down_weight activation gate_bias up_bias down_bias keep",
@@ -26,7 +28,7 @@ FUNCTIONS = {
     "layout keep",
     "mlp": "x up_weight down_weight activation up_bias down_bias keep",
     "kernel_mapping": "",
-    "gated_packed": "x activation layout dim",
+    "gated_packed": "x activation layout dim block row_scale",
     "gelu": "x approximate",
     "glu": "x dim",
     "gelu_mul": "gate up approximate",
@@ -51,7 +53,7 @@ CLASSES = {
 
 
 def test_the_public_names_and_their_arguments():
-    assert public_names(fa) == set(fa.__all__) == {*FUNCTIONS, *CLASSES, "layers", "te"}
+    assert public_names(fa) == set(fa.__all__) == {*FUNCTIONS, *CLASSES, "compat", "layers", "te"}
     for name, arguments in FUNCTIONS.items():
         assert list(inspect.signature(getattr(fa, name)).parameters) == arguments.split()
     for name, arguments in CLASSES.items():
@@ -83,6 +85,17 @@ def test_multipliers_may_be_integers_or_keywords(backend):
     torch.testing.assert_close(torch.autograd.grad(out.sum(), b)[0], 3 * fa.silu(a))
 
 
+def test_a_multiplier_may_be_a_tensor_unless_it_needs_a_gradient(backend):
+    a, b = randn(2, 5)
+    learned = tensor([3.0]).requires_grad_()
+    expected = fa.SiLUMul.apply(a, b, 0.5, 3.0)
+    assert_identical(fa.SiLUMul.apply(a, b, torch.tensor(0.5), learned.detach()), expected)
+    with torch.no_grad():
+        assert_identical(fa.SiLUMul.apply(a, b, 0.5, learned), expected)
+    with pytest.raises(ValueError, match="down_multiplier gets no gradient, but requires one"):
+        fa.SiLUMul.apply(a, b, 0.5, learned)
+
+
 X = torch.ones(2, 3, device=DEVICE)
 BAD_TYPES = [
     (lambda: fa.silu([1.0]), "x must be a torch.Tensor, got list"),
@@ -96,7 +109,13 @@ BAD_TYPES = [
     (lambda: fa.SiLUMul.apply(X, X.to(torch.float8_e5m2)), "b must be .* got torch.float8_e5m2"),
     (lambda: fa.silu(X.to_sparse()), "x must be a strided tensor, got a torch.sparse_coo"),
     (lambda: fa.silu(torch.nested.as_nested_tensor(X, layout=torch.jagged)), "x .* got a nested"),
-    (lambda: fa.SiLUMul.apply(X, X, X.sum()), "gate_multiplier must be a real number, got Tensor"),
+    (lambda: fa.activate(X, "silu", beta=2), "silu takes no parameter, got beta"),
+    (lambda: fa.Gating("situ", alpha=2), "situ takes only the parameter beta, got alpha"),
+    (lambda: fa.derivative(X, "softplus", betta=2), "takes only the parameter beta, got betta"),
+    (lambda: fa.Activation("fatrelu", threshold=X.sum()), "threshold must be a real number, got T"),
+    (lambda: fa.gated(X, X, row_scale=2.0), "row_scale must be a torch.Tensor, got float"),
+    (lambda: fa.gated(X, X, row_scale=X[:, 0].int()), "row_scale must be float16.* got torch.int"),
+    (lambda: fa.gated_packed(X.T, block=2.0), "block must be an integer, got float"),
     (lambda: fa.SiLUMul.apply(X, X, 1, "2"), "down_multiplier must be a real number, got str"),
     (lambda: fa.gelu_mul(X, X, True), "approximate must be one of 'tanh', 'none', got True"),
     (lambda: fa.SiLUMul.apply(X, X, scale=2), "scale"),
@@ -126,7 +145,7 @@ BAD_VALUES = [
     (lambda: fa.use_backend("cuda"), "name must be one of 'triton', 'torch', got 'cuda'"),
     (
         lambda: fa.activate(X, "mish"),
-        "activation must be one of 'sigmoid', .*'softplus', got 'mish'",
+        "activation must be one of 'sigmoid', .*'cos', got 'mish'",
     ),
     (lambda: fa.gated(X, X, "SiLU"), "activation must be one of .* got 'SiLU'"),
     (lambda: fa.derivative(X, "mish"), "activation must be one of .* got 'mish'"),
@@ -145,6 +164,24 @@ BAD_VALUES = [
     (lambda: fa.Gating(up_clamp=(math.inf, None)), "up_clamp must have .* finite or None"),
     (lambda: fa.Gating(up_clamp=(1, 2, 3)), "up_clamp must be a pair"),
     (lambda: fa.Gating(up_offset=math.inf), "up_offset must be finite, got inf"),
+    (lambda: fa.Gating(scale=10**400), "scale must be within float64's ±1.8e.308, got a larger"),
+    (lambda: fa.Gating(up_clamp=(None, 10**400)), r"up_clamp\[1\] must be within float64's"),
+    (lambda: fa.derivative(X, "silu", 1100), "order must be at most 1000 for silu, got 1100"),
+    (lambda: fa.activate(X, "softplus", beta=0), "beta must be non-zero, .* 1e30, got 0"),
+    (lambda: fa.Gating("quick_gelu", alpha=math.inf), "alpha must be finite, got inf"),
+    (lambda: fa.Gating("fatrelu", threshold=1e39), "threshold must have a magnitude of at most"),
+    (lambda: fa.Gating(up_softcap=-1), "up_softcap must be positive, .* got -1"),
+    (lambda: fa.Gating(activation_clamp=(1, 0)), "activation_clamp must have low <= high"),
+    (lambda: fa.gated(X, X, row_scale=X[0]), r"row_scale must have .*, \(2,\), got \(3,\)"),
+    (lambda: fa.gated(X, X, row_scale=X[:, :1]), r"row_scale must have .* got \(2, 1\)"),
+    (lambda: fa.gated(X, X, row_scale=X[:, 0].to("meta")), "row_scale must be on gate's device"),
+    (lambda: fa.gated(X[0, 0], X[0, 0], row_scale=X[0, 0]), "a row to scale, got 0-d"),
+    (lambda: fa.gated_packed(X.T, block=2), 'block must be 1 unless layout is "interleaved"'),
+    (lambda: fa.gated_packed(X.T, layout="interleaved", block=0), "block must be 1 or more, got 0"),
+    (lambda: fa.te.SwiGLU(glu_interleave_size=2)(X.T), "whole runs of 2 gates and 2 ups.* got 2"),
+    (lambda: fa.te.GLU(glu_interleave_size=0), "glu_interleave_size must be 1 or more, got 0"),
+    (lambda: fa.te.SiTUGLU(beta2=0), "beta2 must be positive, .* got 0"),
+    (lambda: fa.SiLUMul.apply(X, X, X), r"gate_multiplier must have one element, got shape \(2, 3"),
     (lambda: fa.te.ClampedSwiGLU(-1), "clamp_value must be positive, got -1"),
 ]
 

@@ -10,7 +10,8 @@ from support import ROOT
 
 # Each may import only itself and those before it.
 ORDER = ["_ops", "_kernels", "_host", "_core", "_runtime", "_pointwise", "_quantized", "_jets"]
-ORDER += ["_mlp", "_experts", "_fusing", "layers", "te", "_pickles", "__init__", "__main__"]
+ORDER += ["_mlp", "_experts", "_fusing", "layers", "te", "compat", "_pickles"]
+ORDER += ["__init__", "__main__"]
 FILES = {
     path.relative_to(ROOT / PACKAGE).with_suffix("").parts: ast.parse(path.read_bytes())
     for path in (ROOT / PACKAGE).rglob("*.py")

@@ -32,7 +32,7 @@ def test_it_is_a_frozen_hashable_value():
     assert {same: "found"}[DEEPSEEK] == "found"
     assert same != GPT_OSS
     assert dataclasses.replace(same, activation="quick_gelu", up_offset=1) == GPT_OSS
-    assert dataclasses.astuple(fa.Gating()) == ("silu", (None, None), (None, None), 0, 1, 1)
+    assert dataclasses.astuple(fa.Gating())[:6] == ("silu", (None, None), (None, None), 0, 1, 1)
     assert eval(repr(GPT_OSS), {"Gating": fa.Gating}) == GPT_OSS
     with pytest.raises(dataclasses.FrozenInstanceError):
         same.scale = 2

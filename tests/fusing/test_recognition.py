@@ -73,7 +73,7 @@ def spelled_out(self, x):
 
 PROVABLE = {
     "gate last": (gate_last, "gelu_tanh", "gate_last"),
-    "interleaved": (interleaved, "silu", "interleaved"),
+    "interleaved": (interleaved, "quick_gelu", "interleaved"),
     "up first": (up_first, "squared_relu", None),
     "spelled out": (spelled_out, "gelu", None),
     "names exchanged": (lambda s, x: s.down(s.gate_proj(x) * s.act(s.up_proj(x))), "silu", None),

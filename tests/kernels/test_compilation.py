@@ -123,7 +123,7 @@ def test_the_fp8_kernel_compiles_to_vector_accesses_once_for_all_token_counts(ta
         for scaling in {}, {"group_size": 128}, {"scale": 1 / tokens}, {"scale": torch.ones(())}:
             fa.gated_fp8(gate, up, **scaling)
     assert len(gpu.binaries) == 4
-    fp8 = private("_kernels.fp8").to_fp8
+    fp8 = private("_kernels.quantize").quantize
     for ptx in assembly("ptx", fp8) if "sm" in target else []:
         assert "ld.global.v4" in ptx and not re.search(r"(ld|st)\.global\.b(8|16)", ptx)
         assert ("e4m3" in re.findall(r"cvt\.rn\.satfinite\.(e4m3)", ptx)) == (target != "sm_80")
@@ -137,7 +137,7 @@ def test_the_fp8_kernel_compiles_to_vector_accesses_once_for_all_token_counts(ta
 def test_on_sm_89_a_value_is_rounded_to_fp8_only_once():
     StandInGPU("sm_89")
     fa.gated_fp8(*torch.empty(2, 4, 256))
-    (ptx,) = assembly("ptx", private("_kernels.fp8").to_fp8)
+    (ptx,) = assembly("ptx", private("_kernels.quantize").quantize)
     conversions = set(re.findall(r"cvt\S*(?:e4m3|f16)\S*", ptx))
     has_direct_one = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9)
     assert conversions == ({"cvt.rn.satfinite.e4m3x2.f32"} if has_direct_one else set())

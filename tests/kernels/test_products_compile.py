@@ -156,7 +156,8 @@ def test_gluon_can_call_every_formula():
     def kernel(x, RULE: gl.constexpr, FORMULA: gl.constexpr):
         at = x + gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
         tile, number = gl.load(at), gl.load(x)
-        options = (number, number, number, number, number, number, number)
+        options = (number, number, number, number, number, number, number, number)
+        options += (number, number, number)
         gl.store(at, RULE((tile, tile, tile), options, FORMULA, True)[0])
 
     rule, names = private("_kernels.rules").backward_and_forward, [*ACTIVATIONS, "gelu_16"]

@@ -153,7 +153,7 @@ def test_the_emulation_is_e4m3():
     emulation = private("_quantized.on_torch")
     bits = torch.tensor([code for code in range(256) if code % 128 != 127], dtype=torch.uint8)
     numbers = bits.view(torch.float8_e4m3fn)
-    assert_identical(emulation._encode(numbers.float()), bits)
+    assert_identical(emulation._encode(numbers.float(), emulation.E4M3), bits)
     assert_identical(emulation._decode(bits), numbers.half())
 
 

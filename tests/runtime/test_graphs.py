@@ -299,7 +299,7 @@ def test_our_operations_are_in_the_builds_namespace_and_pass_opcheck(backend):
     with Launches() as launches:
         for tensors, task in calls:
             step(lambda *xs, task=task: ops.call(list(xs), task), tensors)
-    assert (len(calls), len(launches.calls)) == (4, 8)
+    assert (len(calls), len(launches.calls)) == (5, 10)  # The network takes two.
     for arguments in calls:
         torch.library.opcheck(ops.call, arguments)
     for arguments in launches.calls:

@@ -3,7 +3,7 @@
 from . import _host  # noqa: F401  (It comes first, so that too old a torch is reported as such.)
 
 # isort: split
-from . import _pickles, layers, te
+from . import _pickles, compat, layers, te
 from ._core.gating import Gating
 from ._experts.functional import gated_experts
 from ._fusing.fuse import explain, fuse, unfuse
@@ -36,7 +36,7 @@ from ._pointwise.functions import (
     SiLUMul,
 )
 from ._pointwise.modules import Activation
-from ._quantized.gated_fp8 import gated_fp8
+from ._quantized.functional import gated_fp8, gated_quantized
 from ._runtime.backends import backend, use_backend
 
 __all__ = [
@@ -54,6 +54,7 @@ __all__ = [
     "Sigmoid",
     "activate",
     "backend",
+    "compat",
     "derivative",
     "explain",
     "fuse",
@@ -63,6 +64,7 @@ __all__ = [
     "gated_linear",
     "gated_mlp",
     "gated_packed",
+    "gated_quantized",
     "gelu",
     "gelu_mul",
     "glu",

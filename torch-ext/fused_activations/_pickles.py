@@ -6,7 +6,7 @@ format 1 name private modules that have since moved, so each old name is given a
 
 import sys
 
-from . import layers
+from . import compat, layers
 from ._core import spec
 
 # All that a pickle could take from these is now in the package itself. `_fusing.fuse` and
@@ -16,7 +16,7 @@ _FORMAT_1_MODULES = ("_dispatch", "_functional", "_functions", "_gating", "_lapl
 
 def register(package_name: str) -> None:
     package = sys.modules[package_name]
-    for module in package, layers:
+    for module in package, layers, compat.hub_activation, compat.liger:
         for name in module.__all__:
             if callable(public := getattr(module, name)):
                 public.__module__ = module.__name__

@@ -1,6 +1,6 @@
 """Stateless layers for `kernels.kernelize`, which lends a layer's `forward` to another module.
 
-They take no arguments, and can also be used as modules of their own. Each one's docstring says what
+They can also be used as modules of their own. Each one's docstring says what
 it saves for backward.
 
 Example:

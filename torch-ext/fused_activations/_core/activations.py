@@ -10,12 +10,30 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .recurrences import TAIL, Series, logistic_series, normal_cdf, normal_series, times_x
+from .recurrences import (
+    TAIL,
+    Series,
+    logistic_series,
+    normal_cdf,
+    normal_series,
+    product_series,
+    soft_cap_series,
+    times_x,
+)
 from .tensors import widened
 
 # A function from (grad, x, out) to grad · act'(x). If `out` is given, the result is written there,
 # and `out` may be grad or x itself.
 Gradient = Callable[[Tensor, Tensor, Optional[Tensor]], Tensor]
+
+DEFAULT = math.inf  # In place of a parameter, which is always finite.
+
+
+class Parameter(NamedTuple):
+    keyword: str
+    default: float
+    define: Callable[[float], ActivationDef]  # It gives the formulas for another value.
+    divides: bool  # Whether the formulas divide by it.
 
 
 class ActivationDef(NamedTuple):
@@ -26,7 +44,25 @@ class ActivationDef(NamedTuple):
     derivatives: Callable[[Tensor, int], Series]  # Those from order 1 to the given order.
     aliases: tuple[str, ...] = ()
     gradient_takes_value: bool = False  # Whether `gradient` takes act(x) in place of x.
-    smooth: bool = True
+    smooth: bool = True  # If it is not, it is made of polynomials of degree 2 at most.
+    parameter: Parameter | None = None
+
+
+def definition(name: str, parameter: float) -> ActivationDef:
+    row = ACTIVATIONS[name]
+    return row.parameter.define(parameter) if row.parameter and parameter != DEFAULT else row
+
+
+def parameter_value(name: str, parameter: float) -> float:
+    """The number that the parameter stands for, or 0 if the activation has none."""
+    own = ACTIVATIONS[name].parameter
+    return 0.0 if own is None else own.default if parameter == DEFAULT else parameter
+
+
+def _with_parameter(
+    define: Callable[[float], ActivationDef], keyword: str, default: float, divides: bool = False
+) -> ActivationDef:
+    return define(default)._replace(parameter=Parameter(keyword, default, define, divides))
 
 
 def _aten_gradient(name: str, **options: Any) -> Gradient:
@@ -40,6 +76,8 @@ def _aten_gradient(name: str, **options: Any) -> Gradient:
     return gradient
 
 
+_sigmoid_gradient = _aten_gradient("sigmoid_backward")
+_tanh_gradient = _aten_gradient("tanh_backward")
 _silu_gradient = _aten_gradient("silu_backward")
 _native_gelu_gradient = _aten_gradient("gelu_backward")
 
@@ -54,12 +92,6 @@ def _self_gated(gate: Callable[[Tensor, int], Series]) -> Callable[[Tensor, int]
     return derivatives
 
 
-def _tanh_derivatives(x: Tensor, max_order: int) -> Series:
-    return [
-        2 * derivative for derivative in logistic_series(2 * x, max_order, (2.0,), -x.tanh())[1:]
-    ]
-
-
 def _gelu_tanh_gate(x: Tensor, max_order: int) -> Series:
     linear = math.sqrt(8 / math.pi)
     cubic = 0.044715 * linear
@@ -69,9 +101,12 @@ def _gelu_tanh_gate(x: Tensor, max_order: int) -> Series:
     )
 
 
+def _linear_pieces(slope: Tensor, max_order: int) -> Series:
+    return [slope] + [slope * 0] * (max_order - 1)
+
+
 def _relu_derivatives(x: Tensor, max_order: int) -> Series:
-    step = x.relu().sign()
-    return [step] + [step * 0] * (max_order - 1)
+    return _linear_pieces(x.relu().sign(), max_order)
 
 
 def _squared_relu_derivatives(x: Tensor, max_order: int) -> Series:
@@ -97,29 +132,110 @@ def _gelu_gradient(grad: Tensor, x: Tensor, out: Tensor | None) -> Tensor:
     return torch.mul(grad, slope.to(x.dtype), out=out)
 
 
-def _quick_gelu_gradient(grad: Tensor, x: Tensor, out: Tensor | None) -> Tensor:
-    """This is SiLU's slope at 1.702x, which reaches 0 or 1 long before the clamp takes effect."""
-    return _silu_gradient(grad, x.clamp(-TAIL, TAIL).mul_(1.702), out)
-
-
 def _squared_relu(x: Tensor) -> Tensor:
     positive = x.relu()
     return positive * positive  # Autocast would take `square` to float32.
 
 
-# Above the threshold torch returns x itself. Its default of 20 would cost float64 six digits.
-_SOFTPLUS: dict[str, Any] = {"beta": 1, "threshold": 40}
+def _quick_gelu(alpha: float) -> ActivationDef:
+    def scaled(x: Tensor) -> Tensor:
+        """The slope is SiLU's at αx, which reaches 0 or 1 long before the clamp takes effect."""
+        return (x * alpha).clamp(-TAIL, TAIL)
+
+    def derivatives(x: Tensor, max_order: int) -> Series:
+        return _stretched(_self_gated(logistic_series)(x * alpha, max_order), alpha)
+
+    return ActivationDef(
+        lambda x: x * (x * alpha).sigmoid(),
+        lambda grad, x, out: _silu_gradient(grad, scaled(x), out),
+        derivatives,
+    )
+
+
+def _stretched(series: Series, rate: float) -> Series:
+    """The series of s(rate·x), given that of s at rate·x."""
+    return [term * math.prod([rate] * n) if n else term for n, term in enumerate(series)]
+
+
+def _softplus(beta: float) -> ActivationDef:
+    threshold = 40  # Above it torch returns x. Its default of 20 would cost float64 six digits.
+    return ActivationDef(
+        lambda x: F.softplus(x, beta, threshold).to(x.dtype),  # Autocast takes it to float32.
+        _aten_gradient("softplus_backward", beta=beta, threshold=threshold),
+        lambda x, max_order: logistic_series(x * beta, max_order - 1, (beta,)),
+    )
+
+
+def _situ(beta: float) -> ActivationDef:
+    def gradient(grad: Tensor, x: Tensor, out: Tensor | None) -> Tensor:
+        tanh, sigma = (x / beta).tanh(), x.sigmoid()
+        through_tanh = _tanh_gradient(grad * sigma, tanh, None)
+        through_sigma = _sigmoid_gradient(grad * tanh, sigma, None)
+        return torch.add(through_tanh, through_sigma, alpha=beta, out=out)
+
+    def derivatives(x: Tensor, max_order: int) -> Series:
+        capped, gate = soft_cap_series(x, beta, max_order), logistic_series(x, max_order)
+        return product_series(capped, gate)[1:]
+
+    return ActivationDef(lambda x: (x / beta).tanh() * beta * x.sigmoid(), gradient, derivatives)
+
+
+def _fatrelu(threshold: float) -> ActivationDef:
+    def is_cut(x: Tensor) -> Tensor:
+        return widened(x) <= threshold  # torch would first round the threshold to 16 bits.
+
+    def gradient(grad: Tensor, x: Tensor, out: Tensor | None) -> Tensor:
+        return torch.mul(grad, ~is_cut(x), out=out)
+
+    return ActivationDef(
+        lambda x: x.masked_fill(is_cut(x), 0),
+        gradient,
+        lambda x, max_order: _linear_pieces(_flat(x) + ~is_cut(x), max_order),
+        smooth=False,
+    )
+
+
+def _leaky_relu(slope: float) -> ActivationDef:
+    return ActivationDef(
+        partial(F.leaky_relu, negative_slope=slope),
+        _aten_gradient("leaky_relu_backward", negative_slope=slope, self_is_result=False),
+        lambda x, max_order: _linear_pieces(torch.where(x > 0, 1, _flat(x) + slope), max_order),
+        smooth=False,
+    )
+
+
+def _flat(x: Tensor) -> Tensor:
+    """Zeros that torch can go on to differentiate by x."""
+    return x.sign() * 0
+
+
+def _wave(value: Callable[[Tensor], Tensor], slope: Callable[[Tensor], Tensor]) -> ActivationDef:
+    """A function whose second derivative is its negative."""
+
+    def derivatives(x: Tensor, max_order: int) -> Series:
+        series = [value(x), slope(x)]
+        for n in range(2, max_order + 1):
+            series.append(-series[n - 2] if n < 4 else series[n - 4])
+        return series[1:]
+
+    return ActivationDef(
+        value, lambda grad, x, out: torch.mul(grad, slope(x), out=out), derivatives
+    )
+
 
 # For each of these, the Triton backend uses the function of that name in kernels-src/formulas.py.
 ACTIVATIONS = {
     "sigmoid": ActivationDef(
         torch.sigmoid,
-        _aten_gradient("sigmoid_backward"),
+        _sigmoid_gradient,
         lambda x, max_order: logistic_series(x, max_order)[1:],
         gradient_takes_value=True,
     ),
     "tanh": ActivationDef(
-        torch.tanh, _aten_gradient("tanh_backward"), _tanh_derivatives, gradient_takes_value=True
+        torch.tanh,
+        _tanh_gradient,
+        lambda x, max_order: soft_cap_series(x, 1.0, max_order)[1:],
+        gradient_takes_value=True,
     ),
     "silu": ActivationDef(F.silu, _silu_gradient, _self_gated(logistic_series), ("swish",)),
     "gelu": ActivationDef(_gelu, _gelu_gradient, _gelu_derivatives),
@@ -129,11 +245,7 @@ ACTIVATIONS = {
         _self_gated(_gelu_tanh_gate),
         ("gelu_pytorch_tanh", "gelu_new", "gelu_fast"),
     ),
-    "quick_gelu": ActivationDef(
-        lambda x: x * (x * 1.702).sigmoid(),
-        _quick_gelu_gradient,
-        _self_gated(lambda x, max_order: logistic_series(x * 1.702, max_order, (1.702,))),
-    ),
+    "quick_gelu": _with_parameter(_quick_gelu, "alpha", 1.702),
     "relu": ActivationDef(
         torch.relu,
         _aten_gradient("threshold_backward", threshold=0),
@@ -147,9 +259,10 @@ ACTIVATIONS = {
         ("relu2",),
         smooth=False,
     ),
-    "softplus": ActivationDef(
-        lambda x: F.softplus(x, **_SOFTPLUS).to(x.dtype),  # Autocast takes it to float32.
-        _aten_gradient("softplus_backward", **_SOFTPLUS),
-        lambda x, max_order: logistic_series(x, max_order - 1),
-    ),
+    "softplus": _with_parameter(_softplus, "beta", 1.0, divides=True),
+    "situ": _with_parameter(_situ, "beta", 4.0, divides=True),
+    "fatrelu": _with_parameter(_fatrelu, "threshold", 0.0),
+    "leaky_relu": _with_parameter(_leaky_relu, "negative_slope", 0.01),
+    "sin": _wave(torch.sin, torch.cos),
+    "cos": _wave(torch.cos, lambda x: -x.sin()),
 }

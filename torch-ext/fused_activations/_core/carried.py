@@ -17,8 +17,8 @@ class Carried:
         """A tensor of this shape, dtype and device, whose values mean nothing."""
         raise NotImplementedError
 
-    def activated(self, name: str, order: int) -> Any:
-        """That derivative of the activation of that name."""
+    def activated(self, name: str, order: int, parameter: float) -> Any:
+        """That derivative of the activation of that name, with its parameter as in a spec."""
         raise NotImplementedError
 
 

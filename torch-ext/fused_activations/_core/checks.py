@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import numbers
+import sys
 from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
 
+_LARGEST = sys.float_info.max
 _FLOATS = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
 _INTEGERS = frozenset(
     (torch.bool, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -62,7 +64,7 @@ def operands(names: tuple[str, ...], inputs: tuple[Tensor, ...]) -> None:
             )
 
 
-def packed(name: str, x: Tensor, dim: int) -> None:
+def packed(name: str, x: Tensor, dim: int, block: int = 1) -> None:
     if x.dim() == 0:
         raise ValueError(f"{name} must have a dimension to split in half, got a 0-d tensor")
     if not -x.dim() <= dim < x.dim():
@@ -75,11 +77,22 @@ def packed(name: str, x: Tensor, dim: int) -> None:
             f"{name} must have an even size along dim {dim}, "
             f"got {x.shape[dim]} in shape {tuple(x.shape)}"
         )
+    if x.shape[dim] % (2 * block):
+        raise ValueError(
+            f"{name} must hold whole runs of {block} gates and {block} ups along dim {dim}, "
+            f"got {x.shape[dim]} in shape {tuple(x.shape)}"
+        )
 
 
 def integer(name: str, value: int) -> int:
     if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
+    return int(value)
+
+
+def at_least(name: str, value: int, lowest: int) -> int:
+    if integer(name, value) < lowest:
+        raise ValueError(f"{name} must be {lowest} or more, got {value}")
     return int(value)
 
 
@@ -92,6 +105,8 @@ def flag(name: str, value: bool) -> bool:
 def real(name: str, value: float) -> float:
     if not isinstance(value, (float, numbers.Real)):
         raise TypeError(f"{name} must be a real number, got {type(value).__name__}")
+    if not isinstance(value, float) and _LARGEST < abs(value) < math.inf:
+        raise ValueError(f"{name} must be within float64's ±{_LARGEST:.2g}, got a larger number")
     return float(value)
 
 
@@ -99,6 +114,15 @@ def finite(name: str, value: float) -> float:
     number = real(name, value)
     if not -math.inf < number < math.inf:
         raise ValueError(f"{name} must be finite, got {value}")
+    return number
+
+
+def divisor(name: str, value: float, signed: bool = False) -> float:
+    """Check a number which, like its reciprocal, must be well within float32's range."""
+    number = finite(name, value)
+    if not 1e-30 <= (abs(number) if signed else number) <= 1e30:
+        what = "non-zero, with a magnitude" if signed else "positive,"
+        raise ValueError(f"{name} must be {what} from 1e-30 to 1e30, got {value}")
     return number
 
 

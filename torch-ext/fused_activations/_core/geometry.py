@@ -34,6 +34,7 @@ class View(NamedTuple):
     start: int = 0  # The offset of the first element.
     strides: Dims = ()
     lanes: int = 1  # This is 2 for a view that covers two interleaved operands.
+    run: int = 1  # How many consecutive elements of the launch share each of its numbers.
 
 
 def halves(spec: Spec, tensor: int, shape: Dims, strides: Dims) -> tuple[Dims, list[View]]:
@@ -44,6 +45,22 @@ def halves(spec: Spec, tensor: int, shape: Dims, strides: Dims) -> tuple[Dims, l
     steps[spec.dim] *= gate.step
     views = [View(tensor, half.start * strides[spec.dim], tuple(steps)) for half in (gate, up)]
     return tuple(sizes), views
+
+
+def in_blocks(
+    spec: Spec, shape: Dims, views: Sequence[View], packed: Sequence[bool]
+) -> tuple[Dims, list[View]]:
+    """Split `dim` into runs and places in a run, for a layout that interleaves whole runs.
+
+    `packed` says which views came from `halves`, which assumes runs of 1.
+    """
+    dim, split = spec.dim % len(shape), []
+    for view, is_packed in zip(views, packed):
+        step = view.strides[dim]
+        steps = (step * spec.block, step // 2 if is_packed else step)
+        strides = view.strides[:dim] + steps + view.strides[dim + 1 :]
+        split.append(view._replace(start=view.start * spec.block, strides=strides))
+    return shape[:dim] + (shape[dim] // spec.block, spec.block) + shape[dim + 1 :], split
 
 
 def broadcast_shape(tensors: Sequence[Tensor]) -> Dims:
@@ -103,7 +120,7 @@ def coalesce(shape: Dims, views: Sequence[View]) -> tuple[Dims, list[View]]:
             steps.append(step)
     if not sizes:
         sizes, steps = [1], [(1,) * len(views)]
-    return tuple(sizes), [View(v.tensor, v.start, s) for v, s in zip(views, zip(*steps))]
+    return tuple(sizes), [v._replace(strides=s) for v, s in zip(views, zip(*steps))]
 
 
 def join_lanes(views: Sequence[View]) -> list[View]:

@@ -43,6 +43,14 @@ def logistic_series(
     return s
 
 
+def soft_cap_series(x: Tensor, cap: float, max_order: int) -> Series:
+    """The series of cap·tanh(x / cap), which is cap·(2σ(2x / cap) - 1)."""
+    u = x if cap == 1 else x / cap
+    tanh = u.tanh()
+    sigma = logistic_series(2 * u, max_order, (2 / cap,), -tanh)
+    return [scaled(tanh, cap), *[2 * cap * derivative for derivative in sigma[1:]]]
+
+
 def normal_cdf(x: Tensor) -> Tensor:
     return torch.erfc(x * -math.sqrt(0.5)) * 0.5
 
@@ -60,6 +68,16 @@ def normal_series(x: Tensor, max_order: int) -> Series:
 def times_x(x: Tensor, series: Series) -> Series:
     """The derivatives of x·s(x) from order 1 on, given the series of s."""
     return [scaled(series[n - 1], n).addcmul(x, series[n]) for n in range(1, len(series))]
+
+
+def product_series(left: Series, right: Series) -> Series:
+    series = []
+    for n in range(len(left)):
+        total = left[0] * right[n]
+        for k in range(1, n + 1):
+            total = total.addcmul(left[k], right[n - k], value=_choose(n, k))
+        series.append(total)
+    return series
 
 
 def scaled(x: Tensor, factor: Tensor | float) -> Tensor:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from .activations import ACTIVATIONS
+from .activations import ACTIVATIONS, DEFAULT, ActivationDef, definition
 from .portable import portable
 
 
@@ -23,6 +23,16 @@ class Options(NamedTuple):
     up_offset: float = 0.0
     gate_scale: float = 1.0
     scale: float = 1.0
+    parameter: float = DEFAULT  # The activation's own. No other option applies to a unary call.
+    value_low: float = -math.inf
+    value_high: float = math.inf
+    up_softcap: float = math.inf
+
+    def has_value_clamp(self) -> bool:
+        return self.value_low > -math.inf or self.value_high < math.inf
+
+    def has_softcap(self) -> bool:
+        return self.up_softcap < math.inf
 
 
 NO_OPTIONS = Options()
@@ -31,11 +41,11 @@ PACKINGS = ("gate_first", "gate_last", "interleaved")
 
 @portable
 class Spec(NamedTuple):
-    """scale · activation(gate_scale · clamp(gate)) · (clamp(up) + up_offset).
+    """scale · clamp(activation(gate_scale · clamp(gate))) · (softcap(clamp(up)) + up_offset).
 
     With a `layout`, which is one of PACKINGS, a single input holds both gate and up along `dim`.
-    A single input without a layout is a gate that has no up. With an `order`, that derivative of
-    the activation takes the activation's place.
+    If they are interleaved, they alternate in runs of `block`. A single input without a layout is
+    a gate that has no up. With an `order`, that derivative takes the activation's place.
     """
 
     activation: str
@@ -43,9 +53,13 @@ class Spec(NamedTuple):
     layout: str | None = None
     dim: int = -1
     order: int = 0
+    block: int = 1
+
+    def formulas(self) -> ActivationDef:
+        return definition(self.activation, self.options.parameter)
 
     def halves(self, size: int) -> tuple[slice, slice]:
-        """Where gate and up lie along `dim` of a packed tensor of that size."""
+        """Where gate and up lie along `dim` of a packed tensor of that size, if `block` is 1."""
         if self.layout == "interleaved":
             return slice(0, size, 2), slice(1, size, 2)
         first, second = slice(0, size // 2, 1), slice(size // 2, size, 1)

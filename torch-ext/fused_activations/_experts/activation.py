@@ -61,15 +61,15 @@ class ActivateRows(Step[RowSettings]):
     def on_triton(self, settings: RowSettings, tensors: Tensors) -> Run:
         from .._kernels.routing import activate_rows
         from .._pointwise.on_triton import up_is_clamped
-        from .._runtime.kernel_arguments import formula_for, options_used
+        from .._runtime.kernel_arguments import formula_for, given_options, options_used
 
         projection, spec = tensors[0], settings.activation.spec
         if projection.dtype is torch.float64:  # The kernel takes the options as float32.
             return self.on_torch(settings, tensors)
         width, halves = projection.shape[1] // 2, spec.halves(projection.shape[1])
         arguments = dict(  # These are in the order of the kernel's parameters.
-            given_options=tuple(spec.options),
-            OPTIONS_USED=options_used(spec.options),
+            given_options=tuple(given_options(spec)),
+            OPTIONS_USED=options_used(spec),
             FORMULA=formula_for(spec.activation, (projection,)),
             UP_CLAMPED=up_is_clamped(spec.options),
             STARTS=None if spec.layout == "interleaved" else tuple([h.start for h in halves]),

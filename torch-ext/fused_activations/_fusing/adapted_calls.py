@@ -41,7 +41,7 @@ class _Factors(NamedTuple):
 
 def adapted_mlp(call: Call, x: Tensor, layers: tuple[Any, ...], up_first: bool) -> Tensor | None:
     """The whole MLP. `layers` are gate, up and down, or two. `up_first` gives their order."""
-    if not _is_served((x,)):
+    if not _is_served(call, (x,)):
         return None
     device, tokens = x.device, x.shape[:-1].numel()
     is_brief = not (is_grad_enabled() or is_dynamo_compiling()) and tokens < BRIEF_TOKENS
@@ -83,7 +83,7 @@ def adapted_mlp(call: Call, x: Tensor, layers: tuple[Any, ...], up_first: bool) 
 def activate_and_adapt(call: Call, inputs: Tensors, layer: Any) -> Tensor | None:
     """The activation and the down projection, whose base layer is called as a module."""
     gate, up = inputs[0], inputs[-1]
-    if not (is_grad_enabled() and _is_served(inputs)):
+    if not (is_grad_enabled() and _is_served(call, inputs)):
         return None
     if call.widens and calls.dtype_after(gate, False, True) is not gate.dtype:
         return None
@@ -119,11 +119,11 @@ def _read(layer: Any) -> tuple[Tensors, list[Adapter] | None]:
     return now if is_alike else then
 
 
-def _is_served(inputs: Tensors) -> bool:
+def _is_served(call: Call, inputs: Tensors) -> bool:
     x = inputs[0]
     if not are_plain(inputs) or x.is_nested or x.dim() == 0 or not x.is_floating_point():
         return False
-    return describe(inputs)[0] in (EAGER, Mode.COMPILE)
+    return call.serves(x) and describe(inputs)[0] in (EAGER, Mode.COMPILE)
 
 
 def _fit(adapters: list[Adapter], shape: Any, device: torch.device, dtype: torch.dtype) -> bool:

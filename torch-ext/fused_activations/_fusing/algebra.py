@@ -1,7 +1,7 @@
 """Identifies an activation by its structure, however it is spelled.
 
 An expression is multiplied out into a polynomial. Its variables, called atoms, are the inputs and
-the calls of sigmoid, tanh, erf, relu and softplus. Two expressions count as one function only if
+the calls of functions such as sigmoid, tanh and relu. Two expressions count as one function only if
 their polynomials have the same terms. No function is ever sampled, so none can hide a bump.
 """
 
@@ -11,6 +11,7 @@ import math
 from collections import Counter
 from typing import Any, Callable, NamedTuple
 
+from .._core.activations import ACTIVATIONS, DEFAULT, parameter_value
 from .symbols import Unproven
 
 _TOLERANCE = 1e-8  # Some models round the constants of the tanh GELU to eight or nine digits.
@@ -20,6 +21,7 @@ _TERM_LIMIT = 32
 class Atom(NamedTuple):
     name: str
     argument: Any  # This is a function's argument as `Polynomial.terms`, or an input's index.
+    parameter: float = 0.0
 
 
 Monomial = tuple[tuple[Atom, int], ...]  # It lists atoms with their powers, in a fixed order.
@@ -76,26 +78,42 @@ def variable(index: int) -> Polynomial:
     return Polynomial([(((Atom("input", index), 1),), 1.0)])
 
 
-def _function(name: str) -> Callable[[Polynomial], Polynomial]:
-    return lambda x: Polynomial([(((Atom(name, x.terms), 1),), 1.0)])
+def _function(name: str) -> Callable[..., Polynomial]:
+    return lambda x, parameter=0.0: Polynomial([(((Atom(name, x.terms, parameter), 1),), 1.0)])
 
 
 _sigmoid, _tanh, _erf, _relu = map(_function, ("sigmoid", "tanh", "erf", "relu"))
 
-ACTIVATIONS: dict[str, Callable[[Polynomial], Polynomial]] = {
+
+def soft_cap(x: Polynomial, cap: float) -> Polynomial:
+    return _tanh(x / cap) * cap
+
+
+# Each takes x, and then its parameter if it has one.
+_ACTIVATIONS: dict[str, Callable[..., Polynomial]] = {
     "sigmoid": _sigmoid,
     "tanh": _tanh,
     "silu": lambda x: x * _sigmoid(x),
     "gelu": lambda x: 0.5 * x * (1 + _erf(x / math.sqrt(2))),
     "gelu_tanh": lambda x: 0.5 * x * (1 + _tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
-    "quick_gelu": lambda x: x * _sigmoid(1.702 * x),
+    "quick_gelu": lambda x, alpha: x * _sigmoid(alpha * x),
     "relu": _relu,
     "squared_relu": lambda x: _relu(x) ** 2,
-    "softplus": _function("softplus"),
+    "softplus": lambda x, beta: _function("softplus")(beta * x) / beta,
+    "situ": lambda x, beta: soft_cap(x, beta) * _sigmoid(x),
+    **{name: _function(name) for name in ("fatrelu", "leaky_relu", "sin", "cos")},
 }
 
-# The meaning of each pointwise step. torch's softplus is absent, because it has a threshold.
-UNARY = {n: ACTIVATIONS[n] for n in ("sigmoid", "tanh", "silu", "gelu", "gelu_tanh", "relu")}
+
+def activation(name: str, parameter: float, x: Polynomial) -> Polynomial:
+    """`parameter` is as in a spec."""
+    given = [parameter_value(name, parameter)] if ACTIVATIONS[name].parameter else []
+    return _ACTIVATIONS[name](x, *given)
+
+
+# The meaning of each pointwise step that has no parameter.
+_PLAIN = "sigmoid", "tanh", "silu", "gelu", "gelu_tanh", "relu", "sin", "cos"
+UNARY = {name: _ACTIVATIONS[name] for name in _PLAIN}
 UNARY |= {"erf": _erf, "square": lambda x: x**2, "neg": lambda x: x * -1}
 BINARY: dict[str, Callable[[Any, Any], Polynomial]] = {
     "add": lambda a, b: a + b,
@@ -106,40 +124,86 @@ BINARY: dict[str, Callable[[Any, Any], Polynomial]] = {
 }
 
 
-def identify(function: Polynomial, x: Polynomial) -> tuple[str, float, float]:
-    """Find (name, c, scale) such that the function is scale · activation(c·x)."""
-    # Try c = 1 with every name first, so that x·σ(1.702x) is quick_gelu and not a scaled silu.
-    candidates = [(name, 1.0) for name in ACTIVATIONS]
-    candidates += [(n, _slope(function, x) / _slope(f(x), x)) for n, f in ACTIVATIONS.items()]
-    for name, c in candidates:
+class Identity(NamedTuple):
+    """scale · activation(gate_scale · x)"""
+
+    name: str
+    gate_scale: float
+    parameter: float = DEFAULT
+    scale: float = 1.0
+
+    def is_scaled(self) -> bool:
+        return self.gate_scale != 1 or self.scale != 1
+
+    def keywords(self) -> dict[str, float]:
+        own = ACTIVATIONS[self.name].parameter
+        return {own.keyword: self.parameter} if own and self.parameter != DEFAULT else {}
+
+
+def identify(function: Polynomial, x: Polynomial) -> Identity:
+    """The activation that a function of x is. One that needs no scale is preferred."""
+    found = []
+    for guess in _guesses(function, x):
         try:
-            template = ACTIVATIONS[name](x * c)
-            scale = function.terms[0][1] / template.terms[0][1]
-            scale = 1.0 if abs(scale - 1) < _TOLERANCE else scale
+            template = activation(guess.name, guess.parameter, x * guess.gate_scale)
+            scale = _snapped(function.terms[0][1] / template.terms[0][1])
             if _agree(function.terms, (template * scale).terms):
-                return name, c, scale
-        except (Unproven, IndexError):  # With this c, the template is zero or overflows.
+                found.append(guess._replace(scale=scale))
+        except (Unproven, IndexError):  # With these numbers, the template is zero or overflows.
             continue
-    raise Unproven("is not one of our activations")
+    if not found:
+        raise Unproven("is not one of our activations")
+    return min(found, key=Identity.is_scaled)
 
 
-def _slope(function: Polynomial, x: Polynomial) -> float:
-    """The coefficient of x in the argument of the function's first call, or else 0."""
-    calls = [a for monomial, _ in function.terms for a, _ in monomial if a.name != "input"]
-    return dict(calls[0].argument).get(x.terms[0][0], 0.0) if calls else 0.0
+def _guesses(function: Polynomial, x: Polynomial) -> list[Identity]:
+    """All that the function could be, going by its calls. The defaults come first."""
+    calls = _calls(function, x)
+    guesses = [Identity(name, 1.0) for name in ACTIVATIONS]
+    for name in ACTIVATIONS:
+        kind, (own_slope, _) = next(iter(_calls(activation(name, DEFAULT, x), x).items()))
+        slope, parameter = calls.get(kind, (0.0, 0.0))
+        if not slope:
+            continue
+        if name in ("quick_gelu", "softplus"):
+            guesses.append(Identity(name, 1.0, slope))
+        elif name == "situ" and calls.get("tanh", (0.0,))[0]:
+            guesses.append(Identity(name, slope, slope / calls["tanh"][0]))
+        else:
+            guesses.append(Identity(name, slope / own_slope, parameter))
+    return guesses
 
 
-def split_off(product: Polynomial, up: Polynomial) -> tuple[Polynomial, float]:
-    """Find (factor, offset) such that the product is factor · (up + offset)."""
-    ((power,), _), *_ = up.terms
+def _calls(function: Polynomial, x: Polynomial) -> dict[str, tuple[float, float]]:
+    """For each function that is called, the coefficient of x in its argument, and its parameter."""
+    atoms = [a for monomial, _ in function.terms for a, _ in monomial if a.name != "input"]
+    return {a.name: (dict(a.argument).get(x.terms[0][0], 0.0), a.parameter) for a in atoms}
+
+
+def _snapped(scale: float) -> float:
+    return 1.0 if abs(scale - 1) < _TOLERANCE else scale
+
+
+def split_off(product: Polynomial, up: Polynomial) -> tuple[Polynomial, float | None, float]:
+    """Find (factor, cap, offset) such that the product is factor · (softcap(up) + offset)."""
+    atoms = [atom for monomial, _ in product.terms for atom, _ in monomial if atom.name == "tanh"]
+    capped = [a for a in atoms if [m for m, _ in a.argument] == [up.terms[0][0]]]
+    cap = 1 / capped[0].argument[0][1] if capped else None
+    power = (capped[0], 1) if capped else up.terms[0][0][0]
     with_up = [(tuple(p for p in m if p != power), c) for m, c in product.terms if power in m]
-    factor = Polynomial(with_up)
+    factor = Polynomial(with_up) / (cap or 1)
     rest = Polynomial([(m, c) for m, c in product.terms if power not in m])
     if factor.terms and not factor.inputs() & up.inputs():
         offset = rest.terms[0][1] / factor.terms[0][1] if rest.terms else 0.0
         if not rest.terms or _agree(rest.terms, (factor * offset).terms):
-            return factor, offset
+            return factor, cap and abs(cap), offset
     raise Unproven("is not activation(gate) · up")
+
+
+def multiple_of(function: Polynomial, x: Polynomial) -> float | None:
+    """The c for which the function is c·x, if there is one."""
+    is_linear = [monomial for monomial, _ in function.terms] == [x.terms[0][0]]
+    return _snapped(function.terms[0][1]) if is_linear else None
 
 
 def _agree(a: Any, b: Any) -> bool:

@@ -44,14 +44,18 @@ class Call(NamedTuple):
     spec: Spec
     saves: Saves
     keep: Keep
-    in_place: bool  # Whether the steps work in place, and so neither broadcast nor promote.
+    alike: bool  # Whether the steps give one input's shape or dtype, so that both must have it.
     widens: bool  # Whether the steps include a power, and other code can see the result's dtype.
+    serves_float64: bool  # torch's softplus has a threshold, which only float64 can notice.
+
+    def serves(self, x: Tensor) -> bool:
+        return self.serves_float64 or x.dtype is not torch.float64
 
 
 def dtype_after(x: Tensor, projection: bool, power: bool) -> torch.dtype:
     """The dtype that x has after a linear layer, a power, or both in that order.
 
-    A GPU's autocast takes `pow` and `square` to float32, and with them all that follows.
+    A GPU's autocast takes `pow`, `square` and `softplus` to float32, and so all that follows.
     """
     dtype = linear_dtype(x.dtype, x.device) if projection else x.dtype
     if not power or autocast_dtype(x.device) is None:
@@ -60,11 +64,11 @@ def dtype_after(x: Tensor, projection: bool, power: bool) -> torch.dtype:
 
 
 def activate(call: Call, inputs: Tensors) -> Tensor | None:
-    spec, saves, keep, in_place, widens = call
+    spec, saves, keep, alike, widens, _ = call
     if not _are_suitable(call, inputs):
         return None
     if widens and (dtype := dtype_after(inputs[0], False, True)) is not inputs[0].dtype:
-        if in_place:
+        if alike:
             return None
         inputs = (inputs[0].to(dtype), *inputs[1:])
     operation = activate_operation(keep is Keep.FP8)
@@ -87,6 +91,8 @@ def mlp_from_input(
     """Also do the work of the projections, and of the down projection if its tensors are given."""
     x = tensors[0]
     if linear is not F.linear or not (type(x) is Tensor or type(x) is Parameter) or x.is_nested:
+        return None
+    if not call.serves(x):
         return None
     if call.widens and dtype_after(x, True, True) is not dtype_after(x, True, False):
         return None
@@ -124,4 +130,6 @@ def _are_suitable(call: Call, inputs: Tensors) -> bool:
         local = all([type(x) in (Tensor, Parameter) or is_pending(x) for x in inputs])
         if not (local or are_dtensors(inputs)):
             return False
-    return not call.in_place or (first.shape == last.shape and first.dtype is last.dtype)
+    if not (call.serves_float64 or (call.serves(first) and call.serves(last))):
+        return False
+    return not call.alike or (first.shape == last.shape and first.dtype is last.dtype)

@@ -17,8 +17,7 @@ from .._core.ownership import is_ours
 from .._core.tensors import are_plain
 from .._host import modules
 from .._host.dynamo import specialized
-from .._pointwise.functional import activate
-from .._pointwise.modules import Activation
+from .._pointwise.modules import Activation, activate_as
 
 # Every value that has been read has an index. These two are given, and each fact adds one more.
 MODULE, FUNCTION = 0, 1
@@ -117,7 +116,7 @@ def traceable_forward(child: nn.Module, may_have_children: bool = False) -> Any:
     own = modules.instance_method(child, "forward")
     forward = own if own is not None and hasattr(own, "plain") else type(child).forward
     if forward is _ACTIVATION_FORWARD:
-        return _activation_forward
+        return activate_as
     return forward.plain if hasattr(forward, "plain") else forward  # Our layers have a plain twin.
 
 
@@ -132,7 +131,3 @@ def why_it_must_be_called(child: nn.Module, may_have_children: bool = False) -> 
     if own is not None and not is_ours(own):
         return "its forward has been replaced, by another kernel perhaps"
     return None
-
-
-def _activation_forward(self: Activation, x: Tensor) -> Tensor:
-    return activate(x, self.name)

@@ -4,13 +4,15 @@ They are not defined there because torch.compile adds names to the module of a c
 """
 
 import inspect
-from typing import Any, Callable
+from typing import Any, Callable, Union
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling, is_exporting
 
+from .._core import checks
+from .._core.gating import named_spec
 from .._core.ownership import is_ours
 from .._core.spec import Spec
 from .._pointwise.autograd import ACTIVATE
@@ -21,6 +23,7 @@ from .runner import Runner, choose_under_dynamo
 
 __all__ = [
     "FastGELU",
+    "FatreluAndMul",
     "GatedMLP",
     "GeLU",
     "Gelu",
@@ -53,13 +56,13 @@ def _layer_forward(compute: Method, plain: Method) -> Any:
     return disguised(forward, plain, "forward")
 
 
-def _computes(spec: Spec) -> Callable[[Method], Any]:
+def _computes(spec: Union[Spec, Callable[[nn.Module], Spec]]) -> Callable[[Method], Any]:
     """Run `spec` in place of the decorated forward, which tracers and TorchScript still get."""
 
     def decorate(plain: Method) -> Any:
         def compute(self: nn.Module, x: Tensor) -> Tensor:
             if _is_supported(x) or (is_ours(type(self).forward) and not is_for_torch(x)):
-                return ACTIVATE.plan(spec, (x,)).call((x,))[0]
+                return ACTIVATE.plan(spec(self) if callable(spec) else spec, (x,)).call((x,))[0]
             return (plain if is_ours(type(self).forward) else type(self).forward)(self, x)
 
         forward = _layer_forward(compute, plain)
@@ -267,6 +270,43 @@ class GeluTanhAndMul(_Layer):
     def forward(self, input: Tensor) -> Tensor:
         gate, up = input.chunk(2, -1)
         return F.gelu(gate, approximate="tanh") * up
+
+
+class _TakesThreshold(type):
+    """Gives each instance a threshold. `kernelize` refuses a layer that has a constructor."""
+
+    def __call__(cls, threshold: float = 0.0) -> Any:
+        layer = super().__call__()
+        layer.threshold = checks.finite("threshold", threshold)
+        return layer
+
+
+def _fatrelu_spec(module: nn.Module) -> Spec:
+    threshold: Any = getattr(module, "threshold", None)
+    if threshold is None:
+        raise TypeError(f"FatreluAndMul reads `threshold`, which {type(module).__name__} lacks")
+    options = named_spec("activation", "fatrelu", {"threshold": threshold}).options
+    return Spec("fatrelu", options, "gate_first")
+
+
+class FatreluAndMul(_Layer, metaclass=_TakesThreshold):
+    """The last dimension's first half where it exceeds `threshold`, times its second.
+
+    It reads the adopting module's `threshold`. On its own it is made as `FatreluAndMul(threshold)`.
+    Backward saves the input.
+
+    Args:
+        input: The floating-point tensor that `forward` takes.
+
+    Example:
+        >>> fa.layers.FatreluAndMul(1.5)(torch.tensor([1.0, 2.0, 3.0, 4.0]))
+        tensor([0., 8.])
+    """
+
+    @_computes(_fatrelu_spec)
+    def forward(self: Any, input: Tensor) -> Tensor:
+        gate, up = input.chunk(2, -1)
+        return F.threshold(gate, self.threshold, 0.0) * up
 
 
 class GatedMLP(_Layer):

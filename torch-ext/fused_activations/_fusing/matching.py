@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from .._core.gating import Gating, gating_spec
-from .._core.spec import SPECS, Spec
-from . import algebra
+from .._core.gating import Gating, gating_spec, named_spec
+from .._core.spec import Spec
+from . import algebra, named
 from .algebra import Polynomial
 from .symbols import Slot, Step, Unproven
 
@@ -48,6 +48,7 @@ class Matcher:
         # These children's steps read no tensor and call no other child, as an activation's do.
         busy = {step.caller for step in steps if step.op in ("tensor", "child")}
         self._stateless = {step.caller for step in steps} - busy - {None}
+        self._named = [named.spec_of(step) for step in steps]
         self.users: list[list[int]] = [[] for _ in steps]
         self._from_input: list[bool] = []
         for index, step in enumerate(steps):
@@ -60,7 +61,7 @@ class Matcher:
         """The last gated activation, or else a unary one that it pays to fuse here."""
         roots = [i for i in reversed(range(len(self.steps))) if self._is_pointwise(i)]
         reasons = []
-        for attempt in self._gated, self._unary:
+        for attempt in self._gated_in_float32, self._gated, self._unary:
             for root in roots:
                 try:
                     return self._checked(attempt(root))
@@ -96,8 +97,8 @@ class Matcher:
     def _is_pointwise(self, index: int) -> bool:
         """Arithmetic with a parameter does not count, so that its result can be a gate or an up."""
         step = self.steps[index]
-        if step.op == "activate":
-            return len(step.args) == 2 and isinstance(step.args[0], Slot) and step.args[1] in SPECS
+        if self._named[index]:
+            return self._from_input[index]
         arity = 1 if step.op in algebra.UNARY else 2 if step.op in algebra.BINARY else -1
         operands = step.args[:1] if step.op in ("relu", "silu") else step.args
         return (
@@ -125,43 +126,84 @@ class Matcher:
                 op, _, args, *_ = self.steps[index]
                 if op in algebra.BINARY:
                     known[index] = algebra.BINARY[op](*map(value, args))
+                elif spec := self._named[index]:
+                    x = value(args[0])
+                    known[index] = algebra.activation(spec.activation, spec.options.parameter, x)
                 else:
-                    name = SPECS[args[1]].activation if op == "activate" else None
-                    function = algebra.ACTIVATIONS[name] if name else algebra.UNARY[op]
-                    known[index] = function(value(args[0]))
+                    known[index] = algebra.UNARY[op](value(args[0]))
             return known[index]
 
         return value(Slot(root)), members
 
-    def _gated(self, root: int) -> Group:
+    def _gated_in_float32(self, root: int) -> Group:
+        """A product that is converted back to the dtype which its gate had before `.float()`."""
+        (user, *_), steps = self.users[root] or [root], self.steps
+        if steps[user].op != "to" or steps[user].kwargs or steps[user].args[:1] != (Slot(root),):
+            raise Unproven(_NOT_GATED)
+        _, *read = steps[user].inputs()
+        if len(steps[user].args) != 2 or [steps[i].op for i in read] != ["dtype"]:
+            raise Unproven(_NOT_GATED)
+        spec, sources, members = self._gated(root, widened=True)
+        (asked,) = steps[read[0]].inputs()
+        if asked not in sources and not (asked in members and steps[asked].op == "getitem"):
+            raise Unproven(_NOT_GATED)
+        return Group(spec, sources, tuple(sorted({*members, *read, user})))
+
+    def _gated(self, root: int, widened: bool = False) -> Group:
         product, members = self._expand(root)
         inputs, reason = sorted(product.inputs()), _NOT_GATED
         for gate, up in (inputs, inputs[::-1]) if len(inputs) == 2 else ():
             try:
-                factor, offset = algebra.split_off(product, algebra.variable(up))
+                factor, cap, offset = algebra.split_off(product, algebra.variable(up))
             except Unproven:
                 continue
-            (bare_gate, gate_clamp), (bare_up, up_clamp) = map(self._unclamped, (gate, up))
             try:
-                name, gate_scale, scale = algebra.identify(factor, algebra.variable(gate))
-                gating = Gating(
-                    name, gate_clamp=gate_clamp, up_clamp=up_clamp,
-                    up_offset=offset, gate_scale=gate_scale, scale=scale,
-                )  # fmt: skip
+                found, gate, value_clamp, inner = self._activation(factor, gate)
             except Unproven:
                 reason = "does not gate with one of our activations"
+                continue
+            bare_gate, gate_clamp, around_gate = self._bare(gate, widened)
+            bare_up, up_clamp, around_up = self._bare(up, widened)
+            try:
+                gating = Gating(
+                    found.name, gate_clamp=gate_clamp, up_clamp=up_clamp, up_offset=offset,
+                    gate_scale=found.gate_scale, scale=found.scale, activation_clamp=value_clamp,
+                    up_softcap=cap, **found.keywords(),
+                )  # fmt: skip
             except (TypeError, ValueError) as error:
                 raise Unproven(f"has options that a Gating refuses: {error}") from None
-            else:
-                members |= {gate, up} - {bare_gate, bare_up}
-                return self._packed(gating_spec(gating), bare_gate, bare_up, members)
+            members |= inner | around_gate | around_up
+            return self._packed(gating_spec(gating), bare_gate, bare_up, members)
         raise Unproven(reason)
 
-    def _unclamped(self, index: int) -> tuple[int, Any]:
-        step = self.steps[index]
-        if step.op != "clamp" or len(step.inputs()) != 1:
-            return index, (None, None)
-        return step.inputs()[0], (step.argument(1, "min"), step.argument(2, "max"))
+    def _activation(
+        self, factor: Polynomial, index: int
+    ) -> tuple[algebra.Identity, int, Any, set[int]]:
+        """For a function of one step: what it is, its gate, its clamp, and any further members."""
+        scale = algebra.multiple_of(factor, algebra.variable(index))
+        value, bounds, members = self._bare(index, False)
+        if scale is None or not members:
+            return algebra.identify(factor, algebra.variable(index)), index, (None, None), set()
+        function, inner = self._expand(value)
+        if len(function.inputs()) != 1:
+            raise Unproven(_NOT_GATED)
+        (gate,) = function.inputs()
+        found = algebra.identify(function, algebra.variable(gate))
+        if found.scale != 1:
+            raise Unproven(_NOT_GATED)
+        return found._replace(scale=scale), gate, bounds, members | inner
+
+    def _bare(self, index: int, widened: bool) -> tuple[int, Any, set[int]]:
+        """The step before any clamp, and any `.float()` if `widened`; the bounds; those steps."""
+        bounds, passed = None, set()
+        while len((step := self.steps[index]).inputs()) == 1:
+            if step.op == "clamp" and bounds is None:
+                bounds = step.argument(1, "min"), step.argument(2, "max")
+            elif not (widened and step.op == "float" and len(step.args) == 1 and not step.kwargs):
+                break
+            passed.add(index)
+            (index,) = step.inputs()
+        return index, bounds or (None, None), passed
 
     def _packed(self, spec: Spec, gate: int, up: int, members: set[int]) -> Group:
         """If gate and up are the halves of one tensor, the group takes that tensor whole."""
@@ -187,7 +229,7 @@ class Matcher:
         if len(function.inputs()) != 1:
             raise Unproven(_NOT_GATED)
         (source,) = function.inputs()
-        name, *scales = algebra.identify(function, algebra.variable(source))
+        found = algebra.identify(function, algebra.variable(source))
         users = [self.steps[i] for i in self.users[root]]
         if self.steps[source].op == "input":
             wanted = len(self.steps) == len(members) + 2
@@ -196,9 +238,13 @@ class Matcher:
             wanted = wanted and all(u.op in _MAY_FOLLOW for u in users)
         if not wanted:
             raise Unproven(_NOT_GATED)
-        if scales != [1, 1]:
+        if found.is_scaled():
             raise Unproven("is a scaled activation")
-        return Group(SPECS[name], (source,), tuple(sorted(members)))
+        try:
+            spec = named_spec("activation", found.name, found.keywords())
+        except ValueError as error:
+            raise Unproven(f"has a parameter that we refuse: {error}") from None
+        return Group(spec, (source,), tuple(sorted(members)))
 
     def _pays(self, source: int, members: set[int]) -> bool:
         """Whether to fuse a unary activation in this method, and not as a child or not at all."""
@@ -227,7 +273,7 @@ class Matcher:
         if any(self.steps[i].mutates for i in set(range(group.members[0], users[0])) - inside):
             raise Unproven("works in place while it computes its activation")
         writes = [self.steps[i].inputs()[0] for i in inside if self.steps[i].mutates]
-        views = {i for i in inside if self.steps[i].op == "getitem"}
+        views = {i for i in inside if self.steps[i].op in ("getitem", "float")}
         exposed = not all(map(self.is_fresh, group.sources))
         if exposed and set(writes) & (set(group.sources) | views):
             raise Unproven("works in place on a tensor that others may hold")

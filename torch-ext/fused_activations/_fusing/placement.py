@@ -6,14 +6,16 @@ import torch.nn.functional as F
 from torch import nn
 
 from .._mlp.settings import Keep
-from . import lora
+from . import lora, named
 from .calls import Call, Saves
 from .facts import Access, FactKind
 from .matching import Group, Matcher
 from .symbols import Slot, Step
 from .tracing import Tracer
 
-_SAVE_THEIR_OPERANDS = ("silu", "gelu", "gelu_tanh", "pow", "square", "erf", "activate")
+_SAVE_THEIR_OPERANDS = {"silu", "gelu", "gelu_tanh", "pow", "square", "erf", "activate"}
+_SAVE_THEIR_OPERANDS |= {"softplus", "leaky_relu", "threshold", "sin", "cos"}
+_WIDENED_BY_AUTOCAST = ("pow", "square", "softplus")
 
 
 class Placement:
@@ -32,24 +34,26 @@ class Placement:
         plain = {i for i, fact in facts.items() if fact.kind is FactKind.TENSOR and fact.value}
         matcher = Matcher(steps, plain, _lora_layers(tracer, steps))
         self.group = group = matcher.find()
-        in_place = any(steps[i].mutates for i in group.members)
+        members = [steps[i] for i in group.members]
+        in_place, narrows = any(step.mutates for step in members), members[-1].op == "to"
         fresh = all(map(matcher.is_fresh, group.sources))
         saves = _what_to_save(group, steps, fresh)
 
         # Our call waits until its result is first needed, so that it can join a linear layer.
-        # Code that only reads the result's dtype gets a prediction. Steps that work in place do not
-        # promote dtypes as the prediction assumes, so with them such a read counts as a need.
+        # Code that only reads the result's dtype gets a prediction. Steps that work in place or end
+        # in a conversion do not promote dtypes as that assumes, so then such a read is a need.
         users = matcher.users[group.members[-1]]
-        self.user = user = next(i for i in users if in_place or steps[i].op != "dtype")
+        self.user = user = next(i for i in users if in_place or narrows or steps[i].op != "dtype")
         feeds_linear = user == users[-1] and matcher.is_plain_linear(user, group.members[-1])
         self.joins = feeds_linear and (saves is Saves.INPUTS or (saves is Saves.OUTPUT and fresh))
 
-        self.has_power = any(steps[i].op in ("pow", "square") for i in group.members)
+        self.has_power = not narrows and any(s.op in _WIDENED_BY_AUTOCAST for s in members)
         widens = self.has_power and not feeds_linear  # Autocast narrows a linear layer's input.
-        self.adapted_call = Call(group.spec, saves, keep, in_place, widens)
+        limits = in_place or narrows, widens, not any(map(named.differs_in_float64, members))
+        self.adapted_call = Call(group.spec, saves, keep, *limits)
         if not (self.joins or (keep is Keep.FP8 and group.is_gated())):
             keep = Keep.PROJECTIONS
-        self.call = Call(group.spec, saves, keep, in_place, widens)
+        self.call = Call(group.spec, saves, keep, *limits)
 
         # The projections can wait for our call too, unless their operands could change meanwhile.
         meanwhile = [steps[i] for i in range(min(group.sources), user) if i not in group.members]

@@ -124,7 +124,9 @@ class _PathWriter:
         """The source of the spec, if the method does nothing but activate a packed x."""
         (spec, sources, members), steps = self.place.group, self._steps
         is_all = sources == (0,) and len(steps) == len(members) + 2
-        return self._text(spec) if is_all and spec.layout else None
+        return (
+            self._text(spec) if is_all and spec.layout and self.place.call.serves_float64 else None
+        )
 
     def details(self, module: nn.Module) -> str:
         reads = {i: [f"return {self._layer(i)}"] for i in self.place.lora}

@@ -58,7 +58,7 @@ def meaning(name: str, kwargs: dict[str, Any]) -> str:
     """The `op` of a call of one of torch's functions or methods."""
     if name == "gelu":
         return GELU_NAMES[kwargs.get("approximate", "none")]
-    return {"div": "truediv", "clip": "clamp"}.get(name.rstrip("_"), name.rstrip("_"))
+    return {"div": "truediv", "clip": "clamp"}.get(name.strip("_"), name.strip("_"))
 
 
 def refuse(reason: str) -> Callable[..., NoReturn]:

@@ -221,9 +221,11 @@ class Tracer:
         read = self.fact(index).read
         excluded = read.parent == MODULE and read.key in self._excluded
         # BERT's two halves hold linear layers of their own, and are traced all the same.
-        may_have_children = read.parent == MODULE and self._function.__name__ == FEED_FORWARD
-        forward = None if excluded else self.read(Read(index, Access.FORWARD, may_have_children))
+        # So is a child that takes two tensors, which may be a gate that is built from modules.
         symbols = [x for x in (*args, *kwargs.values()) if type(x) is Symbol]
+        is_half_or_gate = self._function.__name__ == FEED_FORWARD or len(symbols) == 2
+        may_have_children = read.parent == MODULE and is_half_or_gate
+        forward = None if excluded else self.read(Read(index, Access.FORWARD, may_have_children))
         if forward is not None:
             before, outer = list(self._steps), self._caller
             positions, self._caller = [x.of_step for x in symbols], index

@@ -9,7 +9,7 @@ from .private import find
 _register = find("torch.utils._pytree:register_pytree_node")
 
 
-def register_container(
+def declare_container(
     cls: type, flatten: Callable[[Any], tuple[list[Tensor], Any]], unflatten: Callable[..., Any]
 ) -> None:
     if _register is not None:

@@ -17,8 +17,8 @@ from torch.compiler import is_dynamo_compiling
 
 from .._core.carried import Carried
 from .._host.dynamo import mend_reflected_matmul
-from .._host.pytrees import is_ddp_output, register_container
-from .._pointwise.functional import derivative
+from .._host.pytrees import declare_container, is_ddp_output
+from .._pointwise.autograd import activated
 from .arguments import leaves, mapped
 from .jet import Jet
 from .passes import Pass, refuse_to_store
@@ -70,8 +70,8 @@ class CarriedValue(Carried):
     def example(self) -> Tensor:
         return torch.empty((), dtype=self.dtype, device=self.device).expand(self.shape)
 
-    def activated(self, name: str, order: int) -> Any:
-        return _call("activated", derivative, (self, name, order), {})
+    def activated(self, name: str, order: int, parameter: float) -> Any:
+        return _call("activated", activated, (self, name, order, parameter), {})
 
     shape = property(lambda self: torch.Size(self.jet.shape))
     dtype = property(lambda self: self.jet.dtype)
@@ -263,4 +263,4 @@ def _unflatten(tensors: Any, context: Any) -> CarriedValue:
 
 
 _add_methods()
-register_container(CarriedValue, _flatten, _unflatten)
+declare_container(CarriedValue, _flatten, _unflatten)

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._core import checks
+from .._core.activations import ACTIVATIONS, DEFAULT, parameter_value
 from .._core.tensors import Tensors, as_dtype, linear_dtype
 from .._host.dynamo import constant, specialized
 from . import points as _points
@@ -110,8 +111,11 @@ class Jet:
         padded = self.planes()[(slice(None), *[None] * (len(shape) - len(self.shape)))]
         return self.with_planes(padded.expand(-1, *shape))
 
-    def apply(self, function: str, order: int = 0) -> Jet:
-        """That derivative of an activation, of sin or of cos."""
+    def apply(self, name: str, order: int = 0, parameter: float = DEFAULT) -> Jet:
+        """That derivative of an activation."""
+        function: Any = name
+        if ACTIVATIONS[name].parameter:
+            function = name, specialized(float(parameter_value(name, parameter)))
         jet = self if len(self.steps) < _MOST_STEPS else self.with_planes(self.planes())
         steps = (*jet.steps, (function, len(jet.steps) - 1, order))
         return Jet(jet.basis, jet.shape, jet.dtype, jet.points, steps, jet.leaves)

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.activations import ACTIVATIONS
+from .._core.activations import DEFAULT, definition
 from .._core.tensors import Tensors, any_float64, as_dtype, widened
 from . import seconds
 from .spec import WHOLE, JetSpec, Planes
-from .tape import ZERO, Instruction, Tape, tape_for
+from .tape import ZERO, Instruction, tape_for
 
 
 def expression(spec: JetSpec, tensors: Tensors) -> Tensors:
@@ -127,7 +127,7 @@ class _Work:
         registers = self.registers
         for kind, *arguments in instructions:
             if kind == "series":
-                registers += _series(self.tape, registers[arguments[0]], *arguments[1:])
+                registers += self._series(registers[arguments[0]], *arguments[1:])
             elif kind in ("add", "mul"):
                 a, b = registers[arguments[0]], registers[arguments[1]]
                 registers.append(a + b if kind == "add" else a * b)
@@ -137,15 +137,10 @@ class _Work:
                 source: Any = {"number": self.numbers, "given": given}.get(kind, self.values)
                 registers.append(source[arguments[0]])
 
-
-def _series(tape: Tape, x: Tensor, function: int, max_order: int) -> list[Tensor]:
-    name = tape.functions[function]
-    if name in ACTIVATIONS:
-        return [ACTIVATIONS[name].value(x), *ACTIVATIONS[name].derivatives(x, max_order)]
-    series = [x.sin(), x.cos()] if name == "sin" else [x.cos(), -x.sin()]
-    for n in range(2, max_order + 1):
-        series.append(-series[n - 2])
-    return series
+    def _series(self, x: Tensor, function: int, max_order: int, number: int) -> list[Tensor]:
+        parameter = DEFAULT if number < 0 else self.numbers[number]
+        formulas = definition(self.tape.functions[function], parameter)
+        return [formulas.value(x), *formulas.derivatives(x, max_order)]
 
 
 def _pull(planes: Planes, weights: Tensors, second_grad: Tensor, slopes: Tensor) -> Tensor:

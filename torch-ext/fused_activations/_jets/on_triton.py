@@ -24,7 +24,7 @@ _NONE = -1  # In place of an index. Some releases of Triton cannot pass on a tup
 
 def prepare(spec: JetSpec, tensors: Tensors, layouts: list[Layout]) -> Run:
     tape, numbers = tape_for(spec)
-    if any(step[0] == "series" and step[-1] > ORDER_LIMIT for step in tape.before):
+    if any(step[0] == "series" and step[3] > ORDER_LIMIT for step in tape.before):
         return partial(on_torch.expression, spec)
     shape, roles, planes = spec.value_shape(tensors[0]), spec.roles(), spec.planes
     rows, width = math.prod(shape[:-1]), shape[-1] if shape else 1

@@ -11,8 +11,10 @@ from .._core.portable import portable
 # An expression is a tuple of steps, of which the last is its result. Each is one of these:
 #
 #     (a kind of leaf, the leaf's index, 0)    ("number", its value, 0)
-#     ("add" or "mul", a step, a step)         (an activation, "sin" or "cos", a step, an order)
-Step = tuple[str, Any, int]
+#     ("add" or "mul", a step, a step)         (an activation, a step, an order)
+#
+# An activation is its name, or (its name, its parameter) if it has one.
+Step = tuple[Any, Any, int]
 Steps = tuple[Step, ...]
 
 # The tensors that make up each kind of leaf. All are contiguous.

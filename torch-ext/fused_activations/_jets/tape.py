@@ -12,7 +12,8 @@ Each instruction appends to a list of registers:
     ("number", k), ("one",)          the expression's k-th number, or 1
     ("given", k)                     the k-th of g, the M and the Q
     ("add" or "mul", a, b)           from two registers
-    ("series", a, k, max_order)      the k-th function of register a, and its derivatives
+    ("series", a, k, max_order, p)   the k-th function of register a, and its derivatives. Its
+                                     parameter is the p-th number, unless p is -1
 """
 
 from __future__ import annotations
@@ -26,7 +27,8 @@ from .spec import CARRIED, LEAVES, JetSpec, Steps
 ZERO = -1  # In place of a register or a node: this is known to be 0, and so is left out.
 
 Instruction = tuple[Any, ...]
-Node = tuple[str, Any, Any, Optional[str]]  # A kind, two arguments, and a series's function.
+Function = tuple[str, int]  # An activation's name, and the index of its parameter, or -1.
+Node = tuple[str, Any, Any, Optional[Function]]  # A kind, two arguments, and a series's function.
 
 
 class Tape(NamedTuple):
@@ -42,9 +44,15 @@ class Tape(NamedTuple):
 
 def tape_for(spec: JetSpec) -> tuple[Tape, list[float]]:
     """The tape, and the numbers that it reads. A new number needs no new tape or kernel."""
-    numbers = [value for kind, value, _ in spec.steps if kind == "number"]
-    steps = tuple([(kind, 0 if kind == "number" else a, b) for kind, a, b in spec.steps])
-    return Tape(*_constant_tape(steps, spec.needed)), numbers
+    numbers: list[float] = []
+    steps = []
+    for kind, a, b in spec.steps:  # Each number gives way to its index.
+        if kind == "number":
+            numbers, a = [*numbers, a], len(numbers)
+        elif isinstance(kind, tuple):
+            numbers, kind = [*numbers, kind[1]], (kind[0], len(numbers))
+        steps.append((kind, a, b))
+    return Tape(*_constant_tape(tuple(steps), spec.needed)), numbers
 
 
 @constant
@@ -87,18 +95,20 @@ def _tape(steps: Steps, needed: tuple[bool, ...]) -> Tape:
 def _read(graph: _Graph, steps: Steps) -> tuple[int, dict[int, int], list[int]]:
     """The result's node, the node of each tensor that holds values, and `Tape.carried`."""
     nodes: list[int] = []
-    values, carried, tensors, numbers = {}, [], 0, 0
+    values, carried, tensors = {}, [], 0
     for kind, a, b in steps:
         if kind in LEAVES:
             node = values[tensors] = graph.node("row" if kind == "row" else "field", tensors)
             carried += [tensors] * (kind in CARRIED)
             tensors += len(LEAVES[kind])
         elif kind == "number":
-            node, numbers = graph.node("number", numbers), numbers + 1
+            node = graph.node("number", a)
         elif kind in ("add", "mul"):
             node = (graph.add if kind == "add" else graph.multiply)(nodes[a], nodes[b])
         else:
-            node = graph.node("series", nodes[a], b, kind)
+            node = graph.node(
+                "series", nodes[a], b, kind if isinstance(kind, tuple) else (kind, -1)
+            )
         nodes.append(node)
     return nodes[-1], values, carried
 
@@ -112,7 +122,7 @@ class _Graph:
         self._derivatives: dict[tuple[int, int], int] = {}
         self._one = self.node("one")
 
-    def node(self, kind: str, a: int = 0, b: int = 0, function: str | None = None) -> int:
+    def node(self, kind: str, a: int = 0, b: int = 0, function: Function | None = None) -> int:
         node = kind, a, b, function
         if node not in self._numbers:
             self._numbers[node] = len(self.nodes)
@@ -134,7 +144,7 @@ class _Graph:
             self._derivatives[node, by] = self._differentiate(*self.nodes[node], by)
         return self._derivatives[node, by]
 
-    def _differentiate(self, kind: str, a: int, b: int, function: str | None, by: int) -> int:
+    def _differentiate(self, kind: str, a: int, b: int, function: Function | None, by: int) -> int:
         if kind == "add":
             return self.add(self.derivative(a, by), self.derivative(b, by))
         if kind == "mul":
@@ -160,7 +170,7 @@ class _Writer:
     def __init__(self, graph: _Graph, results: list[int]) -> None:
         self.graph, self.registers, self.count = graph, {ZERO: ZERO}, 0
         self.functions: list[str] = []
-        self.orders: dict[tuple[int, str], dict[int, int]] = {}  # The node of each order in use.
+        self.orders: dict[tuple[int, Function], dict[int, int]] = {}  # The node of each order.
         for node in graph.reached(results):
             _, argument, order, function = graph.nodes[node]
             if function:
@@ -180,8 +190,9 @@ class _Writer:
             self.registers.update({node: self.count + order for order, node in orders.items()})
             max_order = max(1, *orders)
             self.count += max_order + 1
-            self.functions += [function] * (function not in self.functions)
-            return kind, self.registers[a], self.functions.index(function), max_order
+            name, parameter = function
+            self.functions += [name] * (name not in self.functions)
+            return kind, self.registers[a], self.functions.index(name), max_order, parameter
         self.registers[node], self.count = self.count, self.count + 1
         if kind in ("add", "mul"):
             return kind, self.registers[a], self.registers[b]

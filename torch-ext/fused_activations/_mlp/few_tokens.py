@@ -12,7 +12,7 @@ from .._core.spec import NO_OPTIONS, Spec
 from .._core.tensors import Run, Tensors
 from .._host.devices import hopper_processors, shared_memory
 from .._kernels.few_tokens import project_few_tokens
-from .._runtime.kernel_arguments import formula_for, options_used
+from .._runtime.kernel_arguments import formula_for, given_options, options_used
 from .._runtime.launch import Launch
 from .settings import MLP
 from .views import projection_views
@@ -35,11 +35,10 @@ def _launch(
     padded, rows, block, stages = _tile(
         tokens, width, len(biases), spec is None, shared_memory(x.device)
     )
-    options = spec.options if spec else NO_OPTIONS
     arguments = dict(  # These are in the order of the kernel's parameters.
         tokens=tokens,
-        given_options=tuple(options),
-        OPTIONS_USED=options_used(options),
+        given_options=tuple(given_options(spec) if spec else NO_OPTIONS),
+        OPTIONS_USED=options_used(spec) if spec else (),
         FORMULA=spec and formula_for(spec.activation, tensors),
         BIASES=biases,
         WIDTH=width,

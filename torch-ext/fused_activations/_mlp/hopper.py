@@ -15,7 +15,7 @@ from .._kernels.gluon_names import TensorDescriptor, gl
 from .._kernels.hopper import multiply_and_apply
 from .._pointwise.forms import Form, Kind
 from .._pointwise.on_triton import places_of_sums, rule_for
-from .._runtime.kernel_arguments import formula_for, options_used
+from .._runtime.kernel_arguments import formula_for, given_options, options_used
 from .._runtime.launch import Launch
 from .linear import is_transposed
 from .settings import MLP
@@ -98,8 +98,8 @@ def _launch(
         rank=rank,
         second_start=rank - descriptors[-1].shape[0 if transposed else 1] if adapted else 0,
         stride=2 * width if spec.layout else width,
-        given_options=tuple(spec.options),
-        OPTIONS_USED=options_used(spec.options),
+        given_options=tuple(given_options(spec)),
+        OPTIONS_USED=options_used(spec),
         RULE=rule,
         RULE_ARGUMENT=rule_argument,
         FORMULA=formula_for(spec.activation, tensors),

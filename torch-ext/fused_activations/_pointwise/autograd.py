@@ -13,16 +13,17 @@ from torch.autograd import Function
 
 from .._core import checks
 from .._core.carried import Carried
+from .._core.geometry import Dims
 from .._core.recurrences import scaled
-from .._core.spec import Spec
-from .._core.tensors import Tensors
+from .._core.spec import Options, Spec
+from .._core.tensors import Tensors, as_dtype
 from .._host.autograd import apply_under_transforms, direct_apply
 from .._host.torch_state import unwrap_if_dead
 from .._runtime.modes import EAGER
 from .._runtime.operation import Plan
 from . import batching, forms
 from .forms import Flags, Form
-from .operands import gate_stages, unpack, up_stages
+from .operands import clamp_value, gate_stages, unpack, up_stages
 from .operation import Pointwise
 
 Gradients = tuple[Optional[Tensor], ...]
@@ -53,13 +54,18 @@ class Activate(Derivative):
         self._apply, self._gated_names = direct_apply(function), gated_names
 
     def check(self, spec: Spec, tensors: Tensors) -> Form:
-        checks.operands(("x",) if len(tensors) == 1 else self._gated_names, tensors)
+        inputs = tensors[: 1 if spec.layout else 2]
+        checks.operands(("x",) if len(inputs) == 1 else self._gated_names, inputs)
         if spec.layout:
-            checks.packed("x", tensors[0], spec.dim)
+            checks.packed("x", tensors[0], spec.dim, spec.block)
             # Counted from the end, the dimension stays right when vmap adds one in front.
             if spec.dim >= 0:  # torch 2.8 cannot compile `_replace`.
-                spec = Spec(spec.activation, spec.options, spec.layout, spec.dim - tensors[0].dim())
-        return forms.initial(spec, len(tensors))
+                dim = spec.dim - tensors[0].dim()
+                spec = Spec(spec.activation, spec.options, spec.layout, dim, block=spec.block)
+        form = forms.initial(spec, len(tensors))
+        if form.row_scaled:
+            _check_row_scale(tensors[-1], forms.value_shape(form, inputs), tensors[0])
+        return form
 
     def record(self, plan: Plan[Form], tensors: Tensors) -> Tensors:
         # DTensors are always saved as they are.
@@ -68,14 +74,35 @@ class Activate(Derivative):
 
     def carry(self, form: Form, tensors: Tensors) -> Tensors:
         spec = form.spec
-        gate, *up = unpack(spec, tensors[0]) if spec.layout else tensors
-        gate = gate_stages(gate, spec.options, False)[1]
+        gate, *others = unpack(spec, tensors[0]) + tensors[1:] if spec.layout else tensors
+        gate, parameter = gate_stages(gate, spec.options, False)[1], spec.options.parameter
         if isinstance(gate, Carried):
-            result = gate.activated(spec.activation, spec.order)
+            result = gate.activated(spec.activation, spec.order, parameter)
         else:
-            (result,) = self.call(Spec(spec.activation, order=spec.order), (gate,))
-        result = result * up_stages(up[0], spec.options, False)[1] if up else result
+            result = activated(gate, spec.activation, spec.order, parameter)
+        if others:
+            result = clamp_value(result, spec.options, False)
+            result = result * up_stages(others[0], spec.options, False)[1]
+        if form.row_scaled:
+            result = as_dtype(result * others[1], result.dtype)
         return (scaled(result, spec.options.scale),)
+
+
+def activated(x: Tensor, name: str, order: int, parameter: float) -> Tensor:
+    return ACTIVATE.call(Spec(name, Options(parameter=parameter), order=order), (x,))[0]
+
+
+def _check_row_scale(column: Tensor, shape: Dims, gate: Tensor) -> None:
+    """`column` is the caller's tensor with a last dimension of 1."""
+    checks.floating("row_scale", column)
+    checks.device("row_scale", column, gate.device)
+    if not shape:
+        raise ValueError("row_scale needs a result that has a row to scale, got 0-d tensors")
+    if column.shape[:-1] != shape[:-1]:
+        raise ValueError(
+            f"row_scale must have the result's shape without its last dimension, {shape[:-1]}, "
+            f"got {tuple(column.shape[:-1])}"
+        )
 
 
 def gradients(

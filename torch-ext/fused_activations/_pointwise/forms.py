@@ -1,11 +1,12 @@
 """Differentiates a call symbolically, so that each derivative of it is again one pass over memory.
 
-A call reads operands: the gate, then up if it is gated, then any incoming gradients and tangents.
-Whatever the order or mode of differentiation, each result is a sum of terms, and each term is a
-derivative of the activation times some of the operands. A form lists those sums.
+A call reads operands: the gate, then up if it is gated, then any scale for each row, then any
+incoming gradients and tangents. Whatever the order or mode of differentiation, each result is a sum
+of terms. Each term is a derivative of the activation, times a derivative of up's factor (which is
+up after its options), times some of the later operands. A form lists those sums.
 
-For example, act(gate) · up has one term, of order 0 with the factor up. Its `reverse` form reads a
-third operand, grad, and has two results: act'(gate) · up · grad, and act(gate) · grad.
+For example, act(gate) · up has one term, in which both orders are 0. Its `reverse` form reads a
+third operand, grad, and has two results: act'(gate) · up · grad, and act(gate) · 1 · grad.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from .._core.tensors import Tensors
 
 Flags = tuple[bool, ...]
 
-GATE, UP = 0, 1  # Their indices among the operands.
+GATE, UP, ROW_SCALE = 0, 1, 2  # Their indices among the operands.
 
 
 @portable
@@ -38,7 +39,8 @@ class Kind(Enum):
 @portable
 class Term(NamedTuple):
     order: int  # Which derivative of the activation. The activation itself is order 0.
-    factors: tuple[int, ...]  # Indices of operands, none twice. Up is taken after its options.
+    up_order: int  # The same for up's factor. It is 0 if there is no up.
+    factors: tuple[int, ...]  # Indices of later operands, none twice.
 
 
 Sum = tuple[Term, ...]
@@ -60,6 +62,10 @@ class Form(NamedTuple):
     gated: bool
     operand_counts: tuple[int, ...]  # How many operands each tensor holds: 2 if packed, else 1.
     results: tuple[Result, ...]
+    row_scaled: bool = False
+
+    def derived(self, kind: Kind, counts: tuple[int, ...], results: list[Result]) -> Form:
+        return Form(self.spec, kind, self.gated, counts, tuple(results), self.row_scaled)
 
     def sums(self) -> list[Sum]:
         return [terms for result in self.results for terms in result.sums]
@@ -72,10 +78,17 @@ class Form(NamedTuple):
         """It is at least 1, because every formula computes a slope."""
         return max([1] + [term.order for terms in self.sums() for term in terms])
 
+    def max_up_order(self) -> int:
+        """It is 0 if there is no up, and otherwise at least 1."""
+        return max([int(self.gated)] + [term.up_order for terms in self.sums() for term in terms])
+
     def operands(self, tensor: int) -> range:
         """The indices of the operands that a tensor holds."""
         first = sum(self.operand_counts[:tensor])
         return range(first, first + self.operand_counts[tensor])
+
+    def is_row_scale(self, tensor: int) -> bool:
+        return self.row_scaled and tensor == (1 if self.spec.layout else 2)
 
     def product_dtype(self, tensors: Tensors, batch_dims: int = 0) -> torch.dtype:
         """The dtype of act(gate) · up. As in torch, a 0-d tensor does not promote a larger one."""
@@ -89,10 +102,11 @@ class Form(NamedTuple):
 
 def initial(spec: Spec, tensor_count: int) -> Form:
     """The form of a user's call."""
-    counts = (2,) if spec.layout else (1,) * tensor_count
-    gated = sum(counts) == 2
-    result = Result(None, ((Term(spec.order, (UP,) if gated else ()),),))
-    return Form(spec, Kind.GENERAL if spec.order else Kind.VALUE, gated, counts, (result,))
+    counts = (2 if spec.layout else 1,) + (1,) * (tensor_count - 1)
+    gated, row_scaled = sum(counts) > UP, sum(counts) > ROW_SCALE
+    result = Result(None, ((Term(spec.order, 0, (ROW_SCALE,) * row_scaled),),))
+    kind = Kind.GENERAL if spec.order else Kind.VALUE
+    return Form(spec, kind, gated, counts, (result,), row_scaled)
 
 
 def reverse(form: Form, given: Flags, needed: Flags) -> Form:
@@ -105,7 +119,7 @@ def reverse(form: Form, given: Flags, needed: Flags) -> Form:
     incoming = list(enumerate(sums, sum(form.operand_counts)))
 
     def gradient(operand: int) -> Sum:
-        return tuple([t for grad, terms in incoming for t in _differentiate(terms, operand, grad)])
+        return tuple([t for by, terms in incoming for t in _slope(form, terms, operand, by)])
 
     gradients = [
         Result(i, tuple([gradient(operand) for operand in form.operands(i)]))
@@ -114,7 +128,7 @@ def reverse(form: Form, given: Flags, needed: Flags) -> Form:
     ]
     counts = form.operand_counts + tuple([len(result.sums) for result in results])
     kind = Kind.GRADIENTS if form.kind is Kind.VALUE and results else Kind.GENERAL
-    return Form(form.spec, kind, form.gated, counts, tuple(gradients))
+    return form.derived(kind, counts, gradients)
 
 
 def forward(form: Form, given: Flags) -> Form:
@@ -127,11 +141,11 @@ def forward(form: Form, given: Flags) -> Form:
     incoming = list(enumerate(operands, sum(form.operand_counts)))
 
     def tangent(terms: Sum) -> Sum:
-        return tuple([t for by, operand in incoming for t in _differentiate(terms, operand, by)])
+        return tuple([t for by, operand in incoming for t in _slope(form, terms, operand, by)])
 
     tangents = [Result(result.like, tuple(map(tangent, result.sums))) for result in form.results]
     counts = form.operand_counts + tuple([form.operand_counts[i] for i in tensors])
-    return Form(form.spec, Kind.GENERAL, form.gated, counts, tuple(tangents))
+    return form.derived(Kind.GENERAL, counts, tangents)
 
 
 def reverse_overwriting(form: Form, needed: Flags, with_value: bool, over_inputs: bool) -> Form:
@@ -149,10 +163,11 @@ def reverse_overwriting(form: Form, needed: Flags, with_value: bool, over_inputs
 
 
 def value_shape(form: Form, inputs: Tensors) -> Dims:
-    """The shape of a call's value. A packed input must be split along its last dimension."""
+    """The shape of a call's value, given its gate and up."""
     shape = tuple(inputs[0].shape)
     if form.spec.layout:
-        return (*shape[:-1], shape[-1] // 2)
+        dim = form.spec.dim % len(shape)
+        return (*shape[:dim], shape[dim] // 2, *shape[dim + 1 :])
     return shape if shape == inputs[-1].shape else broadcast_shape(inputs)
 
 
@@ -161,12 +176,15 @@ def over_the_gate(form: Form) -> Form:
     return form._replace(results=(form.results[0]._replace(like=GATE, overwrites=True),))
 
 
-def _differentiate(terms: Sum, operand: int, times: int) -> list[Term]:
+def _slope(form: Form, terms: Sum, operand: int, times: int) -> list[Term]:
     """The derivative of a sum by one operand, multiplied by the operand at index `times`."""
     if operand == GATE:
-        return [Term(order + 1, (*factors, times)) for order, factors in terms]
+        return [Term(n + 1, m, (*factors, times)) for n, m, factors in terms]
+    if operand == UP and form.gated:
+        bends = form.spec.options.has_softcap()
+        return [Term(n, m + 1, (*factors, times)) for n, m, factors in terms if bends or m == 0]
     return [
-        Term(order, (*[factor for factor in factors if factor != operand], times))
-        for order, factors in terms
+        Term(n, m, (*[factor for factor in factors if factor != operand], times))
+        for n, m, factors in terms
         if operand in factors
     ]

@@ -16,18 +16,31 @@ from .._host.torch_state import may_be_watched
 from .._runtime.modes import EAGER, describe
 from .autograd import Activate, FusedActivation
 
-_ACTIVATE = Activate("public_function", FusedActivation, gated_names=("a", "b"))
+PUBLIC = Activate("public_function", FusedActivation, gated_names=("a", "b"))
 
 _ONE = 1.0  # A multiplier that is this very object is the default, and so needs no checking.
 
 
-def _forward(ctx: Any, spec: Spec, inputs: Tensors) -> Tensor:
-    ctx.plan = plan = _ACTIVATE.plan(spec, inputs)
+def multiplier(name: str, value: Any, ctx: Any = None) -> float:
+    """Liger takes a tensor too, and reads it on the host. `ctx` is that of a running Function."""
+    if isinstance(value, Tensor):
+        if value.numel() != 1:
+            raise ValueError(f"{name} must have one element, got shape {tuple(value.shape)}")
+        if value.requires_grad and (is_grad_enabled() or hasattr(ctx, "needs_input_grad")):
+            raise ValueError(
+                f"{name} gets no gradient, but requires one: detach it, or multiply by it yourself"
+            )
+        value = value.item()
+    return checks.finite(name, value)
+
+
+def run_forward(ctx: Any, spec: Spec, inputs: Tensors) -> Tensor:
+    ctx.plan = plan = PUBLIC.plan(spec, inputs)
     ctx.save_for_backward(*inputs)
     return plan.run(inputs)[0]
 
 
-class _PublicFunction(Function):
+class PublicFunction(Function):
     """Gives each Function the shared backward, and an `apply` that skips autograd when it can."""
 
     backward = staticmethod(FusedActivation.backward)
@@ -47,7 +60,7 @@ class _PublicFunction(Function):
         return cls.forward(FunctionCtx(), *args)
 
 
-class SiLUMul(_PublicFunction):
+class SiLUMul(PublicFunction):
     """silu(a · gate_multiplier) · b · down_multiplier. Backward saves a and b.
 
     It is also exported under Liger's name, `LigerSiLUMulFunction`.
@@ -55,8 +68,8 @@ class SiLUMul(_PublicFunction):
     Args:
         a: The floating-point tensor to activate.
         b: The other factor, on the same device. The two broadcast and promote as in torch.
-        gate_multiplier: A finite Python number that scales a. The default is 1.
-        down_multiplier: A finite Python number that scales the result. The default is 1.
+        gate_multiplier: A finite number that scales a, or a tensor of one. The default is 1.
+        down_multiplier: The same for the result.
 
     Example:
         >>> fa.SiLUMul.apply(torch.ones(1), torch.tensor([2.0]))
@@ -70,14 +83,14 @@ class SiLUMul(_PublicFunction):
         spec = SPECS["silu"]
         if gate_multiplier is not _ONE or down_multiplier is not _ONE:
             options = Options(
-                gate_scale=checks.finite("gate_multiplier", gate_multiplier),
-                scale=checks.finite("down_multiplier", down_multiplier),
+                gate_scale=multiplier("gate_multiplier", gate_multiplier, ctx),
+                scale=multiplier("down_multiplier", down_multiplier, ctx),
             )
             spec = Spec("silu", options)
-        return _forward(ctx, spec, (a, b))
+        return run_forward(ctx, spec, (a, b))
 
 
-class GELUMul(_PublicFunction):
+class GELUMul(PublicFunction):
     """gelu(a) · b, with the tanh form of GELU. Backward saves a and b.
 
     It is also exported under Liger's name, `LigerGELUMulFunction`.
@@ -93,10 +106,10 @@ class GELUMul(_PublicFunction):
 
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
-        return _forward(ctx, SPECS["gelu_tanh"], (a, b))
+        return run_forward(ctx, SPECS["gelu_tanh"], (a, b))
 
 
-class Sigmoid(_PublicFunction):
+class Sigmoid(PublicFunction):
     """1 / (1 + exp(-x)). Backward saves x.
 
     Args:
@@ -109,10 +122,10 @@ class Sigmoid(_PublicFunction):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        return _forward(ctx, SPECS["sigmoid"], (checks.integers_as_floats(x),))
+        return run_forward(ctx, SPECS["sigmoid"], (checks.integers_as_floats(x),))
 
 
-class FusedSiLU(_PublicFunction):
+class FusedSiLU(PublicFunction):
     """x · sigmoid(x), under PhysicsNeMo's name. Backward saves x.
 
     Args:
@@ -125,10 +138,10 @@ class FusedSiLU(_PublicFunction):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        return _forward(ctx, SPECS["silu"], (x,))
+        return run_forward(ctx, SPECS["silu"], (x,))
 
 
-class FusedSiLU_deriv_1(_PublicFunction):
+class FusedSiLU_deriv_1(PublicFunction):
     """The first derivative of SiLU, under PhysicsNeMo's name. Backward saves x.
 
     Args:
@@ -141,10 +154,10 @@ class FusedSiLU_deriv_1(_PublicFunction):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        return _forward(ctx, Spec("silu", order=1), (x,))
+        return run_forward(ctx, Spec("silu", order=1), (x,))
 
 
-class FusedSiLU_deriv_2(_PublicFunction):
+class FusedSiLU_deriv_2(PublicFunction):
     """The second derivative of SiLU, under PhysicsNeMo's name. Backward saves x.
 
     Args:
@@ -157,10 +170,10 @@ class FusedSiLU_deriv_2(_PublicFunction):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        return _forward(ctx, Spec("silu", order=2), (x,))
+        return run_forward(ctx, Spec("silu", order=2), (x,))
 
 
-class FusedSiLU_deriv_3(_PublicFunction):
+class FusedSiLU_deriv_3(PublicFunction):
     """The third derivative of SiLU, under PhysicsNeMo's name. Backward saves x.
 
     Args:
@@ -173,7 +186,7 @@ class FusedSiLU_deriv_3(_PublicFunction):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        return _forward(ctx, Spec("silu", order=3), (x,))
+        return run_forward(ctx, Spec("silu", order=3), (x,))
 
 
 LigerSiLUMulFunction = SiLUMul

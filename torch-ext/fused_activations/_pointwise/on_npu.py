@@ -11,7 +11,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from .._core.activations import ACTIVATIONS, ActivationDef
+from .._core.activations import ACTIVATIONS, DEFAULT, ActivationDef
 from .._core.spec import NO_OPTIONS, Spec
 from .._core.tensors import Run, Tensors
 from . import on_torch
@@ -37,8 +37,10 @@ def prepare(form: Form, tensors: Tensors) -> Run:
     if form.kind is Kind.GRADIENTS_AND_VALUE:
         return on_torch.in_two_steps(prepare, form, tensors)
     if spec.layout:
-        return _packed(spec, form.kind is Kind.VALUE) or on_torch.prepare(form, tensors)
-    return on_torch.prepare(form, tensors, _fused_activation(spec.activation))
+        fused = None if form.row_scaled else _packed(spec, form.kind is Kind.VALUE)
+        return fused or on_torch.prepare(form, tensors)
+    activation = _fused_activation(spec.activation) if spec.options.parameter == DEFAULT else None
+    return on_torch.prepare(form, tensors, activation)
 
 
 def _operation(name: str) -> Any:

@@ -16,11 +16,11 @@ from torch import Tensor
 from .._core.activations import ACTIVATIONS, ActivationDef
 from .._core.recurrences import scaled
 from .._core.spec import NO_OPTIONS, Spec
-from .._core.tensors import Run, Tensors, reduce_to
+from .._core.tensors import Run, Tensors, as_dtype, reduce_to, widened
 from .._host.torch_state import may_be_watched
 from . import terms
-from .forms import GATE, UP, Form, Kind
-from .operands import gate_stages, pack, unpack, up_stages
+from .forms import GATE, ROW_SCALE, UP, Form, Kind
+from .operands import clamp_value, gate_stages, pack, unpack, up_stages
 
 Targets = tuple[Optional[Tensor], Optional[Tensor]]
 
@@ -34,13 +34,14 @@ def prepare(form: Form, tensors: Tensors, activation: ActivationDef | None = Non
         return in_pieces(prepare, form, tensors)
     if form.kind is Kind.GRADIENTS_AND_VALUE:
         return in_two_steps(prepare, form, tensors)
-    if spec == Spec("sigmoid", NO_OPTIONS, "gate_last", spec.dim):  # torch fuses this one itself.
+    if spec == Spec("sigmoid", NO_OPTIONS, "gate_last", spec.dim) and not form.row_scaled:
+        # torch fuses this one itself.
         op = torch.ops.aten.glu if form.kind is Kind.VALUE else torch.ops.aten.glu_backward
         return lambda tensors: (op.default(*reversed(tensors), spec.dim),)
-    activation = activation or ACTIVATIONS[spec.activation]
+    activation = activation or spec.formulas()
     if form.kind is Kind.VALUE:
-        if len(tensors) == 2 and spec.options == NO_OPTIONS:  # For one token, each step counts.
-            value = activation.value
+        if form.operand_counts == (1, 1) and spec.options == NO_OPTIONS:
+            value = activation.value  # For one token, each step counts.
             return lambda inputs: (_product(value(inputs[0]), inputs[1], not may_be_watched()),)
         return partial(_forward, spec, activation, True)
     return partial(_backward, form, activation, True)
@@ -80,62 +81,86 @@ def in_two_steps(prepare: Callable[[Form, Tensors], Run], form: Form, tensors: T
 def expression(form: Form, tensors: Tensors) -> Tensors:
     """The form's results, for torch to trace or differentiate."""
     if form.kind is Kind.VALUE:
-        return _forward(form.spec, ACTIVATIONS[form.spec.activation], False, tensors)
+        return _forward(form.spec, form.spec.formulas(), False, tensors)
     return terms.evaluate(form, tensors)
 
 
 def traced(form: Form, tensors: Tensors) -> Tensors:
     """The same results with less work, for torch to trace but not to differentiate."""
     if form.kind is Kind.GRADIENTS:
-        return _backward(form, ACTIVATIONS[form.spec.activation], False, tensors)
+        return _backward(form, form.spec.formulas(), False, tensors)
     return expression(form, tensors)
 
 
 def _forward(spec: Spec, activation: ActivationDef, unobserved: bool, inputs: Tensors) -> Tensors:
     # A dispatch mode may keep a temporary. Selective checkpointing does, and raises if it changes.
     unobserved = unobserved and not may_be_watched()
-    gate, *up = unpack(spec, inputs[0]) if spec.layout else inputs
+    gate, *others = unpack(spec, inputs[0]) + inputs[1:] if spec.layout else inputs
     out = activation.value(gate_stages(gate, spec.options, unobserved)[1])
-    if up:
-        out = _product(out, up_stages(up[0], spec.options, unobserved)[1], unobserved)
-    return (scaled(out, spec.options.scale),)
+    if others:
+        out = clamp_value(out, spec.options, unobserved)
+        out = _product(out, up_stages(others[0], spec.options, unobserved)[1], unobserved)
+    out = scaled(out, spec.options.scale)
+    return (_times_rows(out, others[1], unobserved) if len(others) > 1 else out,)
+
+
+def _times_rows(x: Tensor, row_scale: Tensor, in_place: bool = False) -> Tensor:
+    """The product has x's dtype, and a wider scale is not rounded first."""
+    return x.mul_(row_scale) if in_place else as_dtype(x * row_scale, x.dtype)
 
 
 def _backward(form: Form, activation: ActivationDef, unobserved: bool, tensors: Tensors) -> Tensors:
     spec, x, grad = form.spec, tensors[0], tensors[-1]
-    if not form.gated:  # A unary call has no options.
+    if not form.gated:
         if not activation.gradient_takes_value:
             return (activation.gradient(grad, x, None),)
         value = activation.value(x)
         return (activation.gradient(grad, value, value if unobserved else None),)
-    gradients = partial(_gated_gradients, form, activation, unobserved)
-    if not spec.layout:
-        return gradients(tensors, (None, None))
-    gate, up = unpack(spec, x)
-    if not unobserved:
-        return (pack(spec, *gradients((gate, up, grad), (None, None))),)
+    needed = [i for result in form.results for i in form.operands(result.like or 0)]
+    gate, up = unpack(spec, x) if spec.layout else tensors[:2]
+    gradients = partial(_gated_gradients, form, activation, unobserved, needed)
+    others = tensors[-2:] if form.row_scaled else (grad,)
+    if not spec.layout or GATE not in needed:
+        return gradients((gate, up, *others), (None, None))
+    if not unobserved or spec.block > 1:
+        results = gradients((gate, up, *others), (None, None))
+        return (pack(spec, *results[:2]), *results[2:])
     whole = torch.empty_like(x)
     gate_target, up_target = unpack(spec, whole)
     if spec.layout == "interleaved":  # torch's activations are several times slower with gaps.
-        gate_target.copy_(gradients((gate.contiguous(), up, grad), (None, up_target))[0])
+        results = gradients((gate.contiguous(), up, *others), (None, up_target))
+        gate_target.copy_(results[0])
     else:
-        gradients((gate, up, grad), (gate_target, up_target))
-    return (whole,)
+        results = gradients((gate, up, *others), (gate_target, up_target))
+    return (whole, *results[2:])
 
 
 def _gated_gradients(
-    form: Form, activation: ActivationDef, unobserved: bool, tensors: Tensors, targets: Targets
+    form: Form,
+    activation: ActivationDef,
+    unobserved: bool,
+    needed: list[int],
+    tensors: Tensors,
+    targets: Targets,
 ) -> Tensors:
-    """The needed gradients of gate and up. Each is written to its target, if it has one."""
-    (gate, up, grad), (gate_target, up_target), options = tensors, targets, form.spec.options
-    needed = [GATE, UP] if form.spec.layout else [result.like for result in form.results]
+    """The gradients of the `needed` operands. Gate's and up's go to their targets, if any."""
+    (gate, up, *row_scale, grad), (gate_target, up_target) = tensors, targets
+    options = form.spec.options
     grad = scaled(grad, options.scale)
     clamped_gate, x = gate_stages(gate, options, unobserved)
-    clamped_up, shifted_up = up_stages(up, options, unobserved)
-    value = activation.value(x) if UP in needed or activation.gradient_takes_value else x
+    clamped_up, up_factor = up_stages(up, options, unobserved)
+    uses_value = needed != [GATE] or activation.gradient_takes_value or options.has_value_clamp()
+    value = activation.value(x) if uses_value else x
+    clamped_value = clamp_value(value, options, unobserved)
     results: Tensors = ()
+    row_grad: Tensors = ()
+    if ROW_SCALE in needed:
+        row_grad = (reduce_to(row_scale[0], widened(clamped_value * up_factor) * grad),)
+    if row_scale:
+        grad = _times_rows(grad, row_scale[0])
     if GATE in needed:
-        value_grad = reduce_to(gate, grad * shifted_up)
+        value_grad = reduce_to(gate, grad * up_factor)
+        _zero_where_clamped(value_grad, value, clamped_value)
         if gate_target is None and unobserved:
             gate_target = value_grad
         operand = value if activation.gradient_takes_value else x
@@ -146,12 +171,15 @@ def _gated_gradients(
         results += (gate_grad,)
     if UP in needed:
         if up_target is None:
-            up_grad = reduce_to(up, _product(value, grad, unobserved))
+            up_grad = reduce_to(up, _product(clamped_value, grad, unobserved))
         else:
-            up_grad = torch.mul(value, grad, out=up_target)
+            up_grad = torch.mul(clamped_value, grad, out=up_target)
+        if options.has_softcap():
+            tanh = (clamped_up / options.up_softcap).tanh()
+            up_grad = ACTIVATIONS["tanh"].gradient(up_grad, tanh, up_target)
         _zero_where_clamped(up_grad, up, clamped_up)
         results += (up_grad,)
-    return results
+    return results + row_grad
 
 
 def _zero_where_clamped(grad: Tensor, x: Tensor, clamped: Tensor) -> None:

@@ -14,28 +14,38 @@ from .._core.tensors import Run, Tensors, any_float64, reduce_to
 from .._kernels import rules
 from .._kernels.recurrences import ORDER_LIMIT
 from .._kernels.tiling import fused_activation
-from .._runtime.kernel_arguments import compute_type, formula_for, options_used
+from .._runtime.kernel_arguments import compute_type, formula_for, given_options, options_used
 from .._runtime.launch import Launch
 from . import on_torch
-from .forms import GATE, Form, Kind
+from .forms import GATE, ROW_SCALE, Form, Kind
 
 # A kernel with more terms would take longer to compile than it is likely to save.
 _TERM_LIMIT = 256
+_LONGEST_RUN = 128  # A warp holds that many elements, and so sums them without shared memory.
 
 
 def prepare(form: Form, tensors: Tensors) -> Run:
-    if form.max_order() > ORDER_LIMIT or sum(map(len, form.sums())) > _TERM_LIMIT:
+    order = max(form.max_order(), form.max_up_order())
+    if order > ORDER_LIMIT or sum(map(len, form.sums())) > _TERM_LIMIT:
         return on_torch.prepare(form, tensors)
     shape, sources = _sources(form, tensors)
-    run = _launch(form, tensors, shape, sources).run
+    allocated, overwritten, targets = _targets(form, tensors, shape, sources)
+    run = _launch(form, tensors, shape, sources, targets, allocated, overwritten).run
     likes = [result.like for result in form.results if result.like is not None]
-    if form.spec.layout or all(tensors[i].shape == shape for i in likes):
+    if all(tensors[i].shape == shape or form.operand_counts[i] == 2 for i in likes):
         return run
     return partial(_run_and_reduce, run, form)
 
 
+def prepare_filling(form: Form, tensors: Tensors) -> Run:
+    """Store a value in the last tensor, which has its shape and is not one of its operands."""
+    shape, sources = _sources(form, tensors[:-1])
+    targets = [View(0, 0, tensors[-1].stride())]
+    return _launch(form, tensors, shape, sources, targets, [], [len(tensors) - 1]).run
+
+
 def _run_and_reduce(run: Run, form: Form, tensors: Tensors) -> Tensors:
-    """The kernel writes a broadcast tensor's gradient at full size, so it still needs summing."""
+    """The kernel leaves a broadcast tensor's gradient to be summed, wholly or in part."""
     pairs = zip(form.results, run(tensors))
     return tuple([y if r.like is None else reduce_to(tensors[r.like], y) for r, y in pairs])
 
@@ -81,11 +91,25 @@ def _targets(
     return allocated, overwritten, views
 
 
-def _launch(form: Form, tensors: Tensors, shape: Dims, sources: list[View]) -> Launch:
+def _launch(
+    form: Form,
+    tensors: Tensors,
+    shape: Dims,
+    sources: list[View],
+    targets: list[View],
+    allocated: list[Layout],
+    overwritten: list[int],
+) -> Launch:
     spec, count, operands = form.spec, math.prod(shape), len(sources)
-    allocated, overwritten, targets = _targets(form, tensors, shape, sources)
-    sizes, views = geometry.coalesce(shape, sources + targets)
+    walked, views = shape, sources + targets
+    if spec.block > 1:
+        held = [*form.operand_counts, *[len(result.sums) for result in form.results]]
+        packed = [n == 2 for n in held for _ in range(n)]
+        walked, views = geometry.in_blocks(spec, shape, views, packed)
+    sizes, views = geometry.coalesce(walked, views)
     reach = geometry.furthest_offset(sizes, views)
+    if form.row_scaled and views[ROW_SCALE].strides[0] == 0:
+        _share_rows(form, math.gcd(sizes[0], shape[-1], _LONGEST_RUN), views, allocated)
     sources, targets = geometry.join_lanes(views[:operands]), geometry.join_lanes(views[operands:])
     lanes = tuple(view.lanes for view in sources + targets)
     block, warps = _tile(form, tensors, dense=len(sizes) == 1)
@@ -96,16 +120,17 @@ def _launch(form: Form, tensors: Tensors, shape: Dims, sources: list[View]) -> L
         sizes=(*sizes[:-1], 1),
         strides=tuple(view.strides for view in sources + targets),
         count=count,
-        **spec.options._asdict(),
-        OPTIONS_USED=options_used(spec.options),
+        **given_options(spec)._asdict(),
+        OPTIONS_USED=options_used(spec),
         RULE=rule,
         RULE_ARGUMENT=rule_argument,
         STORED=tuple(places[i] for i in first_sums),
         FORMULA=formula_for(spec.activation, tensors),
         COMPUTE=compute_type(tensors),
         LANES=lanes,
+        RUNS=tuple(view.run for view in sources + targets),
         INT64=max(reach + block, (count + block) * max(lanes)) >= 2**31,
-        OVERWRITES=bool(overwritten),
+        OVERWRITES=any(result.overwrites for result in form.results),
         BLOCK=block,
     )
     return Launch(
@@ -114,10 +139,21 @@ def _launch(form: Form, tensors: Tensors, shape: Dims, sources: list[View]) -> L
     )  # fmt: skip
 
 
+def _share_rows(form: Form, run: int, views: list[View], allocated: list[Layout]) -> None:
+    """Have the kernel load a row's scale once for each run, and sum its gradient over each."""
+    views[ROW_SCALE] = views[ROW_SCALE]._replace(run=run)
+    like = form.results[-1].like
+    if like is not None and form.is_row_scale(like) and allocated[-1].strides[-1] == 1:
+        (*leading, width), (*steps, _), dtype = allocated[-1]
+        allocated[-1] = Layout((*leading, width // run), (*[n // run for n in steps], 1), dtype)
+        views[-1] = views[-1]._replace(run=run)
+
+
 def places_of_sums(form: Form) -> list[int]:
     """Where each of the form's sums is among the results of its rule.
 
-    The backward rules return both the gate's gradient and up's, needed or not, and then the value.
+    The backward rules return both the gate's gradient and up's, needed or not, and then either
+    the value or the gradient of the rows' scales.
     """
     if form.kind in (Kind.VALUE, Kind.GENERAL):
         return list(range(len(form.sums())))
@@ -129,14 +165,14 @@ def rule_for(form: Form) -> tuple[Any, object]:
     """The rule in kernels-src/rules.py that computes the form, and that rule's last argument."""
     if form.kind is Kind.GENERAL:
         sums = [
-            tuple(n for order, factors in terms for n in (order, sum(1 << i for i in factors)))
+            tuple(n for *orders, factors in terms for n in (*orders, sum(1 << i for i in factors)))
             for terms in form.sums()
         ]
-        return rules.sums_of_terms, (form.gated, form.max_order(), *sums)
+        return rules.sums_of_terms, (form.max_order(), form.max_up_order(), *sums)
     if form.kind is Kind.VALUE:
         return rules.forward, False
     rule = rules.backward if form.kind is Kind.GRADIENTS else rules.backward_and_forward
-    return rule, up_is_clamped(form.spec.options)
+    return rules.row_scaled_backward if form.row_scaled else rule, up_is_clamped(form.spec.options)
 
 
 def up_is_clamped(options: Options) -> bool:
@@ -151,7 +187,9 @@ def _tile(form: Form, tensors: Tensors, dense: bool) -> tuple[int, int]:
     more: eight elements if it is gated, dense and without options, and otherwise sixteen, because
     it then does more arithmetic for each byte.
     """
-    if sum(form.operand_counts) > 2 or any(x.element_size() > 2 for x in tensors):
+    streamed = [i for i in range(len(tensors)) if not form.is_row_scale(i)]
+    is_wide = any(tensors[i].element_size() > 2 for i in streamed)
+    if is_wide or sum(form.operand_counts) - form.row_scaled > 2:
         return (512, 4) if form.kind is Kind.GENERAL else (1024, 8)
     simplest = form.kind is Kind.VALUE and form.gated and dense and form.spec.options == NO_OPTIONS
     return (2048, 8) if simplest else (1024, 2)

@@ -14,17 +14,25 @@ from .._core.tensors import Tensors
 
 
 def unpack(spec: Spec, x: Tensor) -> Tensors:
-    """Views of gate and up."""
-    leading = (slice(None),) * (spec.dim % x.dim())
-    return tuple(x[(*leading, half)] for half in spec.halves(x.shape[spec.dim]))
+    """Views of gate and up, or copies if they alternate in runs."""
+    dim = spec.dim % x.dim()
+    if spec.block > 1:
+        runs = x.unflatten(dim, (x.shape[dim] // (2 * spec.block), 2, spec.block))
+        return tuple([runs.select(dim + 1, half).flatten(dim, dim + 1) for half in (0, 1)])
+    return half_of(spec, x, 0), half_of(spec, x, 1)
+
+
+def half_of(spec: Spec, x: Tensor, operand: int) -> Tensor:
+    """A view of gate or up. If they alternate in runs, only its shape is right."""
+    return x[(*[slice(None)] * (spec.dim % x.dim()), spec.halves(x.shape[spec.dim])[operand])]
 
 
 def pack(spec: Spec, gate: Tensor, up: Tensor) -> Tensor:
     if spec.layout != "interleaved":
         return torch.cat([gate, up] if spec.layout == "gate_first" else [up, gate], spec.dim)
-    shape = list(gate.shape)
-    shape[spec.dim] *= 2
-    return torch.stack([gate, up], spec.dim).reshape(shape)
+    dim = spec.dim % gate.dim()
+    runs = [x.unflatten(dim, (x.shape[dim] // spec.block, spec.block)) for x in (gate, up)]
+    return torch.stack(runs, dim + 1).flatten(dim, dim + 2)
 
 
 def gate_stages(gate: Tensor, options: Options, unobserved: bool) -> tuple[Tensor, Tensor]:
@@ -33,10 +41,16 @@ def gate_stages(gate: Tensor, options: Options, unobserved: bool) -> tuple[Tenso
     return clamped, scaled(clamped, options.gate_scale)
 
 
+def clamp_value(value: Tensor, options: Options, unobserved: bool) -> Tensor:
+    return _clamp(value, options.value_low, options.value_high, unobserved)
+
+
 def up_stages(up: Tensor, options: Options, unobserved: bool) -> tuple[Tensor, Tensor]:
-    """Up after its clamp, and after both its clamp and its offset."""
-    clamped = _clamp(up, options.up_low, options.up_high, unobserved)
-    return clamped, clamped if options.up_offset == 0.0 else clamped + options.up_offset
+    """Up after its clamp, and after all its options."""
+    clamped = factor = _clamp(up, options.up_low, options.up_high, unobserved)
+    if options.has_softcap():
+        factor = (clamped / options.up_softcap).tanh() * options.up_softcap
+    return clamped, factor if options.up_offset == 0.0 else factor + options.up_offset
 
 
 def _clamp(x: Tensor, low: float, high: float, unobserved: bool) -> Tensor:

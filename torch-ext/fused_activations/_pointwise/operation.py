@@ -17,7 +17,7 @@ from .._runtime.operation import Operation, Plan
 from .._runtime.sharding import Sharding
 from . import on_npu, on_torch
 from .forms import Form, Kind
-from .operands import unpack
+from .operands import half_of
 
 
 class Pointwise(Operation[Form]):
@@ -57,8 +57,10 @@ class Pointwise(Operation[Form]):
         return partial(on_torch.traced, form)
 
     def empty_results(self, form: Form, tensors: Tensors) -> list[Tensor]:
-        packed = form.spec.layout
-        gate = unpack(form.spec, tensors[0])[0] if packed else torch.broadcast_tensors(*tensors)[0]
+        if form.spec.layout:
+            gate = half_of(form.spec, tensors[0], 0)
+        else:
+            gate = torch.broadcast_tensors(*tensors)[0]
         product = partial(torch.empty_like, gate, dtype=form.product_dtype(tensors))
         likes = [result.like for result in form.results]
         return [product() if like is None else torch.empty_like(tensors[like]) for like in likes]
@@ -67,7 +69,7 @@ class Pointwise(Operation[Form]):
         spec = form.spec
         if spec.layout:  # A rank must hold each gate together with its up.
             shape = geometry.halves(spec, 0, tensors[0].shape, tensors[0].stride())[0]
-            units = {spec.dim: 1 if spec.layout == "interleaved" else shape[spec.dim]}
+            units = {spec.dim: spec.block if spec.layout == "interleaved" else shape[spec.dim]}
         else:
             shape, units = geometry.broadcast_shape(tensors), {}
         sharding = Sharding(tensors, shape, units)

@@ -1,15 +1,16 @@
 """Evaluates any form, term by term, in plain PyTorch that torch can trace and differentiate."""
 
+from __future__ import annotations
+
 import math
 
 import torch
 from torch import Tensor
 
-from .._core.activations import ACTIVATIONS
-from .._core.recurrences import scaled
+from .._core.recurrences import scaled, soft_cap_series
 from .._core.tensors import Tensors, as_dtype, reduce_to, widened
 from .forms import GATE, UP, Form, Result, Sum
-from .operands import gate_stages, pack, unpack, up_stages
+from .operands import clamp_value, gate_stages, pack, unpack, up_stages
 
 
 def evaluate(form: Form, tensors: Tensors) -> Tensors:
@@ -20,15 +21,11 @@ def evaluate(form: Form, tensors: Tensors) -> Tensors:
         for operand in (unpack(spec, x) if count == 2 else (x,))
     ]
     derivatives = _gate_derivatives(form, operands[GATE])
-    # A term without up has been differentiated by it, so it is zero wherever up is clamped. One
-    # more operand, of ones and zeros, sees to that.
-    up_slope: tuple[int, ...] = ()
-    if form.gated:
-        up = operands[UP]
-        clamped, operands[UP] = up_stages(up, spec.options, False)
-        if clamped is not up:
-            up_slope = (len(operands),)
-            operands.append((clamped == up).to(up.dtype))
+    # The derivatives of up's factor join the operands. These are their indices, by order.
+    up_factors: list[tuple[int, ...]] = []
+    for factor in _up_derivatives(form, operands[UP]) if form.gated else [None]:
+        up_factors.append(() if factor is None else (len(operands),))
+        operands += [] if factor is None else [factor]
     shared: dict[tuple[int, int], Tensor] = {}  # Many terms begin with the same two factors.
 
     def product(order: int, factors: tuple[int, ...]) -> Tensor:
@@ -44,7 +41,7 @@ def evaluate(form: Form, tensors: Tensors) -> Tensors:
     def total(terms: Sum) -> Tensor:
         if not terms:
             return operands[GATE].new_zeros(torch.broadcast_shapes(*[x.shape for x in operands]))
-        first, *others = [(n, factors + up_slope * (UP not in factors)) for n, factors in terms]
+        first, *others = [(n, up_factors[m] + factors) for n, m, factors in terms]
         result = product(*first)
         for order, factors in others:
             result = result.addcmul(product(order, factors[:-1]), operands[factors[-1]])
@@ -62,14 +59,29 @@ def evaluate(form: Form, tensors: Tensors) -> Tensors:
 
 def _gate_derivatives(form: Form, gate: Tensor) -> dict[int, Tensor]:
     """The derivatives that the form uses, by order, widened and with the options applied."""
-    activation, options = ACTIVATIONS[form.spec.activation], form.spec.options
+    activation, options = form.spec.formulas(), form.spec.options
+    orders = sorted({term.order for terms in form.sums() for term in terms})
     clamped, x = gate_stages(gate, options, False)
     x = widened(x)
-    higher = activation.derivatives(x, form.max_order())
+    series = dict(enumerate(activation.derivatives(x, form.max_order()), 1))
+    passes = None if clamped is gate else clamped == gate
+    if 0 in orders or options.has_value_clamp():
+        value = activation.value(x)
+        series[0] = clamp_value(value, options, False)
+        if series[0] is not value:
+            passes = series[0] == value if passes is None else passes & (series[0] == value)
     derivatives = {}
-    for n in sorted({term.order for terms in form.sums() for term in terms}):
-        derivative = higher[n - 1] if n else activation.value(x)
-        if n and clamped is not gate:
-            derivative = derivative * (clamped == gate)
+    for n in orders:
+        derivative = series[n] if n == 0 or passes is None else series[n] * passes
         derivatives[n] = scaled(derivative, options.scale * math.prod([options.gate_scale] * n))
     return derivatives
+
+
+def _up_derivatives(form: Form, up: Tensor) -> list[Tensor | None]:
+    """Those of up's factor, from order 0. None stands for 1."""
+    options = form.spec.options
+    clamped, factor = up_stages(up, options, False)
+    if not options.has_softcap():
+        return [factor, None if clamped is up else (clamped == up).to(up.dtype)]
+    series = soft_cap_series(widened(clamped), options.up_softcap, form.max_up_order())[1:]
+    return [factor, *[each if clamped is up else each * (clamped == up) for each in series]]

@@ -1,1 +1,1 @@
-"""FP8: `gated_fp8`'s output, and the cache that saves FP8 copies of inputs for backward."""
+"""Scaled FP8 and FP4: the outputs of `gated_fp8` and `gated_quantized`, and the FP8 cache."""

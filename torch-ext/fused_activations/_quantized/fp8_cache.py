@@ -57,17 +57,20 @@ def restore(plan: Plan[Any], saved: Sequence[Tensor]) -> Tensors:
 
 
 class QuantizedCache(Function):
-    """Like `FusedActivation`, but saves its inputs as FP8."""
+    """Like `FusedActivation`, but saves gate and up as FP8. The rows' scales stay as they are."""
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
         inputs, ctx.plan = args[:-1], args[-1]
-        ctx.save_for_backward(*compress(ctx.plan, inputs))
+        wide = len(inputs) - ctx.plan.settings.row_scaled
+        ctx.save_for_backward(*compress(ctx.plan, inputs[:wide]), *inputs[wide:])
         return ctx.plan.run(inputs)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        inputs = restore(ctx.plan, ctx.saved_tensors)
+        saved = ctx.saved_tensors
+        parts = len(saved) - ctx.plan.settings.row_scaled
+        inputs = restore(ctx.plan, saved[:parts]) + saved[parts:]
         return gradients(ctx.plan, inputs, ctx.needs_input_grad, (True,), (grad,))
 
 

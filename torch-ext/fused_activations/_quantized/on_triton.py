@@ -1,8 +1,9 @@
-"""Works out the arguments of the kernels in kernels-src/fp8.py."""
+"""Works out the arguments of the kernels in kernels-src/quantize.py."""
 
 from __future__ import annotations
 
 import math
+import struct
 from functools import partial
 from typing import NamedTuple
 
@@ -14,20 +15,19 @@ from .._core.geometry import Layout, View
 from .._core.spec import Spec
 from .._core.tensors import Run, Tensors
 from .._host.devices import max_warps, rounds_to_float8
-from .._kernels.fp8 import from_fp8, to_fp8
-from .._runtime.kernel_arguments import compute_type, formula_for, options_used
+from .._kernels.quantize import PADDING_BLOCK, from_fp8, quantize
+from .._runtime.kernel_arguments import compute_type, formula_for, given_options, options_used
 from .._runtime.launch import Launch
 from . import formats, on_torch
-from .formats import Scales, Scaling
+from .formats import Format
 
 
-def prepare_gated_fp8(spec: Spec, scaling: Scaling, tensors: Tensors) -> Run:
+def prepare_gated(spec: Spec, format: Format, tensors: Tensors) -> Run:
     shape = geometry.broadcast_shape(tensors[:2])
     if 0 in shape:
-        return partial(on_torch.gated_fp8, spec, scaling)
-    bounds = (scaling.number,) * 2 if scaling.kind is Scales.NUMBER else formats.SCALE_BOUNDS
-    outputs = formats.output_layouts(scaling, shape)
-    return _to_fp8(spec, scaling, (formats.E4M3_MAX, *bounds), tensors, outputs)
+        return partial(on_torch.gated_quantized, spec, format)
+    outputs = formats.output_layouts(format, shape, len(tensors) > 2)
+    return _quantize(spec, format, format.limits(), tensors, outputs)
 
 
 def prepare_quantize(tensors: Tensors) -> Run:
@@ -36,7 +36,7 @@ def prepare_quantize(tensors: Tensors) -> Run:
         return on_torch.quantize
     limits = (formats.CACHE_PEAK, torch.finfo(x.dtype).tiny, math.inf)
     unused = Spec("relu")  # With a single input, the kernel applies no activation.
-    return _to_fp8(unused, Scaling(Scales.PER_ROW), limits, tensors, formats.cache_layouts(x))
+    return _quantize(unused, Format(), limits, tensors, formats.cache_layouts(x))
 
 
 def prepare_dequantize(tensors: Tensors) -> Run:
@@ -52,13 +52,14 @@ def _suits_cache_kernels(x: torch.Tensor, dtype: torch.dtype) -> bool:
     return x.numel() > 0 and formats.has_row_scales(x) and dtype is not torch.float64
 
 
-def _to_fp8(
-    spec: Spec, scaling: Scaling, limits: tuple[float, ...], tensors: Tensors, outputs: list[Layout]
+def _quantize(
+    spec: Spec, format: Format, limits: tuple[float, ...], tensors: Tensors, outputs: list[Layout]
 ) -> Run:
-    inputs, device, (shape, strides, _) = tensors[:2], tensors[0].device, outputs[0]
+    inputs, device, is_static = tensors[:2], tensors[0].device, format.scales == "given"
+    shape, strides, _ = geometry.row_major(geometry.broadcast_shape(inputs), torch.uint8)
     count, width = math.prod(shape), shape[-1] if shape else 1
     # With a static scale, any group size gives the same result, so take a convenient one.
-    group = math.gcd(width, 128) if scaling.is_static() else scaling.group_size or width
+    group = math.gcd(width, 128) if is_static else format.group_size or width
     tile = _tile(group)
     views = [View(i, 0, geometry.broadcast_strides(x, shape)) for i, x in enumerate(inputs)]
     sizes, views = geometry.coalesce(shape, [*views, View(0, 0, strides)])
@@ -68,23 +69,36 @@ def _to_fp8(
         strides=tuple(view.strides for view in views[:-1]),
         groups=count // group,
         rows=count // width,
-        given_options=tuple(spec.options),
+        given_options=tuple(given_options(spec)),
         limits=limits,
-        OPTIONS_USED=options_used(spec.options),
+        number=format.number,
+        OPTIONS_USED=options_used(spec),
         FORMULA=formula_for(spec.activation, inputs),
         COMPUTE=compute_type(inputs),
-        STATIC_SCALE=scaling.is_static(),
-        SCALE_IS_INPUT=scaling.kind is Scales.TENSOR,
-        NATIVE_FP8=rounds_to_float8(device),
-        INT64=reach >= 2**31,
-        GROUPS_PER_ROW=1 if scaling.is_static() else width // group,
+        FORMAT=tuple(format.element),
+        SCALES=format.scales,
+        ORDER=format.order,
+        PEAK_BITS=struct.unpack("i", struct.pack("f", limits[0]))[0],
+        NATIVE_E4M3=rounds_to_float8(device),
+        INT64=max(reach, *[math.prod(layout.shape) for layout in outputs]) >= 2**31,
+        GROUPS_PER_ROW=1 if is_static else width // group,
         GROUP_SIZE=group,
         GROUPS=tile.groups,
         BLOCK=tile.block,
         HELD_CHUNKS=tile.held_chunks,
     )
     programs, warps = -(-count // (tile.groups * group)), min(tile.warps, max_warps(device))
-    return Launch(to_fp8, programs, list(arguments.values()), tensors, outputs, num_warps=warps).run
+    if format.order == "swizzled":
+        programs += triton.cdiv(_to_pad(count // width, width // group), PADDING_BLOCK.value)
+    return Launch(quantize, programs, [*arguments.values()], tensors, outputs, num_warps=warps).run
+
+
+def _to_pad(rows: int, groups: int) -> int:
+    """How many of the last swizzled scales have any padding among them."""
+    padded_rows, padded_groups = formats.padded(rows, groups)
+    if padded_groups > groups:
+        return padded_rows * padded_groups
+    return formats.SWIZZLED_TILE[0] * groups * (padded_rows > rows)
 
 
 class _Tile(NamedTuple):

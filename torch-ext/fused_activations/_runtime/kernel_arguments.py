@@ -4,13 +4,23 @@ from typing import Any
 
 import triton.language as tl
 
-from .._core.spec import NO_OPTIONS, Options
+from .._core.activations import ACTIVATIONS, parameter_value
+from .._core.spec import NO_OPTIONS, Options, Spec
 from .._core.tensors import Tensors, any_float64
 from .._kernels import formulas
 
 
-def options_used(options: Options) -> tuple[bool, ...]:
-    return tuple(given != default for given, default in zip(options, NO_OPTIONS))
+def given_options(spec: Spec) -> Options:
+    return spec.options._replace(parameter=parameter_value(spec.activation, spec.options.parameter))
+
+
+def options_used(spec: Spec) -> tuple[bool, ...]:
+    """Which options a kernel reads. It always reads a parameter, so a new one compiles nothing."""
+    options = spec.options
+    used = {name: value != getattr(NO_OPTIONS, name) for name, value in options._asdict().items()}
+    used["parameter"] = ACTIVATIONS[spec.activation].parameter is not None
+    left_out = 0 if options.has_softcap() else 1 if options.has_value_clamp() else 3
+    return tuple(used.values())[: len(used) - left_out]
 
 
 def compute_type(tensors: Tensors) -> tl.dtype:

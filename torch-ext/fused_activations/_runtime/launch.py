@@ -116,6 +116,6 @@ def _in_bytes(views: Sequence[View], dtypes: list[torch.dtype]) -> list[tuple[in
 
 def _advance(x: torch.Tensor, offset: int) -> torch.Tensor:
     """A tensor whose pointer is `offset` bytes further on."""
-    if x.dtype is torch.float8_e4m3fn:  # Triton refuses such a pointer on a GPU without FP8.
+    if x.is_floating_point() and x.itemsize == 1:  # Triton takes these only on some GPUs.
         x = x.view(torch.uint8)
     return x.as_strided((), (), x.storage_offset() + offset // x.element_size()) if offset else x

@@ -122,16 +122,22 @@ def _gelu(input: Jet, approximate: str = "none") -> Jet:
 @rule("softplus")
 def _softplus(input: Jet, beta: float = 1, threshold: float = 20) -> Any:
     """Above the threshold torch returns the input, but rounding hides a high enough threshold."""
-    scaled = input if beta == 1 else input.times(beta)
-    result = scaled.apply("softplus") if beta == 1 else scaled.apply("softplus").times(1 / beta)
+    result = input.apply("softplus", 0, beta)
     if threshold >= (40 if input.dtype is torch.float64 else 20):
         return result
-    return where(scaled.value() > threshold, input, result)
+    return where(input.value() * beta > threshold, input, result)
 
 
 @rule("leaky_relu")
 def _leaky_relu(input: Jet, negative_slope: float = 0.01) -> Any:
-    return input.apply("relu").plus(input.negated().apply("relu").times(-negative_slope))
+    return input.apply("leaky_relu", 0, negative_slope)
+
+
+@rule("threshold")
+def _threshold(input: Jet, threshold: float, value: float) -> Any:
+    if value == 0 and math.isfinite(threshold):
+        return input.apply("fatrelu", 0, threshold)
+    return where(input.value() <= threshold, value, input)
 
 
 # Each gives its derivatives from its argument z and its value y.

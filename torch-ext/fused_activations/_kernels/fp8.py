@@ -1,1 +1,0 @@
-../../../kernels-src/fp8.py

@@ -1,0 +1,1 @@
+../../../kernels-src/narrow_floats.py
