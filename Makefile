@@ -45,7 +45,8 @@ bench: build
 SANITIZED = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(PYTHON) -m pytest -q
 sanitize: $(SETUP)
 	$(SANITIZED) -k triton tests/pointwise/test_layouts.py tests/pointwise/test_packed.py tests/jets \
-		tests/mlp/test_gated_linear.py tests/quantized/test_gated_fp8.py
+		tests/mlp/test_gated_linear.py tests/quantized/test_gated_fp8.py \
+		tests/quantized/test_block_formats.py tests/pointwise/test_rows_and_blocks.py
 	$(SANITIZED) -k "ragged or every_activation or frozen or spares" tests/mlp/test_products.py \
 		tests/experts/test_expert_kernels.py
 

@@ -58,7 +58,8 @@ def _tanh(x: Tensor) -> Tensor:
 
 
 # For float64, written so that neither a value nor torch's derivative of it cancels in a tail.
-TRUE: dict[str, Function] = PLAIN | {
+TRUE: dict[str, Function] = {
+    **PLAIN,
     "sigmoid": _sigmoid,
     "tanh": _tanh,
     "silu": lambda x: x * _sigmoid(x),

@@ -99,6 +99,16 @@ ENTRY_POINTS = {
     "gelu-tanh": (lambda x: fa.gelu(x, "tanh"), PLAIN["gelu_tanh"], 1),
     "activate": (lambda x: fa.activate(x, "softplus"), F.softplus, 1),
     "Activation": (fa.Activation("tanh"), torch.tanh, 1),
+    "Activation-parameter": (
+        fa.Activation("leaky_relu", negative_slope=0.2),
+        lambda x: F.leaky_relu(x, 0.2),
+        1,
+    ),
+    "gated-capped": (
+        lambda a, b: fa.gated(a, b, CAPPED),
+        lambda a, b: gating_formula(CAPPED, a, b, PLAIN),
+        2,
+    ),
     "gated": (fa.gated, lambda a, b: F.silu(a) * b, 2),
     "gated-Gating": (
         lambda a, b: fa.gated(a, b, EVERY_OPTION),

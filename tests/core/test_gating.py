@@ -8,8 +8,8 @@ import pickle
 import pytest
 import torch
 
-from oracles import GPT_OSS, TRUE, every_finite, gating_formula
-from reference import assert_within, in_float64, promised_error
+from oracles import GPT_OSS, INKLING, STEP, TRUE, every_finite, gating_formula
+from reference import CAPPED, assert_within, in_float64, promised_error
 from support import (
     DEVICE,
     DTYPES,
@@ -39,6 +39,47 @@ def test_it_is_a_frozen_hashable_value():
     gate, up = 10 * randn(2, 20)
     for clone in copy.deepcopy(GPT_OSS), pickle.loads(pickle.dumps(GPT_OSS)):
         assert_identical(fa.gated(gate, up, clone), fa.gated(gate, up, GPT_OSS))
+
+
+def test_the_later_fields_are_part_of_its_value():
+    assert fa.Gating("situ", beta=4) == fa.Gating("situ") != fa.Gating("situ", beta=5)
+    assert hash(fa.Gating("situ", beta=4)) == hash(fa.Gating("situ"))
+    assert dataclasses.replace(dataclasses.replace(CAPPED, scale=2), scale=1) == CAPPED
+    assert eval(repr(CAPPED), {"Gating": fa.Gating}) == CAPPED
+    assert pickle.loads(pickle.dumps(CAPPED)) == fa.Gating(**dataclasses.asdict(CAPPED)) == CAPPED
+
+
+def test_the_clamp_after_the_activation(backend):
+    gating = fa.Gating("squared_relu", activation_clamp=(1, 9), gate_scale=0.5)
+    results = value_and_grads(by_name(gating), [tensor([1, 2, 4, 6, 8, 1e30]), tensor([2] * 6)])
+    expected = [2, 2, 8, 18, 18, 18], [0, 2, 4, 6, 0, 0], [1, 1, 4, 9, 9, 9]
+    assert_identical(results, [tensor(row) for row in expected])
+
+
+@pytest.mark.parametrize("gating", [CAPPED, INKLING], ids=["every option", "soft cap"])
+def test_a_soft_cap_has_derivatives_of_every_order_by_up(backend, gating):
+    def nested(function, gate, up):
+        gate, up, results = gate.clone().requires_grad_(), up.clone().requires_grad_(), []
+        y = function(gate, up)
+        for source in up, up, gate, up, up:
+            results.append(y := torch.autograd.grad(y.sum(), source, create_graph=True)[0])
+        return results
+
+    inputs = 2 * randn(2, 40, dtype=torch.float64)
+    expected = nested(lambda a, b: gating_formula(gating, a, b, TRUE), *inputs)
+    torch.testing.assert_close(nested(by_name(gating), *inputs), expected, rtol=1e-10, atol=1e-12)
+
+
+@triton_only
+@pytest.mark.parametrize("cap", [1e-3, 25, 1e20])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
+def test_a_soft_cap_keeps_the_accuracy_promise(backend, dtype, cap):
+    gating = fa.Gating("relu", up_softcap=cap)
+    up = every_finite(torch.float16, DEVICE)[:: 1 if dtype.itemsize == 2 else 7].to(dtype)
+    inputs, grad = [torch.ones_like(up), up], torch.ones_like(up)
+    true = in_float64(lambda a, b: gating_formula(gating, a, b, TRUE), inputs, grad)
+    for result, exact in zip(value_and_grads(by_name(gating), inputs, grad), true):
+        assert_within(result, exact, promised_error(exact, up.double() / cap, dtype), up)
 
 
 def test_clamped_values(backend):
@@ -110,12 +151,18 @@ def test_a_bound_that_the_dtype_cannot_hold(backend):
 
 
 @triton_only
-def test_gpt_oss_is_within_one_ulp(backend):
+@pytest.mark.parametrize(
+    "gating, crossing",  # That of the activation's slope.
+    [(GPT_OSS, -0.75), (STEP, -1.28), (INKLING, -1.2)],
+    ids=["gpt-oss", "Step", "Inkling"],
+)
+def test_the_models_gates_are_within_one_ulp(backend, gating, crossing):
     gate = every_finite(torch.float16, DEVICE)
     up = gate[torch.randperm(len(gate))]
     grad = torch.ones_like(gate)
-    true = in_float64(lambda a, b: gating_formula(GPT_OSS, a, b, TRUE), [gate, up], grad)
+    true = in_float64(lambda a, b: gating_formula(gating, a, b, TRUE), [gate, up], grad)
     allowed = [promised_error(result, gate, torch.float16) for result in true]
-    allowed[1] = allowed[1].maximum(((gate + 0.75).abs() < 0.25) * 8 * 3e-7)  # The zero crossing.
-    for result in zip(value_and_grads(by_name(GPT_OSS), [gate, up], grad), true, allowed):
+    largest_up = gating.up_softcap or 8
+    allowed[1] = allowed[1].maximum(((gate - crossing).abs() < 0.25) * largest_up * 3e-7)
+    for result in zip(value_and_grads(by_name(gating), [gate, up], grad), true, allowed):
         assert_within(*result, gate)

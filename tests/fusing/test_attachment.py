@@ -207,7 +207,9 @@ def test_the_work_of_fusing_does_not_double_with_each_line():
 
 
 OUR_MODULES = [fa.Activation(name) for name in ACTIVATIONS] + [fa.te.ClampedSwiGLU(1.0)]
-OUR_MODULES += [getattr(fa.te, name)() for name in fa.te.__all__]
+OUR_MODULES += [fa.Activation("softplus", beta=3), fa.te.SiTUGLU(1, 2, glu_interleave_size=2)]
+OUR_MODULES += [fa.layers.FatreluAndMul(0.5)]
+OUR_MODULES += [getattr(fa.te, name)() for name in fa.te.__all__ if name != "ScaledSwiGLU"]
 OUR_MODULES += [getattr(fa.layers, name)() for name in fa.layers.__all__ if "MLP" not in name]
 TRACERS = {
     "script": lambda module, x: torch.jit.script(module),
@@ -230,6 +232,14 @@ def test_scripts_and_traces_get_the_plain_expression(tracer):
         traced, x = TRACERS[tracer](module, example()), example(3, 4)
         torch.testing.assert_close(value_and_grads(traced, [x]), value_and_grads(module, [x]))
     assert all(fa.explain(module).fused for module in fused)
+
+
+@needs_jit
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_module_of_two_tensors_can_be_scripted_and_traced():
+    module, inputs = fa.te.ScaledSwiGLU(2), [example(3, 8), example(3)]
+    for traced in torch.jit.script(module), torch.fx.symbolic_trace(module):
+        torch.testing.assert_close(value_and_grads(traced, inputs), value_and_grads(module, inputs))
 
 
 @pytest.mark.parametrize("name", ["silu", "gelu", "squared_relu"])

@@ -52,7 +52,7 @@ def with_mlp_hooks(model, name):
 
 
 def test_the_names_and_the_mapping():
-    names = {*FORMULAS, "GatedMLP", "PackedGatedMLP"}
+    names = {*FORMULAS, "FatreluAndMul", "GatedMLP", "PackedGatedMLP"}
     assert public_names(fa.layers) == set(fa.layers.__all__) == names
     mapping = fa.kernel_mapping()
     assert set(mapping) == names
@@ -86,6 +86,18 @@ def test_each_layer_alone_and_adopted(backend, name):
         torch.testing.assert_close(*(value_and_grads(f, [x]) for f in (module, FORMULAS[name])))
     with pytest.raises(TypeError, match="x must be float16.* got torch.int64"):
         getattr(fa.layers, name)()(x.long())
+
+
+def test_fatrelu_reads_its_modules_threshold_on_each_call(backend):
+    hooked = type("Hooked", (nn.Module,), {"forward": lambda self, x: x})
+    kernels.replace_kernel_forward_from_hub(hooked, "FatreluAndMul")
+    adopter, x = kernelize(hooked()), randn(3, 8)
+    with pytest.raises(TypeError, match="reads `threshold`, which Hooked lacks"):
+        adopter(x)
+    for adopter.threshold in 0.5, -0.25:
+        formula = first_half(partial(PLAIN["fatrelu"], threshold=adopter.threshold))
+        for module in adopter, fa.layers.FatreluAndMul(adopter.threshold):
+            torch.testing.assert_close(*(value_and_grads(f, [x]) for f in (module, formula)))
 
 
 @pytest.mark.parametrize("mode", MODES, ids=str)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from reference import EVERY_OPTION
+from reference import CAPPED, EVERY_OPTION
 from support import ACTIVATIONS, DTYPES, by_name, fa, in_fresh_process, private, value_and_grads
 
 triton = pytest.importorskip("triton")
@@ -26,6 +26,10 @@ def scaled(a, b):
 
 def interleaved(x):
     return fa.gated_packed(x, EVERY_OPTION, layout="interleaved")
+
+
+def row_scaled(x, scales):
+    return fa.gated_packed(x, CAPPED, layout="interleaved", block=32, row_scale=scales)
 
 
 def assembly(kind, kernel=kernel):
@@ -60,7 +64,8 @@ def test_the_kernels_compile(target):
     huge = torch.empty(2**16, 2**16, dtype=torch.bfloat16, device="meta")
     value_and_grads(scaled, huge.chunk(2, -1))
     value_and_grads(fa.silu_mul, [x.bfloat16(), x[0, 0]])
-    assert len(gpu.binaries) == 2 * (len(pairs) + len(DTYPES) + 3)
+    value_and_grads(row_scaled, [x.bfloat16(), x[:, 0].float()])
+    assert len(gpu.binaries) == 2 * (len(pairs) + len(DTYPES) + 4)
     assert all(binary.startswith(b"\x7fELF") for binary in gpu.binaries)
 
 
@@ -131,6 +136,32 @@ def test_the_fp8_kernel_compiles_to_vector_accesses_once_for_all_token_counts(ta
     fa.gated_fp8(huge, huge, EVERY_OPTION)
     value_and_grads(fa.te.SwiGLU(cache_quantized_input=True), [gate])
     assert len(gpu.binaries) == 5 + 4
+
+
+@every_target
+@compiling
+def test_the_block_formats_compile_to_vector_loads_once_for_all_token_counts(target):
+    gpu, formats = StandInGPU(target), ["mxfp8", "mxfp4", "nvfp4", "fp8_ue8m0", "fp8_fnuz"]
+    for tokens in range(2, 20):
+        gate, up = torch.empty(tokens, 2 * 1024, dtype=torch.bfloat16).chunk(2, -1)
+        for name in formats:
+            scale = {"tensor_scale": 1 / tokens} if name == "nvfp4" else {}
+            fa.gated_quantized(gate, up, name, swizzle=name.endswith("fp4"), **scale)
+    assert len(gpu.binaries) == len(formats)
+    for ptx in assembly("ptx", private("_kernels.quantize").quantize) if "sm" in target else []:
+        assert set(re.findall(r"\bld\.global\.(\w+)", ptx)) == {"v4"}
+
+
+@compiling
+def test_a_new_parameter_compiles_nothing():
+    gpu, x = StandInGPU(), torch.empty(4, 64)
+    for beta in 1, 2, 0.3:
+        value_and_grads(partial(fa.activate, activation="softplus", beta=beta), [x])
+        fa.gated(
+            x, x, fa.Gating("situ", beta=4 * beta, up_softcap=beta, activation_clamp=(0, beta))
+        )
+        fa.laplacian(nn.Softplus(beta), x[:, :3])
+    assert len(gpu.binaries) == 4
 
 
 @compiling

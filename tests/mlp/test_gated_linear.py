@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from oracles import TRUE, gating_formula
-from reference import EVERY_OPTION, relative_error
+from reference import CAPPED, EVERY_OPTION, relative_error
 from support import (
     ACTIVATIONS,
     DEVICE,
@@ -45,7 +45,7 @@ def composed(gate, up, weight, bias=None, activation="silu"):
 cached = partial(fa.gated_linear, cache_quantized_input=True)
 
 
-@pytest.mark.parametrize("gating", [*map(fa.Gating, ACTIVATIONS), EVERY_OPTION], ids=str)
+@pytest.mark.parametrize("gating", [*map(fa.Gating, ACTIVATIONS), EVERY_OPTION, CAPPED], ids=str)
 def test_it_computes_its_formula(backend, gating):
     inputs, grad = operands(2, 3, 8), randn(2, 3, 5, dtype=torch.float64)
     actual = value_and_grads(partial(fa.gated_linear, activation=gating), inputs, grad)

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from mlps import KINDS, adapted, adapters, operands, ours, plain, true
 from oracles import PLAIN, TRUE
-from reference import EVERY_OPTION, assert_as_accurate_as_plain, in_float64, relative_error
+from reference import CAPPED, EVERY_OPTION, assert_as_accurate_as_plain, in_float64, relative_error
 from support import (
     ACTIVATIONS,
     ON_GPU,
@@ -32,7 +32,9 @@ HALVES = [torch.float16, torch.bfloat16] if ON_GPU else [torch.float16]
 ON_HOPPER = ON_GPU and private("_host.devices").hopper_processors(torch.device("cuda", 0)) > 0
 needs_hopper = pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU and Triton 3.6")
 every_kind = pytest.mark.parametrize("kind", KINDS)
-every_activation = pytest.mark.parametrize("activation", [*ACTIVATIONS, EVERY_OPTION], ids=str)
+every_activation = pytest.mark.parametrize(
+    "activation", [*ACTIVATIONS, EVERY_OPTION, CAPPED], ids=str
+)
 
 
 @pytest.fixture

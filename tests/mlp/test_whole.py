@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 from mlps import KINDS, operands, ours, plain, true
-from reference import EVERY_OPTION, assert_as_accurate_as_plain, relative_error
+from reference import CAPPED, EVERY_OPTION, assert_as_accurate_as_plain, relative_error
 from support import (
     ACTIVATIONS,
     DEVICE,
@@ -60,7 +60,7 @@ def keep(request, limits):
     return "input" if request.param == "tiled" else "projections"
 
 
-@pytest.mark.parametrize("activation", [*ACTIVATIONS, EVERY_OPTION], ids=str)
+@pytest.mark.parametrize("activation", [*ACTIVATIONS, EVERY_OPTION, CAPPED], ids=str)
 def test_it_computes_its_formula(backend, limits, activation):
     limits(False, 4)
     for kind in ["gated"] + ["unary"] * isinstance(activation, str):

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 
 import pytest
 import torch
@@ -80,10 +81,10 @@ def test_each_entry_point_computes_its_formula(backend, entry, dtype):
 @torch_only
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
-    "entry", [e for e in ENTRY_POINTS if e not in ("activate", "gated_packed") and "deriv" not in e]
+    "entry", [e for e in ENTRY_POINTS if not re.search("^activate|gated_packed|capped|deriv", e)]
 )
 def test_the_torch_backend_has_the_bits_of_the_plain_expression(backend, entry, dtype):
-    """Softplus, the quick GELU and derivatives are written differently, and tested apart."""
+    """Softplus, the quick GELU, soft caps and derivatives are written differently, and tested apart."""
     function, plain, arity = ENTRY_POINTS[entry]
     inputs = 3 * randn(arity, 5, 256, dtype=dtype)
     grad = 3 * torch.randn_like(plain(*inputs))
@@ -145,10 +146,20 @@ def test_relu_has_slope_zero_at_zero(backend):
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_infinities_give_the_limit_and_nan_gives_nan(backend, name, dtype):
     value, slope = value_and_grads(by_name(name), [tensor([-INF, INF, NAN], dtype)])
-    limits = {"sigmoid": (0, 1, 0), "tanh": (-1, 1, 0), "squared_relu": (0, INF, INF)}
-    bottom, top, top_slope = limits.get(name, (0, INF, 1))
+    limits = {
+        "sigmoid": (0, 1, 0, 0),
+        "tanh": (-1, 1, 0, 0),
+        "squared_relu": (0, INF, 0, INF),
+        "situ": (0, 4, 0, 0),
+        "leaky_relu": (-INF, INF, 0.01, 1),
+        "sin": (NAN,) * 4,
+        "cos": (NAN,) * 4,
+    }
+    bottom, top, *slopes = limits.get(name, (0, INF, 0, 1))
     assert_identical(value, tensor([bottom, top, NAN], dtype))
-    assert_identical(slope, tensor([0, top_slope, NAN], dtype))
+    if dtype == torch.bfloat16 and not ON_GPU:  # The interpreter truncates.
+        slopes = (tensor(slopes).view(torch.int32) & -(2**16)).view(torch.float32).tolist()
+    assert_identical(slope, tensor([*slopes, NAN], dtype))
 
 
 @triton_only

@@ -113,12 +113,12 @@ def test_piecewise_polynomials(backend):
     x = tensor([-2, 0, 3])
     expected = {"relu": [[0, 0, 3], [0, 0, 1]], "squared_relu": [[0, 0, 9], [0, 0, 6], [0, 0, 2]]}
     for name, rows in expected.items():
-        actual = [fa.derivative(x, name, order).tolist() for order in range(11)]
+        actual = [fa.derivative(x, name, order).tolist() for order in (*range(10), 10**9)]
         assert actual == rows + [[0, 0, 0]] * (11 - len(rows))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize("name", SMOOTH)
+@pytest.mark.parametrize("name", [name for name in SMOOTH if name not in ("sin", "cos")])
 def test_huge_inputs_give_the_limit_and_nan_gives_nan(backend, name, dtype):
     top = torch.finfo(dtype).max
     x = tensor([-math.inf, -top, -1e20, 1e20, top, math.inf, math.nan], dtype)
@@ -131,7 +131,8 @@ def test_huge_inputs_give_the_limit_and_nan_gives_nan(backend, name, dtype):
 def test_non_finite_values_reach_a_second_derivative(backend, name):
     x, incoming = tensor([[math.nan, -1e4, 1e4], [1, math.inf, math.nan]])
     _, second = value_and_grads(lambda x: fa.derivative(x, name), [x], incoming)
-    assert second.isnan().all()
+    assert second[[0, 2]].isnan().all()
+    assert second[1].isinf() if name in ("sin", "cos") else second[1].isnan()  # It is inf · 0.
 
 
 @triton_only

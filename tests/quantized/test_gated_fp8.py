@@ -7,7 +7,7 @@ import torch
 from torch.autograd import forward_ad
 
 from oracles import TRUE, gating_formula
-from reference import EVERY_OPTION, relative_error
+from reference import CAPPED, EVERY_OPTION, relative_error
 from support import (
     ACTIVATIONS,
     DEVICE,
@@ -63,7 +63,7 @@ def check(gate, up, gating=SILU, **scaling):
     return q, scale
 
 
-@pytest.mark.parametrize("gating", [*map(fa.Gating, ACTIVATIONS), EVERY_OPTION], ids=str)
+@pytest.mark.parametrize("gating", [*map(fa.Gating, ACTIVATIONS), EVERY_OPTION, CAPPED], ids=str)
 def test_every_activation(backend, gating):
     check(*randn(2, 3, 100), gating)
 
@@ -134,20 +134,28 @@ def test_rounding_is_torchs_at_every_tie_and_beside_it(backend, native):
     forget_plans()
     with mock.patch.object(private("_quantized.on_triton"), "rounds_to_float8", lambda _: native):
         q, _ = fa.gated_fp8(torch.ones_like(x), x, "relu", scale=1.0)
-    assert_identical(q.float(), x.clamp(-448, 448).to(E4M3).float())
+    assert_identical(q.float(), x.clamp(-448, 448).to(E4M3).float().where(x.isfinite(), torch.nan))
 
 
 @pytest.mark.parametrize("scaling", [{}, {"group_size": 2}], ids=["rows", "groups"])
 def test_zeros_extremes_and_nan(backend, scaling):
     if backend == "triton" and not ON_GPU:
         pytest.importorskip("triton", "3.6", "an older interpreter's maximum keeps a NaN")
-    rows = [(0, 0), (1e-42, 0), (3e38, -1e38), (torch.inf, -torch.inf), (torch.nan, 2)]
+    rows = [(0, 0), (1e-42, 0), (3e38, -1e38), (torch.inf, 2), (-torch.inf, 2), (torch.nan, 2)]
     q, scale = fa.gated_fp8(tensor([[1.0, 1.0]]), tensor(rows), "relu", **scaling)
-    assert q.float()[[0, 2, 3], 0].tolist() == [0, 448, 448] and q.float()[3, 1] == -448
+    assert q.float()[[0, 2], 0].tolist() == [0, 448]
     assert ((scale > 0) & scale.isfinite() & scale.reciprocal().isfinite()).all()
     restored = q.float() * scale
-    assert restored[:4].isfinite().all() and restored[:2].abs().max() < 1e-38
-    assert restored[4, 0].isnan() and restored[4, 1].item() == pytest.approx(2)
+    assert restored[:3].isfinite().all() and restored[:2].abs().max() < 1e-38
+    assert restored[3:, 0].isnan().all() and restored[3:, 1].tolist() == pytest.approx([2] * 3)
+
+
+@every_scaling
+def test_an_infinity_does_not_become_finite(backend, scaling):
+    gate, up = torch.ones(2, 2, 8, device=DEVICE)
+    up[1, 3] = torch.inf
+    q, _ = fa.gated_fp8(gate, up, **scaling)
+    assert_identical(q.float().isnan(), up.isinf())
 
 
 def test_a_product_beyond_the_inputs_range_is_kept_and_a_small_scale_saturates(backend):

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from oracles import TRUE
+from oracles import TRUE, halves, soft_cap
 from reference import first_half, in_float64, relative_error
 from support import (
     ACTIVATIONS,
@@ -37,6 +37,7 @@ FORMULAS = {
     "QGEGLU": first_half(TRUE["quick_gelu"]),
     "SReGLU": first_half(TRUE["squared_relu"]),
     "ClampedSwiGLU": first_half(lambda a: TRUE["silu"](a.clamp(-30, 30))),
+    "SiTUGLU": lambda x: TRUE["situ"](x.chunk(2, -1)[0]) * soft_cap(x.chunk(2, -1)[1], 25),
 }
 every_module = pytest.mark.parametrize("name", FORMULAS)
 
@@ -45,8 +46,8 @@ def cached(name="SwiGLU"):
     return getattr(fa.te, name)(cache_quantized_input=True)
 
 
-def test_there_are_twelve():
-    assert public_names(fa.te) == set(fa.te.__all__) == set(FORMULAS)
+def test_the_names():
+    assert public_names(fa.te) == set(fa.te.__all__) == {*FORMULAS, "ScaledSwiGLU"}
 
 
 @every_module
@@ -55,6 +56,43 @@ def test_each_computes_its_formula(backend, name):
     grad = torch.randn_like(FORMULAS[name](x))
     actual = value_and_grads(getattr(fa.te, name)(), [x], grad)
     torch.testing.assert_close(actual, in_float64(FORMULAS[name], [x], grad))
+
+
+@pytest.mark.parametrize("name", [name for name in FORMULAS if name.endswith("GLU")])
+def test_the_gated_ones_take_interleaved_runs(backend, name):
+    x, grad = randn(3, 24, dtype=torch.float64), randn(3, 12, dtype=torch.float64)
+
+    def formula(x):
+        return FORMULAS[name](torch.cat(halves(x, "interleaved", block=4), -1))
+
+    actual = value_and_grads(getattr(fa.te, name)(glu_interleave_size=4), [x], grad)
+    torch.testing.assert_close(actual, value_and_grads(formula, [x], grad))
+
+
+def test_situ_glus_caps(backend):
+    module, x = fa.te.SiTUGLU(2, 3), tensor([100, -100])
+    assert module(x).item() == pytest.approx(-6)
+    module.beta2 = 5.0
+    assert module(x).item() == pytest.approx(-10)
+    assert repr(module) == "SiTUGLU(beta1=2.0, beta2=5.0)"
+
+
+@pytest.mark.parametrize("size", [None, 32])
+@pytest.mark.parametrize("cache", [False, True])
+def test_scaled_swiglu(backend, size, cache):
+    module = fa.te.ScaledSwiGLU(size, cache_quantized_input=cache)
+    inputs, grad = [randn(2, 3, 256), randn(2, 3)], randn(2, 3, 128)
+
+    def formula(x, scales):
+        gate, up = halves(x, "interleaved" if size else "gate_first", block=size)
+        return TRUE["silu"](gate) * up * scales.unsqueeze(-1)
+
+    out, *grads = value_and_grads(module, inputs, grad)
+    true, *true_grads = in_float64(formula, inputs, grad)
+    assert relative_error(out, true) < 1e-6
+    assert max(map(relative_error, grads, true_grads)) < (2**-4 if cache else 1e-6)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        assert module(*inputs).dtype == torch.bfloat16
 
 
 def test_the_clamp_value(backend):

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from models import assert_same, build, results, wide_tensors_kept
-from reference import ENTRY_POINTS, EVERY_OPTION, relative_error
+from reference import CAPPED, ENTRY_POINTS, EVERY_OPTION, relative_error
 from support import (
     DEVICE,
     ON_GPU,
@@ -36,6 +36,14 @@ def restored(q, scale):
     return q.float().sum(-1) * scale.sum()
 
 
+def wide(x):
+    return x.detach().repeat(1, 2)
+
+
+def codes(q, scales):
+    return q.sum(-1) + scales.float().sum(-1)
+
+
 def of_one(function, arity=1):
     return lambda m, a, b: function(*(a, b)[:arity])
 
@@ -43,7 +51,7 @@ def of_one(function, arity=1):
 # Each takes two tensors of 8 columns.
 CALLS = {
     "entry points": [of_one(function, arity) for function, _, arity in ENTRY_POINTS.values()],
-    "modules": [of_one(getattr(fa.te, name)()) for name in fa.te.__all__]
+    "modules": [of_one(getattr(fa.te, name)()) for name in fa.te.__all__ if "Scaled" not in name]
     + [of_one(getattr(fa.layers, name)()) for name in fa.layers.__all__ if "MLP" not in name],
     "others": [
         lambda m, a, b: fa.gated_linear(a, b, m.weight, m.bias, EVERY_OPTION),
@@ -51,6 +59,9 @@ CALLS = {
         lambda m, a, b: fa.gated_linear(a, b.detach(), m.weight),
         lambda m, a, b: torch.cat([y.flatten(1) for y in fa.laplacian(m.mlp, a, [1, 2])], 1),
         lambda m, a, b: fa.gated(a, b[0]),
+        lambda m, a, b: fa.gated(a, b, CAPPED, row_scale=b[:, 0]),
+        lambda m, a, b: m.scaled(a, b[:, 0]),
+        lambda m, a, b: a[:, 0] * codes(*fa.gated_quantized(wide(a), wide(b), "nvfp4")),
         lambda m, a, b: fa.gated_packed(a.T, dim=0, layout="gate_last"),
         lambda m, a, b: a[:, 0] * restored(*fa.gated_fp8(a.detach(), b.detach())),
         lambda m, a, b: a[:, 0] * restored(*fa.gated_fp8(a.detach(), b.detach(), group_size=4)),
@@ -66,7 +77,7 @@ class Together(nn.Module):
 
     def __init__(self, kind):
         super().__init__()
-        self.calls, self.mlp = CALLS[kind], MLP
+        self.calls, self.mlp, self.scaled = CALLS[kind], MLP, fa.te.ScaledSwiGLU(2)
         self.weight, self.bias, self.scale = map(nn.Buffer, (WEIGHT, randn(3), tensor(0.01)))
 
     def forward(self, *inputs):

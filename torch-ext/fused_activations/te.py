@@ -260,7 +260,7 @@ class SiTUGLU(_GatedModule):
 
     Example:
         >>> fa.te.SiTUGLU()(torch.tensor([1.0, 2.0]))
-        tensor([1.4293])
+        tensor([1.4294])
     """
 
     def __init__(

@@ -17,8 +17,9 @@ def unpack(spec: Spec, x: Tensor) -> Tensors:
     """Views of gate and up, or copies if they alternate in runs."""
     dim = spec.dim % x.dim()
     if spec.block > 1:
-        runs = x.unflatten(dim, (x.shape[dim] // (2 * spec.block), 2, spec.block))
-        return tuple([runs.select(dim + 1, half).flatten(dim, dim + 1) for half in (0, 1)])
+        before, size, after = x.shape[:dim], x.shape[dim] // 2, x.shape[dim + 1 :]
+        runs = x.reshape(*before, size // spec.block, 2, spec.block, *after)
+        return tuple([runs.select(dim + 1, i).reshape(*before, size, *after) for i in (0, 1)])
     return half_of(spec, x, 0), half_of(spec, x, 1)
 
 
@@ -31,8 +32,9 @@ def pack(spec: Spec, gate: Tensor, up: Tensor) -> Tensor:
     if spec.layout != "interleaved":
         return torch.cat([gate, up] if spec.layout == "gate_first" else [up, gate], spec.dim)
     dim = spec.dim % gate.dim()
-    runs = [x.unflatten(dim, (x.shape[dim] // spec.block, spec.block)) for x in (gate, up)]
-    return torch.stack(runs, dim + 1).flatten(dim, dim + 2)
+    before, size, after = gate.shape[:dim], gate.shape[dim], gate.shape[dim + 1 :]
+    runs = [x.reshape(*before, size // spec.block, spec.block, *after) for x in (gate, up)]
+    return torch.stack(runs, dim + 1).reshape(*before, 2 * size, *after)
 
 
 def gate_stages(gate: Tensor, options: Options, unobserved: bool) -> tuple[Tensor, Tensor]:
