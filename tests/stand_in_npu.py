@@ -60,8 +60,10 @@ def _fallback(op, *args, **kwargs):
         return _on_cpu(lambda source, target, *_: target.copy_(source), *args)
     if op.overloadpacket in (aten.gelu, aten.gelu_backward):
         kwargs["approximate"] = "tanh"  # As on the real device, whatever was asked for.
-    if op is aten.eye.m_out:  # Its `out` is empty, and an alias of that cannot grow.
-        kwargs["out"].data = _alias(torch.empty(args, dtype=kwargs["out"].dtype), NPU)
+    if op in (aten.eye.m_out, aten.abs.out, aten.nan_to_num.out):
+        # Their `out` is empty, and an alias of that cannot grow.
+        shape = args if op is aten.eye.m_out else args[0].shape
+        kwargs["out"].data = _alias(torch.empty(shape, dtype=kwargs["out"].dtype), NPU)
     if op is aten.bitwise_and.Tensor_out:
         op = aten.bitwise_and  # A number that torch wrapped as a tensor arrives here unwrapped.
     return _on_cpu(op, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""`compat.liger`, against Liger's own kernels."""
+"""`compat.liger`, against Liger's own. Triton's interpreter cannot run its gated kernels."""
 
 import importlib
 import inspect
@@ -6,7 +6,8 @@ import inspect
 import pytest
 import torch
 
-from support import assert_identical, fa, public_names, randn, tensor, value_and_grads
+from oracles import PLAIN
+from support import ON_GPU, assert_identical, fa, public_names, randn, tensor, value_and_grads
 
 pytest.importorskip("liger_kernel")
 
@@ -25,6 +26,11 @@ PLACES = {
 
 def ligers(name):
     return getattr(importlib.import_module(f"liger_kernel.{PLACES[name]}"), name)
+
+
+def plain_swiglu(x):
+    gate, up = x.chunk(2, -1)
+    return PLAIN["silu"](gate) * up
 
 
 def test_the_names_and_their_arguments():
@@ -48,24 +54,26 @@ def test_the_passes(backend, kind, extra):
     function = fa.SiLUMul.apply if kind == "swiglu" else fa.GELUMul.apply
     assert_identical([c, *grads], value_and_grads(lambda *xs: function(*xs, *extra), [a, b], dc))
     assert_identical(getattr(ours, f"liger_{kind}")(a, b), function(a, b))
-    if kind == "swiglu" or a.is_cuda:  # Liger's tanh is libdevice's, which the interpreter lacks.
+    if ON_GPU:
         theirs = ligers(f"{kind}_forward")(a.clone(), b.clone(), *extra)
         torch.testing.assert_close((*rows, c), theirs)
         torch.testing.assert_close(grads, ligers(f"{kind}_backward")(*theirs[:2], dc, *extra))
 
 
 @pytest.mark.parametrize(
-    "name, extra",
-    [("LigerFusedGateUpSiLUMulFunction", (flag,)) for flag in (False, True)]
-    + [("LigerReLUSquaredFunction", ())],
+    "name, extra, plain",
+    [("LigerFusedGateUpSiLUMulFunction", (flag,), plain_swiglu) for flag in (False, True)]
+    + [("LigerReLUSquaredFunction", (), PLAIN["squared_relu"])],
 )
-def test_the_functions(backend, name, extra):
+def test_the_functions(backend, name, extra, plain):
     x = randn(2, 3, 40)
     copy = x.clone()
     actual = value_and_grads(lambda x: getattr(ours, name).apply(x, *extra), [x])
     assert_identical(x, copy)
-    expected = value_and_grads(lambda x: ligers(name).apply(x, *extra), [copy])
-    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(actual, value_and_grads(plain, [x]))
+    if ON_GPU:
+        expected = value_and_grads(lambda x: ligers(name).apply(x, *extra), [copy])
+        torch.testing.assert_close(actual, expected)
 
 
 def test_a_multiplier_may_be_a_tensor(backend):

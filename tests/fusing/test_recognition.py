@@ -203,9 +203,7 @@ UNPROVABLE = {
     "with `is`": lambda s, x: s.act(s.gate_proj(x)) * s.up_proj(x) * (s.act is s.act),
     "does not gate with": lambda s, x: (s.act(s.gate_proj(x)) + 1e-6) * s.up_proj(x),
     "Gating refuses": lambda s, x: s.act(s.gate_proj(x).clamp(1, -1)) * s.up_proj(x),
-    "one of our activations": lambda s, x: s.down(
-        s.act(s.gate_proj(x)).clamp(max=0.5) * s.up_proj(x)
-    ),
+    "one of our activations": lambda s, x: s.down(s.act(s.gate_proj(x)).tanh() * s.up_proj(x)),
     "works in place while": writing_meanwhile,
     "calls tensor": lambda s, x: s.act(s.gate_proj(x)) * torch.tensor(s.up_proj(x)),
     "a value from inside": reusing_the_gate,
@@ -230,7 +228,7 @@ def test_a_decorated_forward_is_left_alone():
     "act, name",
     [(F.gelu, "gelu"), (torch.tanh, "tanh"), (lambda x: x * x.sigmoid(), "silu")]
     + [(fa.Activation("softplus"), "softplus"), (nn.GELU("tanh"), "gelu_tanh")]
-    + [(nn.LeakyReLU(), None), (nn.ReLU6(), None), (nn.PReLU(), None), (nn.SiLU(True), "silu")]
+    + [(nn.ELU(), None), (nn.ReLU6(), None), (nn.PReLU(), None), (nn.SiLU(True), "silu")]
     + [(lambda x: F.relu(x) - F.relu(x - 1e9), None), (nn.Identity(), None)],
 )
 def test_an_activation_is_known_by_what_it_computes(act, name):
@@ -241,10 +239,10 @@ def test_an_activation_is_known_by_what_it_computes(act, name):
 
 def test_each_of_transformers_activations():
     ours = {"silu": "silu", "swish": "silu", "relu2": "squared_relu", "gelu_python": "gelu"}
-    ours |= {name: name for name in ("gelu", "quick_gelu", "relu", "sigmoid", "tanh")}
+    ours |= {name: name for name in ("gelu", "leaky_relu", "quick_gelu", "relu", "sigmoid", "tanh")}
     tanh_forms = "fast", "new", "pytorch_tanh", "python_tanh", "accurate"
     ours |= {f"gelu_{form}": "gelu_tanh" for form in tanh_forms}
-    for name in [*ours, "gelu_10", "laplace", "leaky_relu", "linear", "mish", "relu6"]:
+    for name in [*ours, "gelu_10", "laplace", "linear", "mish", "relu6"]:
         report, specs = check(transformers.activations.ACT2FN[name])
         assert [spec.activation for spec in specs] == ([ours[name]] if name in ours else []), name
         assert ("" in report.skipped) == (name not in ours)

@@ -14,7 +14,15 @@ from torch.utils.checkpoint import checkpoint
 
 from oracles import TRUE
 from reference import EVERY_OPTION
-from support import ACTIVATIONS, DEVICE, assert_identical, compiled, fa, in_fresh_process
+from support import (
+    ACTIVATIONS,
+    DEVICE,
+    assert_identical,
+    compiled,
+    fa,
+    in_fresh_process,
+    triton_only,
+)
 
 
 def network(name, *leading):
@@ -123,6 +131,36 @@ def test_our_activations_and_their_derivatives(backend, name):
     module = fa.Activation(name)
     assert_right(lambda x: module(3 * x), plain=lambda x: TRUE[name](3 * x))
     assert_right(lambda x: fa.derivative(3 * x, name, 2) + x)
+
+
+@pytest.mark.parametrize(
+    "module, name, parameter",
+    [
+        (nn.Softplus(beta=100, threshold=50), "softplus", {"beta": 100}),
+        (nn.LeakyReLU(0.2), "leaky_relu", {"negative_slope": 0.2}),
+        (nn.Threshold(0.3, 0), "fatrelu", {"threshold": 0.3}),
+        (lambda x: TRUE["situ"](x, 0.5), "situ", {"beta": 0.5}),
+        (lambda x: TRUE["quick_gelu"](x, 3), "quick_gelu", {"alpha": 3}),
+    ],
+)
+def test_activations_with_a_parameter(backend, module, name, parameter):
+    first, last = (nn.Linear(*sizes).to(DEVICE, torch.float64) for sizes in ((3, 8), (8, 2)))
+    ours, plain = (
+        lambda x, f=f: last(f(first(x)).square())
+        for f in (fa.Activation(name, **parameter), module)
+    )
+    assert_right(ours, plain=plain, sources=[first.weight])
+    assert_right(plain, sources=[first.weight])
+
+
+@triton_only
+def test_torchs_softplus_is_one_kernel_for_any_beta(backend, launches):
+    model = nn.Sequential(nn.Linear(3, 8), nn.Softplus(beta=100)).to(DEVICE)
+    x = points().float()
+    actual = fa.laplacian(model, x)
+    assert sum(launches.values()) == 1
+    model[1] = fa.Activation("softplus", beta=100)
+    assert_identical(actual, fa.laplacian(model, x))
 
 
 def test_a_derivative_beyond_the_kernels_orders(backend):

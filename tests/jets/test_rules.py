@@ -89,6 +89,7 @@ RULED = {
     "more functions": lambda h: h.sinh() * h.cosh() + (h / 3).tan() + h.atan() + h.erf() + abs(h),
     "activations": lambda h: F.tanh(h) + F.sigmoid(h) + F.gelu(h) + F.mish(h) + F.logsigmoid(h),
     "kinks": lambda h: (F.relu(h) + F.leaky_relu(h, 0.2) + F.elu(h, 0.7)) ** 2,
+    "thresholds": lambda h: (F.threshold(h, 0.2, 0) + F.threshold(h, -0.1, 3.0)) ** 2,
     "softplus": lambda h: (
         F.softplus(h, 3) + F.softplus(h, beta=2, threshold=1) + F.softplus(15 * h)
     ),

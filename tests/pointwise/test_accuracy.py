@@ -84,7 +84,7 @@ def test_each_entry_point_computes_its_formula(backend, entry, dtype):
     "entry", [e for e in ENTRY_POINTS if not re.search("^activate|gated_packed|capped|deriv", e)]
 )
 def test_the_torch_backend_has_the_bits_of_the_plain_expression(backend, entry, dtype):
-    """Softplus, the quick GELU, soft caps and derivatives are written differently, and tested apart."""
+    """Softplus, the quick GELU, soft caps and derivatives differ, and are tested apart."""
     function, plain, arity = ENTRY_POINTS[entry]
     inputs = 3 * randn(arity, 5, 256, dtype=dtype)
     grad = 3 * torch.randn_like(plain(*inputs))

@@ -1,5 +1,6 @@
 """`gated_fp8`. `make sanitize` runs this file."""
 
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -174,20 +175,29 @@ def test_it_allocates_only_its_results(backend, scaling):
 
 
 @needs_gpu
-@pytest.mark.parametrize("kind", ["rows", "groups", "static"])
-def test_it_feeds_scaled_mm(backend, kind):
-    if torch.cuda.get_device_capability()[0] != 9 and kind == "groups":
-        pytest.skip("torch has products with groups of 128 on Hopper only")
-    gate, up = randn(2, 256, 512, dtype=torch.bfloat16)
+@pytest.mark.parametrize("kind", ["rows", "groups", "ue8m0", "static"])
+@pytest.mark.parametrize("rows", [1, 5, 256])
+def test_it_feeds_scaled_mm(backend, kind, rows):
+    gate, up = randn(2, rows, 512, dtype=torch.bfloat16)
     weight = randn(128, 512).to(E4M3)
-    scaling, weight_scale = {
-        "rows": ({}, torch.ones(1, 128)),
-        "groups": ({"group_size": 128}, torch.ones(4, 128)),
-        "static": ({"scale": 0.05}, torch.ones(())),
+    quantized, weight_scale = {
+        "rows": (fa.gated_fp8, torch.ones(1, 128)),
+        "groups": (partial(fa.gated_fp8, group_size=128), torch.ones(4, 128)),
+        "ue8m0": (partial(fa.gated_quantized, format="fp8_ue8m0"), torch.ones(4, 128)),
+        "static": (partial(fa.gated_fp8, scale=0.05), torch.ones(())),
     }[kind]
-    q, scale = fa.gated_fp8(gate, up, **scaling)
-    out = torch._scaled_mm(q, weight.T, scale, weight_scale.cuda(), out_dtype=torch.bfloat16)
-    assert relative_error(out, fa.silu_mul(gate, up).float() @ weight.float().T) < 2**-5
+
+    def product(q, scale):
+        return torch._scaled_mm(q, weight.T, scale, weight_scale.cuda(), out_dtype=torch.bfloat16)
+
+    q, scale = quantized(gate, up)
+    if kind in ("groups", "ue8m0"):
+        try:  # These operands are torch's own.
+            product(gate.to(E4M3), torch.ones(4, rows, device=DEVICE).T)
+        except (RuntimeError, ValueError) as error:
+            pytest.skip(f"torch cannot multiply {rows} rows in groups of 128 here: {error}")
+    restored = (q.float().view(rows, scale.numel() // rows or 1, -1) * scale[..., None]).flatten(1)
+    assert relative_error(product(q, scale), restored @ weight.float().T) < 2**-8
 
 
 @falls_back

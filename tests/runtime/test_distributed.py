@@ -124,6 +124,26 @@ def check_packed_and_fp8_tensors_are_cut_only_where_that_is_right(mesh):
         assert_identical(scales if scales is scale else scales.full_tensor(), expected_scales)
 
 
+def check_row_scales_runs_and_block_formats(mesh):
+    (gate, up), scales = torch.randn(2, 5, 8), torch.randn(5)
+    for placement, of_scales in itertools.product(PLACEMENTS, [Shard(0), Replicate()]):
+        where = [[placement], [placement], [of_scales]]
+        check(lambda a, b, s: fa.gated(a, b, row_scale=s), [gate, up, scales], mesh, where)
+        for block in 2, 4:  # With 4, one rank would hold the gate and the other up.
+            packed = partial(fa.gated_packed, layout="interleaved", block=block)
+            check(lambda x, s, f=packed: f(x, row_scale=s), [gate, scales], mesh, where[1:])
+
+    inputs = torch.randn(2, 3, 64)
+    for placement, swizzle in itertools.product(PLACEMENTS[:3], [False, True]):
+        quantized = partial(fa.gated_quantized, format="nvfp4", tensor_scale=0.5, swizzle=swizzle)
+        with CommDebugMode() as messages:
+            results = quantized(*[place(x, mesh, placement) for x in inputs])
+        assert (messages.get_total_counts() == 0) == (not swizzle or placement == Replicate())
+        assert_identical(
+            whole([x.float() for x in results]), [x.float() for x in quantized(*inputs)]
+        )
+
+
 def third_derivative(x, up):
     y = fa.gelu_mul(x.requires_grad_(), up)
     for _ in range(3):
@@ -221,6 +241,7 @@ def test_two_ranks():
     mesh = join(2)
     check_any_placements(mesh)
     check_packed_and_fp8_tensors_are_cut_only_where_that_is_right(mesh)
+    check_row_scales_runs_and_block_formats(mesh)
     check_higher_derivatives_compiling_and_pending_collectives(mesh)
     check_training(mesh)
     check_lora_and_experts_under_fsdp(mesh)

@@ -177,8 +177,10 @@ def test_more_than_2_to_the_31_elements_or_offsets():
     check(fa.silu_mul, packed.chunk(2, -1))
     for layout in LAYOUTS:
         check(partial(fa.gated_packed, layout=layout), [packed])
-    for scaling in {}, {"group_size": 128}:
-        results, alone = (fa.gated_fp8(*x.chunk(2, -1), **scaling) for x in (packed, packed[-1]))
+    check(partial(fa.gated_packed, layout="interleaved", block=32), [packed])
+    groups, fp4 = partial(fa.gated_fp8, group_size=128), partial(fa.gated_quantized, format="nvfp4")
+    for quantized in fa.gated_fp8, groups, fp4:
+        results, alone = (quantized(*x.chunk(2, -1)) for x in (packed, packed[-1]))
         assert_identical([x[-1].float() for x in results], [x.float() for x in alone])
     del results
     check(fa.te.SwiGLU(cache_quantized_input=True), [packed])
