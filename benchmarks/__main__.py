@@ -36,6 +36,7 @@ def setting(part: str) -> str:
     )
     peers = ["liger-kernel"] + ["transformers"] * has_models
     peers += ["peft"] * (part in report.PAGES["finetuning.md"])
+    peers += ["torchao"] * (part == "block_formats")
     versions = [f"torch {torch.__version__}", f"Triton {version('triton')}"]
     versions += [f"{peer} {version(peer)}" for peer in peers]
     return ", ".join([torch.cuda.get_device_name(), *versions])

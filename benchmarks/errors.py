@@ -12,7 +12,7 @@ from liger_kernel.ops.relu_squared import LigerReLUSquaredFunction
 from liger_kernel.ops.swiglu import LigerSiLUMulFunction
 from torch import Tensor
 
-from tests.oracles import PLAIN, TRUE, Function, every_finite, fa, ulp, value_and_grads
+from tests.oracles import GPT_OSS, PLAIN, TRUE, Function, every_finite, fa, ulp, value_and_grads
 
 Row = dict[str, Any]
 
@@ -50,15 +50,30 @@ def accuracy() -> Iterator[Row]:
             yield row
 
 
+def gpt_oss_gate(x: Tensor, cache_quantized_input: bool) -> Tensor:
+    identity = torch.eye(x.shape[-1] // 2, dtype=x.dtype, device=x.device)
+    return fa.gated_linear(
+        *x.chunk(2, -1), identity, None, GPT_OSS, cache_quantized_input=cache_quantized_input
+    )
+
+
 def cache() -> Iterator[Row]:
     normal = torch.randn(1024, 8192, dtype=torch.bfloat16, device="cuda")
     outliers = normal.clone()
     outliers[:, ::1000] *= 100
-    for name in fa.te.__all__:
-        exact, cached = (getattr(fa.te, name)(cache_quantized_input=on) for on in (False, True))
+    inputs = {"normal": normal, "outliers": outliers, "wide": 5 * normal}
+    pairs = {
+        f"`te.{name}`": [getattr(fa.te, name)(cache_quantized_input=on) for on in (False, True)]
+        for name in fa.te.__all__
+        if name != "ScaledSwiGLU"  # It caches as SwiGLU does.
+    }
+    pairs["gpt-oss's gate"] = [
+        partial(gpt_oss_gate, cache_quantized_input=on) for on in (False, True)
+    ]
+    for name, (exact, cached) in pairs.items():
         grad = torch.randn_like(exact(normal))
-        row: Row = {"module": name}
-        for label, x in ("normal", normal), ("outliers", outliers):
+        row: Row = {"case": name}
+        for label, x in inputs.items():
             true, actual = (value_and_grads(f, [x], grad)[1].float() for f in (exact, cached))
             row[label] = ((actual - true).norm() / true.norm()).item()
         yield row

@@ -124,8 +124,9 @@ def accuracy_tables(rows: Rows) -> str:
 
 
 def cache_table(rows: Rows) -> str:
-    cells = ([f"`te.{r['module']}`", f"{r['normal']:.2%}", f"{r['outliers']:.2%}"] for r in rows)
-    return table("The FP8 cache: error of the gradient", ["", "normal", "with outliers"], cells)
+    inputs = {"normal": "normal", "outliers": "with outliers", "wide": "five times as large"}
+    cells = ([row["case"], *(f"{row[name]:.1%}" for name in inputs)] for row in rows)
+    return table("The FP8 cache: error of the gradient", ["", *inputs.values()], cells)
 
 
 def training_tables(rows: Rows) -> str:
@@ -267,19 +268,18 @@ def experts_decoding_table(rows: Rows) -> str:
     return table("Experts in decoding, from a CUDA graph: µs", heading, cells)
 
 
-def fp8_table(rows: Rows) -> str:
-    names = ("ours", "compile", "eager")
-    cells = (
-        [
-            row["scales"],
-            shape_of(row),
-            f"{row['ours']:.0f}",
-            *(f"{share(row, n):.3f}" for n in names),
-        ]
-        for row in rows
-    )
-    heading = ["scales", "shape", "our µs", *(CONTENDERS[name][0] for name in names)]
-    return table("`gated_fp8` of SiLU, from bfloat16: share of the ceiling", heading, cells)
+def ranges_table(title: str, peer: str, rows: Rows) -> str:
+    """For each case, the lowest and highest shares of the ceiling among its shapes."""
+
+    def cell(group: Rows, name: str) -> str:
+        found = [share(row, name) for row in group if name in row]
+        return f"{min(found):.2f} to {max(found):.2f}" if found else ""
+
+    groups = {row["case"]: [r for r in rows if r["case"] == row["case"]] for row in rows}
+    columns = {"ours": CONTENDERS["ours"][0]} | ({"compile": peer} if peer else {})
+    cells = ([case, *(cell(group, name) for name in columns)] for case, group in groups.items())
+    title += ", bfloat16: share of the ceiling over the large shapes"
+    return table(title, ["", *columns.values()], cells)
 
 
 def graphs_table(rows: Rows) -> str:
@@ -298,6 +298,7 @@ PAGES: dict[str, dict[str, Callable[[Rows], str]]] = {
         "one_token": one_token_table,
         "large": large_tables,
         "activations": activations_table,
+        "gates": partial(ranges_table, "More gates, forward plus backward", ""),
         "other_cases": other_cases_table,
         "cpu": cpu_table,
     },
@@ -321,7 +322,11 @@ PAGES: dict[str, dict[str, Callable[[Rows], str]]] = {
         "generation": partial(whole_model_table, "serving"),
         "capacity": partial(whole_model_table, "training"),
     },
-    "production.md": {"fp8": fp8_table, "graphs": graphs_table},
+    "production.md": {
+        "fp8": partial(ranges_table, "`gated_fp8` of SiLU", "torch.compile"),
+        "block_formats": partial(ranges_table, "`gated_quantized` of SiLU", "torchao, compiled"),
+        "graphs": graphs_table,
+    },
 }
 
 

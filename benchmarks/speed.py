@@ -13,7 +13,7 @@ from liger_kernel.ops.geglu import LigerGELUMulFunction
 from liger_kernel.ops.swiglu import LigerSiLUMulFunction
 from torch import Tensor
 
-from tests.oracles import GPT_OSS, PLAIN, Function, fa, halves, value_and_grads
+from tests.oracles import GPT_OSS, INKLING, PLAIN, STEP, Function, fa, halves, value_and_grads
 
 from .timing import Call, always, gpu_time, interleaved, wall_time
 
@@ -116,6 +116,33 @@ def activations() -> Iterator[Row]:
                 for form, time in times.items()
             }
             yield {"shape": shape, "activation": name, **forms}
+
+
+def row_scaled(gate: Tensor, up: Tensor, scales: Tensor) -> Tensor:
+    return fa.gated(gate, up, row_scale=scales)
+
+
+# Each has its function, whether that takes a packed tensor, and whether it takes the rows' scales.
+GATES: dict[str, tuple[Function, bool, bool]] = {
+    "Step3p7's and Bailing's gate": (partial(fa.gated, activation=STEP), False, False),
+    "Inkling2's gate": (partial(fa.gated_packed, activation=INKLING), True, False),
+    "interleaved in runs of 32": (fa.te.SwiGLU(glu_interleave_size=32), True, False),
+    "`row_scale`": (row_scaled, False, True),
+    "`row_scale`, interleaved in runs of 32": (fa.te.ScaledSwiGLU(32), True, True),
+}
+
+
+def gates() -> Iterator[Row]:
+    for shape in SHAPES:
+        gate, up, grad = (randn(*shape) for _ in range(3))
+        packed, scales = torch.cat([gate, up], -1), randn(shape[0], dtype=torch.float32)
+        for name, (function, is_packed, is_scaled) in GATES.items():
+            inputs = ([packed] if is_packed else [gate, up]) + [scales] * is_scaled
+            step = partial(value_and_grads, function, inputs, grad)
+            calls: dict[str, Call] = {"ours": step, "ceiling": partial(torch.add, gate, up)}
+            times = interleaved({k: gpu_time(always(call)) for k, call in calls.items()}, rounds=5)
+            times["ceiling"] *= 8 / 3
+            yield {"shape": shape, "case": name, **times}
 
 
 def plain_gpt_oss(x: Tensor) -> Tensor:

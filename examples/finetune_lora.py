@@ -55,7 +55,7 @@ class Progress(transformers.TrainerCallback):
             print(f"{self.name}  {step}  loss {self.losses[-1]:.4f}", flush=True)
 
 
-def finetune(name: str, source: str, steps: int, fa: Any) -> Run:
+def finetune(name: str, source: str, steps: int, fa: Any, keep: str) -> Run:
     transformers.set_seed(0)  # Both runs get the same adapters, batches and dropout masks.
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     dtype = torch.bfloat16 if ON_GPU else torch.float32
@@ -63,7 +63,7 @@ def finetune(name: str, source: str, steps: int, fa: Any) -> Run:
     lora = LoraConfig(r=16, lora_alpha=32, lora_dropout=0.05, target_modules="all-linear")
     model = get_peft_model(base, lora)
     if name == "fused":
-        print(fa.fuse(model))  # This line is the only difference.
+        print(fa.fuse(model, keep=keep))  # This line is the only difference.
 
     examples, progress = orders(tokenizer, steps * BATCH), Progress(name)
     collate = transformers.DataCollatorForSeq2Seq(tokenizer)
@@ -96,13 +96,15 @@ def main() -> None:
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or a folder"
     )
     parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--keep", choices=["projections", "fp8", "input"], default="projections")
     options = parser.parse_args()
     if options.steps < 1:
         parser.error(f"--steps must be at least 1, got {options.steps}")
     fa = get_kernel("org/fused-activations", version=1, trust_remote_code=True)
     transformers.logging.disable_progress_bar()
     print(f"device: {torch.cuda.get_device_name() if ON_GPU else 'CPU'}")
-    runs = {name: finetune(name, options.model, options.steps, fa) for name in ("plain", "fused")}
+    names = "plain", "fused"
+    runs = {name: finetune(name, options.model, options.steps, fa, options.keep) for name in names}
 
     print(f"\n{'':8}{'first loss':>12}{'last loss':>12}{'ms/step':>10}{'MiB for backward':>18}")
     for name, (losses, step_ms, kept_mib) in runs.items():

@@ -9,7 +9,7 @@ further chunks are computed a second time.
 import triton
 import triton.language as tl
 
-from .narrow_floats import E4M3, NAN, bits_of, decode_e4m3, encode, float_of
+from .narrow_floats import E4M3, SIGN, bits_of, decode_e4m3, encode, float_of
 from .rules import forward, options_in_use
 from .tiling import flat_tile, offsets
 
@@ -23,8 +23,8 @@ def chunk(
     FORMULA: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The values of the chunk from `column` on, their numbers, and a mask of those that exist."""
+) -> tuple[tl.tensor, tl.tensor]:
+    """The values of the chunk from `column` on, and a mask of those that exist."""
     inputs, sizes, strides, options, first, present = call
     columns = column + tl.arange(0, BLOCK)[None, :]
     index, mask = first + columns, present
@@ -40,7 +40,7 @@ def chunk(
     product = tiles[0].to(tl.float32)
     if GROUP_SIZE % BLOCK:
         product = tl.where(columns < GROUP_SIZE, product, 0.0)
-    return product, index, mask
+    return product, mask
 
 
 @triton.jit
@@ -127,21 +127,21 @@ def pad_scales(
 def store_elements(
     out: tl.tensor,
     values: tl.tensor,
-    index: tl.tensor,
+    group: tl.tensor,
+    column: tl.tensor,
     mask: tl.tensor,
+    GROUP_SIZE: tl.constexpr,
     FORMAT: tl.constexpr,
     NATIVE_E4M3: tl.constexpr,
 ) -> None:
     codes = encode(values, FORMAT, NATIVE_E4M3)
-    if FORMAT[NAN]:
-        tl.store(out + index, codes.to(tl.uint8), mask)
-    else:  # This is FP4, of which each byte holds two. The tile is whole groups, in one piece.
-        GROUPS: tl.constexpr = values.shape[0]
-        BYTES: tl.constexpr = values.shape[1] // 2
-        even, odd = tl.split(tl.reshape(codes, (GROUPS, BYTES, 2)))
-        group = tl.program_id(0).to(index.dtype) * GROUPS + tl.arange(0, GROUPS)[:, None]
-        place = group * BYTES + tl.arange(0, BYTES)[None, :]
-        tl.store(out + place, (even + odd * 16).to(tl.uint8), mask)
+    PER_BYTE: tl.constexpr = 8 // (FORMAT[SIGN] + 1)
+    BYTES: tl.constexpr = values.shape[1] // PER_BYTE
+    if PER_BYTE == 2:
+        even, odd = tl.split(tl.reshape(codes, (values.shape[0], BYTES, 2)))
+        codes = even + odd * 16
+    place = group * (GROUP_SIZE // PER_BYTE) + (column // PER_BYTE + tl.arange(0, BYTES)[None, :])
+    tl.store(out + place, codes.to(tl.uint8), mask)
 
 
 @triton.jit(do_not_specialize=["groups", "rows"])
@@ -189,11 +189,11 @@ def quantize(
 
     # A scale of one byte records an infinity or a NaN in its group. Otherwise the element does.
     IN_SCALE: tl.constexpr = SCALES == "e8m0" or SCALES == "e4m3"
-    held = ()  # type: tl.tuple  # Each chunk adds three items: its values, numbers and mask.
+    held = ()  # type: tl.tuple  # Each chunk adds two items: its values and its mask.
     peak = tl.full((GROUPS, BLOCK), 0, tl.int32 if IN_SCALE else tl.float32)
     for i in tl.static_range(HELD_CHUNKS):
         held += chunk(call, i * BLOCK, FORMULA, GROUP_SIZE, BLOCK)
-        peak = raise_peak(peak, held[3 * i])
+        peak = raise_peak(peak, held[2 * i])
     if HELD_CHUNKS * BLOCK < GROUP_SIZE:
         for column in range(HELD_CHUNKS * BLOCK, GROUP_SIZE, BLOCK):
             peak = raise_peak(peak, chunk(call, column, FORMULA, GROUP_SIZE, BLOCK)[0])
@@ -215,13 +215,14 @@ def quantize(
         tl.store(outputs[1] + place, scale, group < groups)
 
     for i in tl.static_range(HELD_CHUNKS):
-        values = (held[3 * i] if IN_SCALE else finite_or_nan(held[3 * i])) * factor
-        store_elements(outputs[0], values, held[3 * i + 1], held[3 * i + 2], FORMAT, NATIVE_E4M3)
+        values = (held[2 * i] if IN_SCALE else finite_or_nan(held[2 * i])) * factor
+        mask = held[2 * i + 1]
+        store_elements(outputs[0], values, group, i * BLOCK, mask, GROUP_SIZE, FORMAT, NATIVE_E4M3)
     if HELD_CHUNKS * BLOCK < GROUP_SIZE:
         for column in range(HELD_CHUNKS * BLOCK, GROUP_SIZE, BLOCK):
-            product, index, mask = chunk(call, column, FORMULA, GROUP_SIZE, BLOCK)
+            product, live = chunk(call, column, FORMULA, GROUP_SIZE, BLOCK)
             values = finite_or_nan(product) * factor
-            store_elements(outputs[0], values, index, mask, FORMAT, NATIVE_E4M3)
+            store_elements(outputs[0], values, group, column, live, GROUP_SIZE, FORMAT, NATIVE_E4M3)
 
 
 @triton.jit

@@ -65,9 +65,9 @@ TRUE: dict[str, Function] = {
     "silu": lambda x: x * _sigmoid(x),
     "gelu": lambda x: x * torch.erfc(-x / math.sqrt(2)) / 2,
     "gelu_tanh": lambda x: x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
-    "quick_gelu": lambda x, alpha=1.702: x * _sigmoid(alpha * x),
-    "softplus": lambda x, beta=1.0: -F.logsigmoid(-beta * x) / beta,
-    "situ": lambda x, beta=4.0: soft_cap(x, beta, _tanh) * _sigmoid(x),
+    "quick_gelu": partial(lambda x, alpha: x * _sigmoid(alpha * x), alpha=1.702),
+    "softplus": partial(lambda x, beta: -F.logsigmoid(-beta * x) / beta, beta=1.0),
+    "situ": partial(lambda x, beta: soft_cap(x, beta, _tanh) * _sigmoid(x), beta=4.0),
 }
 
 

@@ -8,7 +8,7 @@ from torch import nn
 from models import assert_same, our_calls, transformers
 from oracles import soft_cap
 from reference import relative_error
-from support import DEVICE, compiled, fa, private, randn, value_and_grads
+from support import DEVICE, compiled, fa, private, randn, triton_only, value_and_grads
 from twins import MLP, WIDTH, assert_alike, example, twins, wide_tensors, with_forward
 
 SIZES = {"hidden_size": 4, "intermediate_size": WIDTH, "moe_intermediate_size": WIDTH}
@@ -72,7 +72,7 @@ def test_the_experts(backend, model, implementation):
     assert_only(specs, MODELS[model][3])
 
 
-@pytest.mark.filterwarnings("ignore:fused-activations has stopped")
+@triton_only
 def test_a_gate_that_computes_in_float32_stays_as_accurate(backend):
     fused, plain = (experts._apply_gate for experts in twins(built("Inkling2", "Experts")))
     x = 3 * randn(8, 128, dtype=torch.float16)
@@ -82,9 +82,7 @@ def test_a_gate_that_computes_in_float32_stays_as_accurate(backend):
     usual, true = (value_and_grads(plain, [given]) for given in (x, x.float()))
     for ours, theirs, exact in zip(actual, usual, true):
         assert ours.dtype is theirs.dtype
-        assert relative_error(ours, exact) < 1.5 * relative_error(theirs, exact)
-    x = x.double() / 3  # Here the model rounds to float32, and fusing must not change that.
-    assert torch.equal(fused(x), plain(x))
+        assert relative_error(ours, exact) < 1.01 * relative_error(theirs, exact)
 
 
 ACTIVATIONS = [

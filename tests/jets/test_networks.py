@@ -139,8 +139,8 @@ def test_our_activations_and_their_derivatives(backend, name):
         (nn.Softplus(beta=100, threshold=50), "softplus", {"beta": 100}),
         (nn.LeakyReLU(0.2), "leaky_relu", {"negative_slope": 0.2}),
         (nn.Threshold(0.3, 0), "fatrelu", {"threshold": 0.3}),
-        (lambda x: TRUE["situ"](x, 0.5), "situ", {"beta": 0.5}),
-        (lambda x: TRUE["quick_gelu"](x, 3), "quick_gelu", {"alpha": 3}),
+        (lambda x: TRUE["situ"](x, beta=0.5), "situ", {"beta": 0.5}),
+        (lambda x: TRUE["quick_gelu"](x, alpha=3), "quick_gelu", {"alpha": 3}),
     ],
 )
 def test_activations_with_a_parameter(backend, module, name, parameter):

@@ -53,9 +53,9 @@ def test_an_activation_is_added_as_the_guide_says(tmp_path):
     fa, x = get_local_kernel(root / "build"), randn(6).requires_grad_()
     for backend in "triton", "torch":
         with fa.use_backend(backend):
-            (slope,) = torch.autograd.grad(fa.gated(x, x, "sin").sum(), x)
-            torch.testing.assert_close(slope, x.sin() + x * x.cos())
-            torch.testing.assert_close(fa.derivative(x, "sin", 3), -x.cos())
+            (slope,) = torch.autograd.grad(fa.gated(x, x, "exp").sum(), x)
+            torch.testing.assert_close(slope, (1 + x) * x.exp())
+            torch.testing.assert_close(fa.derivative(x, "exp", 3), x.exp())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

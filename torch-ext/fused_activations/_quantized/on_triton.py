@@ -19,7 +19,7 @@ from .._kernels.quantize import PADDING_BLOCK, from_fp8, quantize
 from .._runtime.kernel_arguments import compute_type, formula_for, given_options, options_used
 from .._runtime.launch import Launch
 from . import formats, on_torch
-from .formats import Format
+from .formats import Element, Format
 
 
 def prepare_gated(spec: Spec, format: Format, tensors: Tensors) -> Run:
@@ -60,7 +60,7 @@ def _quantize(
     count, width = math.prod(shape), shape[-1] if shape else 1
     # With a static scale, any group size gives the same result, so take a convenient one.
     group = math.gcd(width, 128) if is_static else format.group_size or width
-    tile = _tile(group)
+    tile = _tile(group, format.element)
     views = [View(i, 0, geometry.broadcast_strides(x, shape)) for i, x in enumerate(inputs)]
     sizes, views = geometry.coalesce(shape, [*views, View(0, 0, strides)])
     reach = geometry.furthest_offset(sizes, views) + tile.groups * (group + tile.block)
@@ -108,8 +108,10 @@ class _Tile(NamedTuple):
     warps: int
 
 
-def _tile(group_size: int) -> _Tile:
+def _tile(group_size: int, element: Element) -> _Tile:
     """What one program takes on, as measured on Hopper. The kernel explains the terms."""
+    if element.per_byte() == 2:  # A thread takes a whole group, and shares nothing with others.
+        return _Tile(128, 8, group_size // 8, 4)
     block = triton.next_power_of_2(group_size)
     if group_size <= 256:
         return _Tile(2048 // block, block, 1, 4)
