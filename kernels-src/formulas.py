@@ -50,6 +50,9 @@ NORMAL_PEAK = tl.constexpr(0.3989422804014327)  # 1 / √(2π)
 # These are the Taylor coefficients of tanh(x) / x in x², and of 2·artanh(s) / s in s².
 TANH = tl.constexpr((1.0, -1 / 3, 2 / 15, -17 / 315, 62 / 2835))
 ARTANH = tl.constexpr(tuple(2 / (2 * k + 1) for k in range(14)))
+# The same series of tanh(x) / x, in (2x·log₂e)², which is x² times TO_EXPONENT.
+TO_EXPONENT = tl.constexpr((2 * LOG2_E.value) ** 2)
+CAP = tl.constexpr(tuple(c / TO_EXPONENT.value**k for k, c in enumerate(TANH.value)))
 
 # exp(-TAIL) is exactly 0 even in float64. Clamping a factor that multiplies such a tail to ±TAIL
 # therefore changes no result, and prevents inf · 0.
@@ -86,9 +89,14 @@ def polynomial(s: tl.tensor, COEFFICIENTS: tl.constexpr, TERMS: tl.constexpr) ->
 
 
 @triton.jit
+def log2_decay(x: tl.tensor, rate: tl.tensor) -> tl.tensor:
+    return tl.abs(x) * (tl.abs(rate) * -LOG2_E)
+
+
+@triton.jit
 def decay_of(x: tl.tensor, rate: tl.tensor) -> tl.tensor:
     """exp(-|rate·x|). Sigmoid and tanh come from this, so that nothing overflows or cancels."""
-    return tl.exp2(tl.abs(x) * (tl.abs(rate) * -LOG2_E))
+    return tl.exp2(log2_decay(x, rate))
 
 
 @triton.jit
@@ -124,11 +132,12 @@ def soft_cap_from(
 ) -> tl.tuple:
     """The series of cap·tanh(u) for u = x / cap and cap > 0, given exp(-2|u|) and σ(2|u|)."""
     inverse = 1.0 / cap
-    square = x * inverse * (x * inverse)
+    exponent = log2_decay(x, 2.0 * inverse)  # The decay has needed this too, so it is free.
+    square = exponent * exponent
     if x.dtype == tl.float64:
-        near_zero, small = square < 0.05 * 0.05, x * polynomial(square, TANH, 5)
+        near_zero, small = square < 0.05 * 0.05 * TO_EXPONENT, x * polynomial(square, CAP, 5)
     else:
-        near_zero, small = square < 0.25 * 0.25, x * polynomial(square, TANH, 4)
+        near_zero, small = square < 0.25 * 0.25 * TO_EXPONENT, x * polynomial(square, CAP, 4)
     size = tl.fma(decay, -cap, cap) * upper
     value = tl.where(near_zero, small, tl.where(x < 0, -size, size))
     # With s = σ(2u), the function is cap·(2s - 1).

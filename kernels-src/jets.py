@@ -58,9 +58,14 @@ def run(
 
 @triton.jit
 def number(numbers: tl.tuple, INDEX: tl.constexpr, COMPUTE: tl.constexpr) -> tl.tensor:
-    """A number comes as its bits, or Triton would round it to float32."""
+    """A number comes as two halves of its bits, or Triton would round it to float32.
+
+    Each half is padded with a set bit at either end. Triton compiles a version for integers that
+    are small or multiples of 16, and these never are.
+    """
     if INDEX >= 0:
-        bits = tl.cast(numbers[INDEX], tl.int64)
+        low, high = tl.cast(numbers[2 * INDEX], tl.int64), tl.cast(numbers[2 * INDEX + 1], tl.int64)
+        bits = (high >> 1 << 32) | (low >> 1 & 0xFFFFFFFF)
     else:
         bits = tl.full((), 0, tl.int64)
     return bits.to(tl.float64, bitcast=True).to(COMPUTE)

@@ -72,8 +72,9 @@ def test_the_functions(backend, name, extra, plain):
     assert_identical(x, copy)
     torch.testing.assert_close(actual, value_and_grads(plain, [x]))
     if ON_GPU:
-        expected = value_and_grads(lambda x: ligers(name).apply(x, *extra), [copy])
-        torch.testing.assert_close(actual, expected)
+        rows = copy.flatten(0, 1)  # Liger's backward of a packed tensor takes only matrices.
+        expected = value_and_grads(lambda x: ligers(name).apply(x, *extra), [rows])
+        torch.testing.assert_close([y.flatten(0, 1) for y in actual], expected)
 
 
 def test_a_multiplier_may_be_a_tensor(backend):

@@ -1,5 +1,8 @@
 """Gates that clamp after the activation or soft-cap it, and activations with a parameter."""
 
+import math
+from inspect import signature
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -29,7 +32,8 @@ def built(model, part):
     config = getattr(transformers, config)()
     for key, value in (SIZES | settings).items():
         setattr(config, key, value)
-    module = getattr(code, model + part)(config, **({} if settings is CAPS else {"layer_idx": 0}))
+    kind, arguments = getattr(code, model + part), {"layer_idx": 0, "swiglu_limit": 0.5}
+    module = kind(config, **{k: v for k, v in arguments.items() if k in signature(kind).parameters})
     for parameter in module.parameters():
         nn.init.normal_(parameter)
     return module.to(DEVICE)
@@ -49,7 +53,7 @@ def test_the_mlps(backend, model):
         assert_alike(fused, plain)
     assert_only(specs, CLAMPED)
     assert wide_tensors(fused) == 2
-    fused.limit = plain.limit = None
+    fused.limit = plain.limit = math.inf
     assert_alike(fused, plain)
 
 

@@ -32,7 +32,7 @@ DEFAULT = math.inf  # In place of a parameter, which is always finite.
 class Parameter(NamedTuple):
     keyword: str
     default: float
-    define: Callable[[float], ActivationDef]  # It gives the formulas for another value.
+    given: Callable[[float], ActivationDef]  # The formulas for another value.
     divides: bool  # Whether the formulas divide by it.
 
 
@@ -50,7 +50,7 @@ class ActivationDef(NamedTuple):
 
 def definition(name: str, parameter: float) -> ActivationDef:
     row = ACTIVATIONS[name]
-    return row.parameter.define(parameter) if row.parameter and parameter != DEFAULT else row
+    return row.parameter.given(parameter) if row.parameter and parameter != DEFAULT else row
 
 
 def parameter_value(name: str, parameter: float) -> float:
@@ -60,9 +60,9 @@ def parameter_value(name: str, parameter: float) -> float:
 
 
 def _with_parameter(
-    define: Callable[[float], ActivationDef], keyword: str, default: float, divides: bool = False
+    given: Callable[[float], ActivationDef], keyword: str, default: float, divides: bool = False
 ) -> ActivationDef:
-    return define(default)._replace(parameter=Parameter(keyword, default, define, divides))
+    return given(default)._replace(parameter=Parameter(keyword, default, given, divides))
 
 
 def _aten_gradient(name: str, **options: Any) -> Gradient:

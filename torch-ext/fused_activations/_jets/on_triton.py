@@ -51,7 +51,7 @@ def prepare(spec: JetSpec, tensors: Tensors, layouts: list[Layout]) -> Run:
     arguments = (
         rows,
         width,
-        tuple(struct.unpack("q", struct.pack("d", number))[0] for number in numbers),
+        tuple(half for number in numbers for half in _padded_halves(number)),
         tuple(formula_for(name, tensors) for name in tape.functions),
         _coded(tape.before),
         _coded(tape.after),
@@ -71,6 +71,10 @@ def prepare(spec: JetSpec, tensors: Tensors, layouts: list[Layout]) -> Run:
     )
     run = Launch(jet_expression, row_tiles * across, arguments, tensors, layouts, num_warps=4).run
     return partial(_run_and_sum, run, dtypes) if counts else run
+
+
+def _padded_halves(number: float) -> list[int]:
+    return [1 << 33 | half << 1 | 1 for half in struct.unpack("<II", struct.pack("<d", number))]
 
 
 def _coded(instructions: tuple[Instruction, ...]) -> tuple[Instruction, ...]:

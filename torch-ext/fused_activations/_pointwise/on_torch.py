@@ -74,7 +74,8 @@ def in_two_steps(prepare: Callable[[Form, Tensors], Run], form: Form, tensors: T
     gradients = prepare(
         form._replace(kind=Kind.GRADIENTS, results=form.gradient_results()), tensors
     )
-    value = prepare(form._replace(kind=Kind.VALUE), tensors[:-1])
+    inputs = form.operand_counts[:-1]
+    value = prepare(form._replace(kind=Kind.VALUE, operand_counts=inputs), tensors[:-1])
     return lambda tensors: gradients(tensors) + value(tensors[:-1])
 
 

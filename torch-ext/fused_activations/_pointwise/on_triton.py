@@ -185,11 +185,13 @@ def _tile(form: Form, tensors: Tensors, dense: bool) -> tuple[int, int]:
     With four elements a thread, most calls keep enough bytes in flight. Higher derivatives use more
     registers, and fit better in small programs. A call with only one or two 16-bit operands needs
     more: eight elements if it is gated, dense and without options, and otherwise sixteen, because
-    it then does more arithmetic for each byte.
+    it then does more arithmetic for each byte. A soft cap has registers for only eight.
     """
     streamed = [i for i in range(len(tensors)) if not form.is_row_scale(i)]
     is_wide = any(tensors[i].element_size() > 2 for i in streamed)
     if is_wide or sum(form.operand_counts) - form.row_scaled > 2:
         return (512, 4) if form.kind is Kind.GENERAL else (1024, 8)
+    if form.spec.activation == "situ" or form.spec.options.has_softcap():
+        return 512, 2
     simplest = form.kind is Kind.VALUE and form.gated and dense and form.spec.options == NO_OPTIONS
     return (2048, 8) if simplest else (1024, 2)

@@ -111,7 +111,7 @@ class _Tile(NamedTuple):
 def _tile(group_size: int, element: Element) -> _Tile:
     """What one program takes on, as measured on Hopper. The kernel explains the terms."""
     if element.per_byte() == 2:  # A thread takes a whole group, and shares nothing with others.
-        return _Tile(128, 8, group_size // 8, 4)
+        return _Tile(64, 8, group_size // 8, 2)
     block = triton.next_power_of_2(group_size)
     if group_size <= 256:
         return _Tile(2048 // block, block, 1, 4)
