@@ -61,6 +61,8 @@ def test_the_mlps(backend, model):
 @pytest.mark.parametrize("implementation", ["eager", "grouped_mm"])
 def test_the_experts(backend, model, implementation):
     experts = built(model, "Experts")
+    if not hasattr(experts, "config"):
+        pytest.skip("in this release of transformers they have no choice of implementation")
     experts.config._experts_implementation = implementation
     fused, plain = twins(experts)
     assert "all the experts' projections" in fa.explain(fused).details[""]

@@ -115,7 +115,9 @@ def _tile(group_size: int, element: Element) -> _Tile:
     block = triton.next_power_of_2(group_size)
     if group_size <= 256:
         return _Tile(2048 // block, block, 1, 4)
-    # A thread takes eight elements of each chunk, and has registers for five or six chunks.
-    block = min(max(triton.next_power_of_2(-(-group_size // 6)), 256), 8192)
-    groups, held = max(512 // block, 1), min(-(-group_size // block), 5 if block == 8192 else 6)
-    return _Tile(groups, block, held, groups * block // 256)
+    block = min(max(triton.next_power_of_2(-(-group_size // 6)), 256), 4096)
+    groups, chunks = max(512 // block, 1), -(-group_size // block)
+    # A thread takes eight elements of each chunk. It takes four of the largest chunks if that lets
+    # two programs share a multiprocessor, or if it would otherwise run out of registers.
+    per_thread = 4 if block == 4096 and chunks not in (5, 6) else 8
+    return _Tile(groups, block, min(chunks, 10), groups * block // (32 * per_thread))
