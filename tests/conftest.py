@@ -48,18 +48,10 @@ def fresh_build(config):
 
 @pytest.fixture(autouse=True, scope="session")
 def faster_interpreter():
-    """It patches `tl` at a launch, and again at each call within. That is half of its time."""
-    if HAS_TRITON and not torch.cuda.is_available() and importlib.util.find_spec("numpy"):
-        from triton.runtime.interpreter import InterpretedFunction
+    if HAS_TRITON and not (UNDER_BUILDER or torch.cuda.is_available()):
+        import interpreter
 
-        ordinary = InterpretedFunction.__call__
-
-        def call(self, *args, **kwargs):
-            if "._kernels." in self.fn.__module__:
-                return self.rewrite()(*args, **kwargs)
-            return ordinary(self, *args, **kwargs)
-
-        InterpretedFunction.__call__ = call
+        interpreter.speed_up()
 
 
 @pytest.fixture(autouse=True)

@@ -21,6 +21,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fresh
+import interpreter
 
 # `support` is not imported here, because it would load the package too early.
 HOST = Path(__file__).parents[2] / "torch-ext/fused_activations/_host"
@@ -162,6 +163,8 @@ def check_each_name():
     in_every_mode(MLP(), torch.randn(3, 4))
     torch.compile(F.silu, backend="eager")(torch.ones(1))
     importlib.import_module("kernels")
+    if importlib.util.find_spec("triton"):
+        interpreter.speed_up()
     functions = [f for f in gc.get_objects() if type(f) is FunctionType]
     FUNCTIONS.extend(f for f in functions if f.__globals__.get("__name__", "").startswith("torch"))
     failed = []

@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 
+import interpreter
 from reference import EVERY_OPTION
 from support import (
     HAS_TRITON,
@@ -238,6 +239,8 @@ def check_lora_and_experts_under_fsdp(mesh):
 @on_the_cpu(ranks=2)
 def test_two_ranks():
     """One test, because starting the processes takes longer than any of these."""
+    if HAS_TRITON:
+        interpreter.speed_up()
     mesh = join(2)
     check_any_placements(mesh)
     check_packed_and_fp8_tensors_are_cut_only_where_that_is_right(mesh)
