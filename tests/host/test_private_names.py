@@ -4,6 +4,7 @@ torch needs most of these names itself. So each is renamed throughout torch's Py
 release might do, in a process that has not yet imported the package.
 """
 
+import collections
 import gc
 import importlib.util
 import os
@@ -85,7 +86,7 @@ def rename(name):
             return tuple(map(renamed, item))
         return new if isinstance(item, str) and item == old else item
 
-    for function in FUNCTIONS:
+    for function in USERS[old]:
         function.__code__ = renamed(function.__code__)
     for module_name, module in list(sys.modules.items()):
         if module_name.partition(".")[0] == "torch" and old in getattr(module, "__dict__", ()):
@@ -96,7 +97,15 @@ def rename(name):
     assert old not in vars(importlib.import_module(name.partition(":")[0])) | vars(nn.Module())
 
 
-FUNCTIONS = []  # All of torch's.
+USERS = collections.defaultdict(set)  # For each name, the functions of torch's that mention it.
+
+
+def names_in(item):
+    if isinstance(item, CodeType):
+        return {*item.co_names, *names_in(item.co_consts)}
+    if isinstance(item, tuple):
+        return set().union(*map(names_in, item))
+    return {item} if isinstance(item, str) else set()
 
 
 class MLP(nn.Module):
@@ -165,8 +174,11 @@ def check_each_name():
     importlib.import_module("kernels")
     if importlib.util.find_spec("triton"):
         interpreter.speed_up()
-    functions = [f for f in gc.get_objects() if type(f) is FunctionType]
-    FUNCTIONS.extend(f for f in functions if f.__globals__.get("__name__", "").startswith("torch"))
+    for item in gc.get_objects():
+        if type(item) is FunctionType and item.__globals__.get("__name__", "").startswith("torch"):
+            for name in names_in(item.__code__):
+                USERS[name].add(item)
+    gc.freeze()  # A collection in a fork would copy every page.
     failed = []
     for name in ESSENTIAL + OTHERS + OF_EACH_MODULE + OF_THE_CLASS:
         if not os.fork():
