@@ -27,7 +27,7 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_configure(config):
     config.addinivalue_line("markers", "kernels_ci: the quick subset that kernel-builder runs")
     if hasattr(config, "workerinput"):
-        # The other workers need the other cores. That goes for the processes that a test starts too.
+        # The other workers need the other cores, so a test and its child processes take one.
         torch.set_num_threads(1)
         os.environ["OMP_NUM_THREADS"] = "1"
         return  # An xdist worker inherits the environment.
