@@ -75,7 +75,10 @@ jobs:
           - { source: sdist, python: "3.11" }
           - { source: git, python: "3.13" }
     steps:
-      - *checkout
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+          fetch-depth: 0 # pip's clone of a shallow checkout can make git start itself without end.
       - uses: actions/setup-python@5fda3b95a4ea91299a34e894583c3862153e4b97 # v7.0.0
         with:
           python-version: ${{ matrix.python }}
@@ -93,3 +96,6 @@ jobs:
             git) clean/bin/pip install "git+file://$GITHUB_WORKSPACE" ;;
           esac
           clean/bin/python -m fused_activations
+          clean/bin/pip install transformers
+          awk '/^```/ && inside { exit } inside; /^```python/ { inside = 1 }' "$GITHUB_WORKSPACE/README.md" > job.py
+          clean/bin/python job.py | grep "^30 fused, 0 skipped"
