@@ -1,4 +1,4 @@
-"""Write build/torch-<backend>/ as kernel-builder does, without Nix."""
+"""Write build/torch-<backend>/ without Nix. docs/releasing.md compares it with kernel-builder's."""
 
 from __future__ import annotations
 
@@ -34,7 +34,8 @@ def add_op_namespace_prefix(op_name: str) -> str:
 """
 )
 
-# Old releases of `kernels` import <variant>/<package>/ rather than <variant>/.
+# Old releases of `kernels` import <variant>/<package>/ rather than <variant>/. The Hub's
+# requirements still ask for this, although kernel-builder does not write it.
 COMPATIBILITY_MODULE = """\
 import importlib.util
 import sys

@@ -11,7 +11,7 @@ import kernels
 import pytest
 import torch
 
-from project import PACKAGE
+from project import PACKAGE, copy_project, edit
 from scripts.build import build
 from support import ROOT
 
@@ -74,6 +74,17 @@ def test_every_operation_is_registered_in_the_builds_namespace():
     calls = [call for tree in (*MODULES.values(), *decorators) for call in registrations(tree)]
     assert len(calls) >= 5
     assert [ast.unparse(call) for call in calls if not is_prefixed(call.args[0])] == []
+
+
+def test_the_documented_step_to_edition_6_parses_and_builds(tmp_path, capfd):
+    parser = pytest.importorskip("kernels._rust", reason="kernels 0.16 has no edition 6").Build
+    root = copy_project(tmp_path / "project")
+    for old, new in ("edition = 5", "edition = 6"), ('backend = "metal"', 'language = "cpp-metal"'):
+        assert f"`{new}`" in (ROOT / "docs/releasing.md").read_text("utf-8")
+        edit(root / "build.toml", old, new)
+    assert len(parser.open(root).general.backends) == 4
+    assert capfd.readouterr().err == ""  # An older edition is converted, with a warning.
+    assert len(build(root / "build", root)) == 7
 
 
 # What kernel-builder supports at the commit in flake.nix, and the oldest and newest torch of ours.
