@@ -1,14 +1,15 @@
-"""Train one small transformers Llama twice: as it is, and after `fuse`."""
+"""Train a small transformers Llama as it is and after `fuse`: first with LoRA, and then in full."""
 
 from __future__ import annotations
 
-import copy
+import gc
 import statistics
 import time
-from typing import Callable, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import torch
 from kernels import get_kernel
+from peft import LoraConfig, get_peft_model
 from torch import Tensor, nn
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -17,6 +18,10 @@ DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 SEQUENCES, LENGTH, WIDTH = (32, 1024, 1024) if ON_GPU else (8, 64, 64)
 LAYERS, VOCABULARY, STEPS = 4, 64, 30
 MIB = 2**20
+CPU_NOTE = """\
+This ran on the CPU, where the package uses plain PyTorch. It shows what is fused, that the losses
+agree, and how much less backward keeps. It cannot show the speed or the peak memory: those need
+the kernels, and so a GPU."""
 
 
 class Run(NamedTuple):
@@ -29,7 +34,9 @@ def loss_on_new_batch(model: nn.Module) -> Tensor:
     """The task: count upwards from a random token."""
     starts = torch.randint(VOCABULARY, (SEQUENCES, 1), device=DEVICE)
     tokens = (starts + torch.arange(LENGTH, device=DEVICE)) % VOCABULARY
-    return model(tokens, labels=tokens).loss
+    # LoRA's adapters are float32, and as in transformers' Trainer they run under autocast.
+    with torch.autocast(DEVICE.type, torch.bfloat16, enabled=ON_GPU):
+        return model(tokens, labels=tokens).loss
 
 
 def bytes_kept(forward: Callable[[], object], module: nn.Module) -> int:
@@ -46,8 +53,22 @@ def bytes_kept(forward: Callable[[], object], module: nn.Module) -> int:
     return sum(size for address, size in storages.items() if address not in parameters)
 
 
+def llama(with_lora: bool) -> nn.Module:
+    torch.manual_seed(0)  # Both runs get the same weights, and then the same batches.
+    config = LlamaConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=WIDTH,
+        intermediate_size=WIDTH * 7 // 2,
+        num_hidden_layers=LAYERS,
+        num_attention_heads=8,
+        use_cache=False,
+    )
+    model = LlamaForCausalLM(config).to(DEVICE, torch.bfloat16 if ON_GPU else torch.float32)
+    lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+    return get_peft_model(model, lora) if with_lora else model
+
+
 def train(model: nn.Module) -> Run:
-    torch.manual_seed(0)  # Both runs get the same batches.
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.05 / WIDTH)
     losses, seconds = [], []
     for _ in range(STEPS):
@@ -62,32 +83,43 @@ def train(model: nn.Module) -> Run:
     return Run(losses, 1e3 * statistics.median(seconds), kept / MIB)
 
 
+def figures(fa: Any, with_lora: bool, fusing: bool) -> dict[str, float]:
+    """One run's row of the table. The CPU's times would say nothing about the kernels."""
+    gc.collect()  # The last run's model must not count towards this one's peak.
+    model = llama(with_lora)
+    if fusing:
+        print(fa.fuse(model), flush=True)  # This line is the only difference.
+    if ON_GPU:
+        torch.cuda.reset_peak_memory_stats()
+    run = train(model)
+    row = {"first loss": run.losses[0], "last loss": run.losses[-1], "MiB kept": run.kept_mib}
+    if ON_GPU:
+        row |= {"peak MiB": torch.cuda.max_memory_allocated() / MIB, "ms/step": run.step_ms}
+    return row
+
+
+def compare(fa: Any, with_lora: bool) -> None:
+    plain, fused = (figures(fa, with_lora, fusing) for fusing in (False, True))
+    print(f"\n{'':8}" + "".join(f"{column:>12}" for column in plain))
+    for name, row in ("plain", plain), ("fused", fused):
+        print(f"{name:8}" + "".join(f"{figure:12.5g}" for figure in row.values()))
+    share = {column: fused[column] / plain[column] for column in plain}
+    print(f"\nThe fused model keeps {1 - share['MiB kept']:.0%} less for backward.")
+    if ON_GPU:
+        speed, saving = 1 / share["ms/step"], 1 - share["peak MiB"]
+        print(f"It trains at {speed:.2f}× the speed, and peaks {saving:.0%} lower.")
+
+
 def main() -> None:
     fa = get_kernel("org/fused-activations", version=1, trust_remote_code=True)
     print(f"device:  {torch.cuda.get_device_name() if ON_GPU else 'CPU'}")
     print(f"backend: {fa.backend(torch.empty(0, device=DEVICE))}")
-    print(f"model:   {LAYERS} layers of {WIDTH}, {STEPS} steps of {SEQUENCES * LENGTH} tokens\n")
-
-    torch.manual_seed(0)
-    config = LlamaConfig(
-        vocab_size=VOCABULARY,
-        hidden_size=WIDTH,
-        intermediate_size=WIDTH * 7 // 2,
-        num_hidden_layers=LAYERS,
-        num_attention_heads=8,
-        use_cache=False,
-    )
-    plain = LlamaForCausalLM(config).to(DEVICE, torch.bfloat16 if ON_GPU else torch.float32)
-    fused = copy.deepcopy(plain)
-    print(fa.fuse(fused))
-
-    print(f"\n{'':8}{'first loss':>12}{'last loss':>12}{'ms/step':>10}{'MiB for backward':>18}")
-    runs = []
-    for name, model in ("plain", plain), ("fused", fused):
-        runs.append(run := train(model))
-        losses = f"{run.losses[0]:12.4f}{run.losses[-1]:12.4f}"
-        print(f"{name:8}{losses}{run.step_ms:10.1f}{run.kept_mib:18.1f}", flush=True)
-    print(f"\nFusing keeps {1 - runs[1].kept_mib / runs[0].kept_mib:.0%} less for backward.")
+    print(f"model:   {LAYERS} layers of {WIDTH}, {STEPS} steps of {SEQUENCES * LENGTH} tokens")
+    for title, with_lora in ("Fine-tuning with LoRA", True), ("Full training", False):
+        print(f"\n== {title} ==\n", flush=True)
+        compare(fa, with_lora)
+    if not ON_GPU:
+        print(f"\n{CPU_NOTE}")
 
 
 if __name__ == "__main__":

@@ -5,14 +5,25 @@ import pytest
 from support import ON_GPU, ROOT, output_of_python, real_checkpoint, run_python
 
 
+def rows_of(lines):
+    """The figures in the lines of a table that start with "plain" or "fused"."""
+    rows = [line.split() for line in lines if re.fullmatch(r"(plain|fused)[ \d.e+-]+", line)]
+    return [[float(cell) for cell in row[1:]] for row in rows]
+
+
 def test_the_demo_learns_as_plain_pytorch_does_with_less_memory():
     lines = run_python("from examples.fuse_llama import main; main()").splitlines()
     assert f"backend: {'triton' if ON_GPU else 'torch'}" in lines
-    assert any(line.startswith("  fused   model.layers.*.mlp (4): gated silu") for line in lines)
-    plain, fused = ([float(cell) for cell in line.split()[1:]] for line in lines[-4:-2])
-    assert fused[1] < 0.9 * fused[0]
-    assert fused[:2] == pytest.approx(plain[:2], rel=0.01, abs=0.01)
-    assert fused[3] < 0.8 * plain[3]
+    reports = [line for line in lines if "mlp (4): gated silu with all the projections" in line]
+    assert ["LoRA" in line for line in reports] == [True, False]
+    rows = rows_of(lines)
+    assert len(rows) == 4
+    for plain, fused in rows[:2], rows[2:]:
+        assert fused[1] < 0.9 * fused[0]
+        assert fused[:2] == pytest.approx(plain[:2], rel=0.01, abs=0.01)
+        assert fused[2] < 0.8 * plain[2]
+    assert sum("× the speed" in line for line in lines) == 2 * ON_GPU
+    assert any("cannot show the speed" in line for line in lines) != ON_GPU
 
 
 def test_each_method_solves_the_wave_equation(tmp_path):
@@ -31,7 +42,6 @@ def test_finetuning_a_real_checkpoint_gives_the_same_losses_with_less_memory():
     lines = output_of_python(arguments, {}, cwd=ROOT).splitlines()
     assert any("mlp (30): gated silu with all the projections and their LoRA" in x for x in lines)
     assert sum("  step  " in line for line in lines) == 4
-    rows = [line.split() for line in lines if re.fullmatch(r"(plain|fused)[ \d.]+", line)]
-    plain, fused = ([float(cell) for cell in row[1:]] for row in rows)
+    plain, fused = rows_of(lines)
     assert fused[:2] == pytest.approx(plain[:2], rel=0.01 if ON_GPU else 1e-3)
     assert fused[3] < 0.8 * plain[3]
