@@ -13,29 +13,32 @@ from typing import Any
 
 import torch
 
-from . import report
+from . import headline, report
 
 ROOT = Path(__file__).resolve().parent.parent
+# The module that has a function of each part's name.
 MEASURED_BY = {
-    "benchmarks.md": "speed",
-    "accuracy.md": "errors",
-    "derivatives.md": "pinn",
-    "finetuning.md": "finetuning",
-    "mlps.md": "mlps",
-    "models.md": "models",
-    "production.md": "serving",
+    part: module
+    for module, parts in {
+        "speed": ["one_token", "large", "activations", "gates", "other_cases", "cpu"],
+        "errors": ["accuracy", "cache"],
+        "pinn": ["training", "derivatives"],
+        "mlps": ["mlp_training", "mlp_decoding", "mlp_prefill", "mlp_sizes"],
+        "finetuning": ["lora", "lora_sizes", "experts", "finetuned_layers", "experts_decoding"],
+        "models": ["layer", "generation", "capacity"],
+        "serving": ["fp8", "block_formats", "graphs"],
+    }.items()
+    for part in parts
 }
-PARTS = [part for parts in report.PAGES.values() for part in parts]
+PARTS = list(MEASURED_BY)
 
 
 def setting(part: str) -> str:
     if part == "cpu":
         return f"{torch.get_num_threads()} {platform.machine()} threads, torch {torch.__version__}"
-    has_models = any(
-        part in report.PAGES[page] for page in ("models.md", "mlps.md", "finetuning.md")
-    )
+    has_models = MEASURED_BY[part] in ("models", "mlps", "finetuning")
     peers = ["liger-kernel"] + ["transformers"] * has_models
-    peers += ["peft"] * (part in report.PAGES["finetuning.md"])
+    peers += ["peft"] * (MEASURED_BY[part] == "finetuning")
     peers += ["torchao"] * (part == "block_formats")
     versions = [f"torch {torch.__version__}", f"Triton {version('triton')}"]
     versions += [f"{peer} {version(peer)}" for peer in peers]
@@ -47,8 +50,7 @@ def measure(part: str) -> dict[str, Any]:
 
     print(f"Measuring {part}", flush=True)
     torch.manual_seed(0)
-    (page,) = (page for page, parts in report.PAGES.items() if part in parts)
-    rows = getattr(importlib.import_module(f".{MEASURED_BY[page]}", __package__), part)
+    rows = getattr(importlib.import_module(f".{MEASURED_BY[part]}", __package__), part)
     # A fallback must fail rather than be measured.
     warnings.filterwarnings("error", "fused-activations")
     with fa.use_backend("torch" if part == "cpu" else "triton"):
@@ -78,6 +80,9 @@ def main() -> None:
         raw.write_text(json.dumps(results) + "\n")
         print(report.section(results, part), flush=True)
     report.write(results, options.output)
+    if options.output.resolve() == ROOT / "docs":
+        for page in "README.md", "CARD.md":
+            headline.write_table(results, ROOT / page)
 
 
 if __name__ == "__main__":

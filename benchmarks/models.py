@@ -82,7 +82,6 @@ def layer() -> Iterator[Row]:
     rotations = model.model.rotary_emb(x, torch.arange(TOKENS, device="cuda")[None])
     decoder = partial(block, x, position_embeddings=rotations)
     scopes: dict[str, Callable[[], Tensor]] = {
-        "the MLP": lambda: block.mlp(x),
         "a decoder layer": decoder,
         "the same, checkpointed": lambda: checkpoint(
             block, x, position_embeddings=rotations, use_reentrant=False

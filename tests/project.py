@@ -1,13 +1,26 @@
 """Copies of the project, to change, commit and install."""
 
+import re
 import shutil
 import subprocess
 
-from support import ROOT, output_of_python
+from support import CHECKPOINT, ROOT, output_of_python
 
 PACKAGE = "torch-ext/fused_activations"
 SOURCES = ["kernels-src", "torch-ext", "scripts", "benchmarks", "docs"]
 SOURCES += [".gitignore", "build.toml", "pyproject.toml", "CARD.md", "LICENSE", "README.md"]
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+
+
+def save_small_checkpoint(directory):
+    """Code that runs in `directory` gets this in place of the model that the docs download."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(vocab_size=100, hidden_size=64, intermediate_size=192, num_hidden_layers=2)
+    LlamaForCausalLM(config).save_pretrained(directory / CHECKPOINT)
 
 
 def copy_project(root, names=SOURCES):

@@ -24,6 +24,7 @@ ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYOUTS = ["gate_first", "gate_last", "interleaved"]
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
@@ -165,13 +166,12 @@ def output_of_python(arguments, environment, status=0, cwd=None, stderr=subproce
 
 def real_checkpoint():
     """The name of a small pretrained model. The test is skipped if that cannot be downloaded."""
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    fetch = f"import huggingface_hub as h; h.hf_hub_download({name!r}, 'model.safetensors')"
+    fetch = f"import huggingface_hub as h; h.hf_hub_download({CHECKPOINT!r}, 'model.safetensors')"
     try:  # Without a network, the client retries for minutes.
         subprocess.run([sys.executable, "-c", fetch], check=True, capture_output=True, timeout=60)
     except subprocess.SubprocessError:
-        pytest.skip(f"{name} cannot be downloaded")
-    return name
+        pytest.skip(f"{CHECKPOINT} cannot be downloaded")
+    return CHECKPOINT
 
 
 def run_python(code, **environment):

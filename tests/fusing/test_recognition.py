@@ -463,7 +463,7 @@ def test_every_gated_class_of_transformers_is_fused_with_equal_results_or_skippe
         counts[("experts whole" if is_whole else "experts") if experts else "MLPs", fused] += 1
     assert counts["MLPs", False] <= 12 < counts["MLPs", True]
     assert counts["experts whole", True] > 40
-    page, version = (ROOT / "docs/models.md").read_text("utf-8"), transformers.__version__
+    page, version = (ROOT / "docs/fusing.md").read_text("utf-8"), transformers.__version__
     columns = [("MLPs", True), ("MLPs", False), ("experts whole", True)]
     cells = [str(counts[column]) for column in [*columns, ("experts", True), ("experts", False)]]
     assert f"| {version} |" not in page or f"| {version} | {' | '.join(cells)} |" in page, cells

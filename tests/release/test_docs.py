@@ -1,46 +1,58 @@
 import json
 import re
+import sys
 
 import pytest
 import torch
 from kernels import get_local_kernel
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from benchmarks import report
-from project import PACKAGE, copy_project
+from benchmarks import headline, report
+from benchmarks.__main__ import MEASURED_BY
+from project import PACKAGE, copy_project, examples, save_small_checkpoint
 from scripts.build import build
-from support import ON_GPU, ROOT, needs_triton, randn, tensors_kept
+from support import ON_GPU, ROOT, fa, needs_triton, randn, tensors_kept
 
 DOCS = ROOT / "docs"
+STORED = DOCS / "benchmarks.json"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 
 
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
-
-
-def test_the_examples_run(capsys, monkeypatch):
-    """Each page's, after the README's."""
+def run_examples(page, tmp_path, monkeypatch):
+    """A page's examples share their variables, and need nothing from another page."""
+    save_small_checkpoint(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "fused_activations", fa)
     # An example gives this class a hook, which must not outlast the test.
     for name in "kernel_layer_name", "kernel_condition":
         monkeypatch.setattr(LlamaMLP, name, None, raising=False)
-    start = {}
-    exec("\n".join(examples(PAGES[0])), start)
-    details = "gated silu with all the projections; keeps gate and up"
-    assert capsys.readouterr().out == (
-        f"2 fused, 0 skipped\n  fused   model.layers.*.mlp (2): {details}\n"
-    )
+    variables = {}
     torch.compiler.reset()
-    for page in PAGES[1:]:
-        if page.name != "architecture.md":
-            with torch.compiler.set_stance(force_backend="inductor" if ON_GPU else "aot_eager"):
-                exec("\n".join(examples(page)), dict(start))
-    assert "self-check: passed" in capsys.readouterr().out
+    with torch.compiler.set_stance(force_backend="inductor" if ON_GPU else "aot_eager"):
+        exec("\n".join(examples(page)), variables)
+    return variables
 
-    # The page on fusing has unfused the model, and then kernelized it.
+
+PRINTED = {
+    "README.md": "2 fused, 0 skipped\n  fused   model.layers.*.mlp (2): gated silu with all the",
+    "finetuning.md": "all the projections and their LoRA; keeps gate and up\n",
+    "backends.md": "self-check: passed",
+}
+TESTED_APART = ("architecture.md", "fusing.md")
+WITH_EXAMPLES = [page for page in PAGES if examples(page) and page.name not in TESTED_APART]
+
+
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
+def test_the_examples_run(page, capsys, tmp_path, monkeypatch):
+    run_examples(page, tmp_path, monkeypatch)
+    assert PRINTED.get(page.name, "") in capsys.readouterr().out
+
+
+def test_the_page_on_fusing_ends_with_a_kernelized_model(tmp_path, monkeypatch):
+    model = run_examples("docs/fusing.md", tmp_path, monkeypatch)["model"]
     with tensors_kept() as kept:
-        start["model"].model.layers[0].mlp(randn(3, 128))
-    assert len({x.data_ptr() for x in kept if x.shape == (3, 448)}) == 2
+        model.model.layers[0].mlp(torch.randn(3, 64))
+    assert len({x.data_ptr() for x in kept if x.shape == (3, 192)}) == 2
 
 
 @needs_triton
@@ -50,12 +62,12 @@ def test_an_activation_is_added_as_the_guide_says(tmp_path):
     for path, code in zip(files, examples(DOCS / "architecture.md")[1:], strict=True):
         path.write_text(f"{path.read_text('utf-8')}\n\n{code}", "utf-8")
     build(root / "build", root)
-    fa, x = get_local_kernel(root / "build"), randn(6).requires_grad_()
+    extended, x = get_local_kernel(root / "build"), randn(6).requires_grad_()
     for backend in "triton", "torch":
-        with fa.use_backend(backend):
-            (slope,) = torch.autograd.grad(fa.gated(x, x, "exp").sum(), x)
+        with extended.use_backend(backend):
+            (slope,) = torch.autograd.grad(extended.gated(x, x, "exp").sum(), x)
             torch.testing.assert_close(slope, (1 + x) * x.exp())
-            torch.testing.assert_close(fa.derivative(x, "exp", 3), x.exp())
+            torch.testing.assert_close(extended.derivative(x, "exp", 3), x.exp())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -79,6 +91,23 @@ def test_the_pages_show_the_stored_measurements_and_keep_their_prose(tmp_path):
     pages = {name: (DOCS / name).read_text("utf-8") for name in report.PAGES}
     for name, page in pages.items():
         (tmp_path / name).write_text(page + "an outdated row\n", "utf-8")
-    report.write(json.loads((DOCS / "benchmarks.json").read_text()), tmp_path)
+    report.write(json.loads(STORED.read_text()), tmp_path)
     assert {name: (tmp_path / name).read_text("utf-8") for name in pages} == pages
     assert (tmp_path / "benchmarks.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("name", ["README.md", "CARD.md"])
+def test_the_headline_table_shows_the_stored_measurements(name, tmp_path):
+    text, results = (ROOT / name).read_text("utf-8"), json.loads(STORED.read_text())
+    (tmp_path / name).write_text(text.replace("| LoRA |", "| outdated |"), "utf-8")
+    headline.write_table(results, tmp_path / name)
+    assert (tmp_path / name).read_text("utf-8") == text and headline.table(results) in text
+    eager, ours = (results["lora"]["rows"][0][contender] for contender in ("eager", "ours"))
+    assert f"| LoRA | MLP | {eager[0] / ours[0]:.2f}×, {ours[2] / eager[2]:.0%} |" in text
+
+
+def test_every_part_of_the_benchmarks_is_measured_shown_and_stored():
+    shown = {part for parts in report.PAGES.values() for part in parts}
+    assert set(MEASURED_BY) == shown == set(json.loads(STORED.read_text())) > headline.PARTS
+    for part, module in MEASURED_BY.items():
+        assert f"\ndef {part}()" in (ROOT / f"benchmarks/{module}.py").read_text("utf-8")

@@ -8,13 +8,23 @@ import re
 import pytest
 import torch
 
-from project import commit, copy_project, python
-from scripts.build import build
-from support import DEVICE, ON_GPU, ROOT, fa, forget_plans, needs_triton, private
+from project import PACKAGE, commit, copy_project, examples, python, save_small_checkpoint
+from scripts.build import build, read_files
+from support import DEVICE, HAS_TRITON, ON_GPU, ROOT, fa, forget_plans, needs_triton, private
 
-MAIN_JOB = """
-import os, runpy, sys, torch, kernels, fused_activations as fa
+# What follows the README's lines: a training step on the kernels, which must match a plain one.
+A_STEP = """
+import os, runpy, sys, kernels, torch
 assert fa.__file__.startswith(os.getcwd())
+def step():
+    tokens = torch.arange(6)[None]
+    return torch.autograd.grad(model(tokens, labels=tokens).loss, list(model.parameters()))
+fused = step()
+fa.unfuse(model)
+torch.testing.assert_close(fused, step())
+print("backend:", fa.backend(fused[0]))
+"""
+ONLY_FOR_INSTALLS = """
 class Act(torch.nn.SiLU):
     kernel_layer_name = "SiLU"
 model, x = torch.nn.Sequential(torch.nn.Linear(2, 2), Act(), torch.nn.GELU()), torch.ones(2)
@@ -30,8 +40,7 @@ runpy.run_module("fused_activations", run_name="__main__")
 """
 
 
-@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
-def test_an_install_runs_outside_the_checkout(source, tmp_path):
+def install(source, tmp_path):
     """With this environment's torch. The workflow does the same in a new environment."""
     pytest.importorskip("hatchling")
     root, site = commit(copy_project(tmp_path / "project")), tmp_path / "site"
@@ -42,14 +51,59 @@ def test_an_install_runs_outside_the_checkout(source, tmp_path):
     options = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir", "--no-compile"]
     python("-m", "pip", "install", *options, "--target", site, requirement, cwd=tmp_path)
     root.rename(tmp_path / "gone")
+    return site
 
-    printed = python("-c", MAIN_JOB, cwd=site, CUDA_VISIBLE_DEVICES="")
+
+def run_the_readmes_job(job, directory, then="", **environment):
+    save_small_checkpoint(directory)
+    backend = "triton" if HAS_TRITON else "torch"
+    environment |= {"TRITON_INTERPRET": "1", "FUSED_ACTIVATIONS_BACKEND": backend}
+    printed = python(
+        "-c", job + A_STEP + then, cwd=directory, CUDA_VISIBLE_DEVICES="", **environment
+    )
+    assert "2 fused, 0 skipped\n" in printed and f"backend: {backend}\n" in printed
+    return printed
+
+
+@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+def test_an_install_has_every_file_and_runs_the_readmes_job(source, tmp_path):
+    site = install(source, tmp_path)
+    installed, sources = read_files(site / "fused_activations"), read_files(ROOT / PACKAGE)
+    assert installed == {**sources, "_ops.py": installed["_ops.py"]}
+
+    printed = run_the_readmes_job(examples("README.md")[0], site, ONLY_FOR_INSTALLS)
     assert "FusedActivationBackward ['1', '2'] FusedActivationBackward\n" in printed
     assert "kernel_mapping needs the kernels package: pip install kernels\n" in printed
     assert re.search(r"fused-activations: [\d.]+ \(_fused_activations_wheel_\w+\)", printed)
     assert printed.endswith("self-check: passed\n")
-    kernels = {path.name for path in (site / "fused_activations/_kernels").glob("*.py")}
-    assert kernels == {path.name for path in (ROOT / "kernels-src").glob("*.py")}
+
+
+def test_get_kernel_runs_the_cards_job(tmp_path):
+    build(tmp_path / "build")
+    job = examples("CARD.md")[0].replace("{{ repo_id }}", "a/fork").replace("{{version}}", "1")
+    run_the_readmes_job(job, tmp_path, LOCAL_KERNELS=f"a/fork={tmp_path / 'build'}")
+
+
+def test_mypy_sees_our_signatures_in_a_users_script(tmp_path):
+    pytest.importorskip("mypy")
+    site = install("wheel", tmp_path)
+    (tmp_path / "script.py").write_text(
+        "import torch, fused_activations as fa\n"
+        "x: torch.Tensor = fa.silu_mul(torch.ones(1), torch.ones(1))\n"
+        "names: list[int] = fa.fuse(torch.nn.SiLU()).fused\n"
+        "fa.laplacian(torch.tanh, x, dims='x')\n"
+        "fa.te.SwiGLU(glu_interleave_size=2.5)\n"
+        "fa.compat.liger.liger_swiglu(x)\n"
+    )
+    # Reading all of torch would take most of a minute.
+    (tmp_path / "mypy.ini").write_text(
+        "[mypy]\nstrict = True\n"
+        "[mypy-torch.*]\nfollow_imports = skip\nfollow_imports_for_stubs = True\n"
+    )
+    printed = python("-m", "mypy", "script.py", cwd=tmp_path, status=1, PYTHONPATH=site)
+    errors = re.findall(r"(\w+.py:\d+): error: .*\[([\w-]+)\]", printed)
+    kinds = ["assignment", "arg-type", "arg-type", "call-arg"]
+    assert errors == [(f"script.py:{line}", kind) for line, kind in enumerate(kinds, 3)]
 
 
 def test_the_report_has_the_versions_and_each_devices_backend(capsys):

@@ -5,7 +5,7 @@ import re
 import huggingface_hub
 import pytest
 
-from project import PACKAGE, commit, copy_project, edit, python
+from project import PACKAGE, commit, copy_project, edit, python, save_small_checkpoint
 from scripts.build import BuildError, build, read_files
 from stand_in_hub import TOKEN, StandInHub
 
@@ -46,7 +46,7 @@ def of_a_user(hub, home, **changes):
 
 
 KERNELIZE = f"""
-import kernels, os
+import kernels, os, torch
 class Act(torch.nn.SiLU):
     kernel_layer_name = "SiLU"
     def forward(self, input): return None
@@ -83,10 +83,11 @@ def test_a_fork_publishes_and_users_load_it_online_and_then_offline(hub, fork, t
     card = hub.files(FORK, "main")["README.md"].decode()
     assert card.startswith("---\nlibrary_name: kernels\nlicense: apache-2.0\n---\n")
     code = re.search("```python\n(.*?)```", card, re.DOTALL)[1] + KERNELIZE
+    save_small_checkpoint(tmp_path)
     for offline in None, 1:
         user = of_a_user(hub, tmp_path / "user", HF_HUB_OFFLINE=offline)
         printed = python("-c", code, cwd=tmp_path, **user)
-        assert "1 fused, 0 skipped" in printed and "tensor([0.7311]) True" in printed
+        assert "2 fused, 0 skipped" in printed and "tensor([0.7311]) True" in printed
         hub.repos.clear()
 
 

@@ -1,0 +1,116 @@
+"""The README's table and chart: what each job gains, for one MLP and for more of the model."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from .tables import CONTENDERS, Results, grid
+
+PARTS = {"mlp_training", "layer", "lora", "experts", "finetuned_layers", "mlp_decoding"}
+PARTS |= {"generation", "training"}
+COLOURS = {"ours": "#0072b2", "Liger": "#e69f00", "compile": "#009e73"}
+
+
+class Gain(NamedTuple):
+    """By contender, against eager. A contender that was not measured has no entry."""
+
+    scope: str
+    speed: dict[str, float]
+    peak: dict[str, float]
+
+
+def gain(scope: str, row: dict[str, Any]) -> Gain:
+    """A contender's figure is a time, or a list from its time to its peak."""
+    eager, names = row["eager"], [name for name in COLOURS if name in row]
+    if not isinstance(eager, list):
+        return Gain(scope, {name: eager / row[name] for name in names}, {})
+    speed = {name: eager[0] / row[name][0] for name in names}
+    return Gain(scope, speed, {name: row[name][-1] / eager[-1] for name in names})
+
+
+def gains(results: Results) -> dict[str, list[Gain]]:
+    def first(part: str, start: str = "") -> dict[str, Any]:
+        """The part's first row whose label starts so."""
+        rows = results[part]["rows"]
+        return next(row for row in rows if str(next(iter(row.values()))).startswith(start))
+
+    def network(case: str) -> dict[str, Any]:
+        row = first("training", case)
+        return {"eager": row["nested"], "ours": row["laplacian"], "compile": row["by hand"]}
+
+    return {
+        "Full training": [gain("MLP", first("mlp_training")), gain("whole layer", first("layer"))],
+        "LoRA": [
+            gain("MLP", first("lora")),
+            gain("whole layer", first("finetuned_layers", "Llama")),
+        ],
+        "Experts": [
+            gain("MoE block", first("experts", "Qwen")),
+            gain("whole layer", first("finetuned_layers", "Qwen")),
+        ],
+        "Decoding": [
+            gain("MLP, graphed", first("mlp_decoding")),
+            gain("whole model", first("generation", "`generate` on 8B")),
+        ],
+        "Physics-informed": [
+            gain("tanh network", network("tanh")),
+            gain("modified MLP", network("modified")),
+        ],
+    }
+
+
+def table(results: Results) -> str:
+    def cell(gain: Gain, name: str) -> str:
+        speed = f"{gain.speed[name]:.2f}×" if name in gain.speed else "–"
+        return f"{speed}, {gain.peak[name]:.0%}" if name in gain.peak else speed
+
+    cells = (
+        ["" if i else job, gain.scope, *(cell(gain, name) for name in COLOURS)]
+        for job, pair in gains(results).items()
+        for i, gain in enumerate(pair)
+    )
+    return grid(["job", "measured", *(CONTENDERS[name] for name in COLOURS)], cells)
+
+
+def write_table(results: Results, page: Path) -> None:
+    text, old = page.read_text("utf-8"), r"^\| job \|.*\n(\|.*\n)+"
+    page.write_text(re.sub(old, table(results) + "\n", text, flags=re.MULTILINE), "utf-8")
+
+
+def draw(axes: Axes, groups: dict[str, dict[str, float]], style: str) -> None:
+    """A group of bars for each scope, and a line at eager's level."""
+    for place, figures in enumerate(groups.values()):
+        places = [place + 0.3 * (i - (len(figures) - 1) / 2) for i in range(len(figures))]
+        colours = [COLOURS[name] for name in figures]
+        bars = axes.bar(places, list(figures.values()), 0.28, color=colours)
+        axes.bar_label(bars, fmt=style, fontsize=7, padding=1)
+    axes.axhline(1, color="black", linewidth=0.6, linestyle="--", zorder=0)
+    axes.set_xticks(range(len(groups)), list(groups), fontsize=9)
+    axes.set(yticks=[], ymargin=0.1, xlim=(-0.5, len(groups) - 0.5))
+    axes.spines[["left", "top", "right"]].set_visible(False)
+
+
+def chart(results: Results) -> Figure:
+    jobs, figure = gains(results), Figure(figsize=(11, 5), layout="constrained")
+    speeds, peaks = figure.subplots(2, len(jobs))
+    for (job, pair), speed, peak in zip(jobs.items(), speeds, peaks):
+        speed.set_title(job)
+        draw(speed, {gain.scope: gain.speed for gain in pair}, "{:.2f}")
+        if pair[0].peak:
+            draw(peak, {gain.scope: gain.peak for gain in pair}, "{:.0%}")
+            peak.set_ylim(0, 1.15)
+        else:
+            peak.text(0.5, 0.5, "not measured", ha="center", color="grey")
+            peak.set_axis_off()
+    speeds[0].set_ylabel("speed ÷ eager's\n(higher is better)")
+    peaks[0].set_ylabel("peak memory ÷ eager's\n(lower is better)")
+    keys = [Patch(color=colour, label=CONTENDERS[name]) for name, colour in COLOURS.items()]
+    keys.append(Patch(fill=False, linestyle="--", linewidth=0.6, label="eager"))
+    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
+    return figure
