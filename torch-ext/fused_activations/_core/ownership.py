@@ -16,11 +16,3 @@ def is_ours(function: object) -> bool:
 @constant  # torch 2.11 cannot follow the reading of a bound method's `__module__`.
 def _is_defined_here(function: FunctionType) -> bool:
     return (function.__module__ or "").startswith(_PRIVATE_MODULES)
-
-
-def only_fuses(function: object) -> bool:
-    """Whether `function` is ours, and computes the same as the method that it has replaced.
-
-    The others of ours always compute one function, whatever they replaced, and carry it as `plain`.
-    """
-    return is_ours(function) and not hasattr(function, "plain")

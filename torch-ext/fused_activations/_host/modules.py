@@ -48,10 +48,6 @@ def has_contents(module: nn.Module) -> bool:
     return len(module._parameters) + len(module._buffers) + len(module._modules) > 0
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return any([getattr(module, name) for name in _HOOKS])
-
-
 def is_bare(module: nn.Module) -> bool:
     """Whether a call of it does nothing but run its class's forward. It is quick to answer."""
     forward_hooks = module._forward_pre_hooks or module._forward_hooks
