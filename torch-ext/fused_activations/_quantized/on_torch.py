@@ -43,7 +43,7 @@ def _scales(format: Format, peaks: Tensor, given: Tensor) -> tuple[Tensor, Tenso
         scales = ratios.clamp(lowest, highest)
         return scales, scales.reciprocal()
     if format.scales == "e4m3":
-        scales = _codes((ratios / given).clamp(lowest, highest), E4M3)
+        scales = _elements((ratios / given).clamp(lowest, highest), E4M3).view(torch.uint8)
         return scales, given.reciprocal() / _decode(scales).float()
     bits = _bits(peaks).clamp(max=0x7F800000) - _bits(peaks.new_full((1,), target))
     exponents = (((bits + 0x7FFFFF) >> 23) + 127).clamp(min=0 if format.scales == "e8m0" else 1)
@@ -62,10 +62,13 @@ def _swizzled(scales: Tensor) -> Tensor:
 
 
 def _elements(x: Tensor, element: Element) -> Tensor:
-    codes = _codes(x, element)
+    """Float32 rounded to the format, by torch's own conversion where there is one."""
     if element.per_byte() == 2:
+        codes = _encode(x, element)
         return codes[..., 0::2] | (codes[..., 1::2] << 4)
-    return codes.view(element.dtype())
+    if not has_float8(x.device):
+        return _encode(x, element).view(element.dtype())
+    return x.clamp(-element.largest, element.largest).to(element.dtype())
 
 
 def quantize(tensors: Tensors) -> Tensors:
@@ -86,13 +89,6 @@ def dequantize(tensors: Tensors) -> Tensors:
     values, scale = tensors
     numbers = _decode(values) if values.dtype is torch.uint8 else values
     return (numbers.to(scale.dtype).mul_(scale),)
-
-
-def _codes(x: Tensor, element: Element) -> Tensor:
-    """A byte for each float32, by torch's own conversion where there is one."""
-    if element.per_byte() == 2 or not has_float8(x.device):
-        return _encode(x, element)
-    return x.clamp(-element.largest, element.largest).to(element.dtype()).view(torch.uint8)
 
 
 def _encode(x: Tensor, element: Element) -> Tensor:
