@@ -335,6 +335,16 @@ def test_an_export_holds_only_torchs_operations_and_serves_every_token_count(kin
     assert_same(program.module()(*inputs), module(*inputs))
 
 
+def test_a_strict_export_of_laplacian_runs_the_layers_hooks():
+    module = Together("others")
+    module.calls = [lambda m, a, b: fa.laplacian(m.mlp, a)[2] + b]
+    module.mlp = nn.Sequential(nn.Linear(8, 8), nn.Sequential(nn.GELU(), nn.Linear(8, 1)))
+    module.to(DEVICE).mlp[0].register_forward_hook(lambda layer, inputs, output: 2 * output)
+    inputs = module.example(5)
+    program = torch.export.export(module, inputs, strict=True)
+    assert_same(program.module()(*inputs), module(*inputs))
+
+
 def test_a_fused_model_is_exported_saved_and_loaded():
     model, stored = build("llama", use_cache=False).eval(), io.BytesIO()
     tokens = torch.randint(32, (2, 5), device=DEVICE)

@@ -7,6 +7,7 @@ from types import MethodType
 from typing import Any, Callable
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from .private import find, report_missing
 
@@ -59,6 +60,22 @@ def is_bare(module: nn.Module) -> bool:
         and kind.__call__ is _CALL
         and kind._call_impl is _CALL_IMPL
     )
+
+
+def call_on_any_value(model: Callable[[Any], Any], x: Any) -> Any:
+    """model(x), where x need not be a tensor.
+
+    On older releases a strict export does not look inside torch's own modules, and can then give
+    them only tensors. So there we step into a Sequential and its layers.
+    """
+    is_traced = is_dynamo_compiling() and is_exporting() and CAN_INSPECT
+    if not (is_traced and isinstance(model, nn.Module) and is_bare(model)):
+        return model(x)
+    if type(model) is not nn.Sequential:
+        return type(model).forward(model, x)
+    for layer in model:
+        x = call_on_any_value(layer, x)
+    return x
 
 
 def is_intercepted(module: nn.Module, stateless: bool) -> bool:

@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from .._core import checks
 from .._core.tensors import Tensors, as_dtype
 from .._host.dynamo import mend_reflected_matmul, specialized
+from .._host.modules import call_on_any_value
 from .._host.torch_state import is_forward_grad_off
 from . import points, seconds
 from .carried_value import CarriedValue, Memory
@@ -91,7 +92,7 @@ def _carry(model: Model, x: Tensor, basis: Basis, order: list[int]) -> Tensors:
     given = CarriedValue(basis.affine(x, slopes, points.of_input(x.shape)), owner, Memory())
     with torch.enable_grad():  # That lets us see where the model itself switches them off.
         try:
-            result = model(given)
+            result = call_on_any_value(model, given)
         except RuntimeError as error:
             if "instead found type 'CarriedValue'" not in str(error):
                 raise

@@ -61,7 +61,10 @@ class GatedEngineModule(EngineModule):
 
 
 def compute(module: EngineModule, x: Tensor, *row_scale: Tensor) -> Tensor:
-    spec, block = module._spec, module.glu_interleave_size
+    # A strict export on torch 2.8 can read a class's own spec only through the class.
+    spec, block = getattr(type(module), "_spec", None), module.glu_interleave_size
+    if not isinstance(spec, Spec):
+        spec = module._spec
     if block is not None:
         spec = Spec(spec.activation, spec.options, "interleaved", block=block)
     if isinstance(x, Tensor) and x.is_floating_point():
