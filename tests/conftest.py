@@ -49,11 +49,12 @@ def fresh_build(config):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def faster_interpreter():
+def adjusted_interpreter():
     if HAS_TRITON and not (UNDER_BUILDER or torch.cuda.is_available()):
         import interpreter
 
         interpreter.speed_up()
+        interpreter.pass_over_nan()
 
 
 @pytest.fixture(autouse=True)

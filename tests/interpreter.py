@@ -1,11 +1,22 @@
-"""Makes Triton's interpreter about three times as fast, without changing what it computes."""
+"""Adjustments to Triton's interpreter."""
 
 import dataclasses
 import functools
 
+import numpy as np
+
+
+def pass_over_nan():
+    """On a GPU, `tl.minimum` and `tl.maximum` do that. Older interpreters return the NaN."""
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    InterpreterBuilder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
+    InterpreterBuilder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
+
 
 @functools.cache
 def speed_up():
+    """Make it about three times as fast, without changing what it computes."""
     from triton.runtime import interpreter
 
     # It patches `tl` at a launch, and again at each call within. Once is enough for our kernels.

@@ -44,6 +44,8 @@ jobs:
       - run: >- # With a later NumPy, an older Triton cannot interpret a loop whose bounds vary.
           pip install -r requirements-test.txt triton==${{ matrix.triton }} "numpy<2.4"
           kernels==${{ matrix.kernels }} transformers==${{ matrix.transformers }}
+      - if: matrix.torch == '2.8.0' # torchao cannot be imported there, and transformers would try.
+        run: pip uninstall -y torchao
       - run: make test PYTHON=python WORKERS=4 ARGS=--random-order
 
   # The torch and CUDA pairs of the kernel-builder in flake.nix. Each must pick torch-cuda.
