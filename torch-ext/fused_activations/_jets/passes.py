@@ -68,8 +68,10 @@ def refuse_to_store(name: str) -> NoReturn:
 
 
 def _running_function() -> str:
-    for frame in inspect.stack(0):
-        owner = frame.frame.f_locals.get("cls") if frame.function == "apply" else None
-        if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
-            return owner.__name__
+    """The name of the autograd Function whose forward is on the stack."""
+    running, kinds = [frame.frame.f_code for frame in inspect.stack(0)], [torch.autograd.Function]
+    for kind in kinds:
+        if getattr(inspect.unwrap(kind.forward), "__code__", None) in running:
+            return kind.__name__
+        kinds += kind.__subclasses__()
     return "the running function"
