@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from functools import lru_cache
 from typing import Any, Callable, NamedTuple
 
 from .._core.activations import ACTIVATIONS, DEFAULT, parameter_value
@@ -142,7 +143,12 @@ class Identity(NamedTuple):
 
 def identify(function: Polynomial, x: Polynomial) -> Identity:
     """The activation that a function of x is. One that needs no scale is preferred."""
-    found = []
+    return _identify(function.terms, x.terms)
+
+
+@lru_cache(maxsize=256)  # The layers of a model ask the same questions.
+def _identify(function_terms: Any, x_terms: Any) -> Identity:
+    function, x, found = Polynomial(function_terms), Polynomial(x_terms), []
     for guess in _guesses(function, x):
         try:
             template = activation(guess.name, guess.parameter, x * guess.gate_scale)
