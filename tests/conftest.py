@@ -1,6 +1,7 @@
 """Builds the package for `get_kernel`, and turns on Triton's interpreter if there is no GPU."""
 
 import collections
+import gc
 import importlib.util
 import os
 import tempfile
@@ -26,6 +27,7 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "kernels_ci: the quick subset that kernel-builder runs")
+    gc.set_threshold(50_000)  # With torch and transformers loaded, a full collection is slow.
     if hasattr(config, "workerinput"):
         # The other workers need the other cores, so a test and its child processes take one.
         torch.set_num_threads(1)

@@ -7,7 +7,7 @@ import traceback
 from multiprocessing.connection import wait
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "pytest"])
+_context.set_forkserver_preload(["torch", "torch.fx.experimental.symbolic_shapes", "pytest"])
 
 
 def _child(code, environment, sender):

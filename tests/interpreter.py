@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 
 import numpy as np
 
@@ -16,7 +17,8 @@ def pass_over_nan():
 
 @functools.cache
 def speed_up():
-    """Make it about three times as fast, without changing what it computes."""
+    """Make it several times as fast, without changing what it computes."""
+    import triton.language as tl
     from triton.runtime import interpreter
 
     # It patches `tl` at a launch, and again at each call within. Once is enough for our kernels.
@@ -43,3 +45,38 @@ def speed_up():
         return known[name]
 
     interpreter._get_np_dtype = numpy_dtype
+    _remember_types()
+
+    # It promotes and broadcasts the operands of each operation, even if they are alike.
+    semantic = interpreter.interpreter_semantic
+    promote = semantic.binary_op_type_checking_impl
+
+    def promoted(a, b, *args, **kwargs):
+        dtype = getattr(a, "dtype", None)
+        is_wide = dtype is tl.float32 or dtype is tl.float64
+        if is_wide and getattr(b, "dtype", None) is dtype and vars(a.type) is vars(b.type):
+            return a, b
+        return promote(a, b, *args, **kwargs)
+
+    semantic.binary_op_type_checking_impl = promoted
+
+
+def _remember_types():
+    """It validates and describes a type anew for each result. Now equal ones share their state."""
+    import triton.language as tl
+
+    new_type, new_tensor, states = tl.block_type.__init__, tl.tensor.__init__, {}
+
+    def make_type(self, element_ty, shape):
+        key = (element_ty.name, *map(operator.index, shape))
+        if key not in states:
+            new_type(self, element_ty, shape)
+        self.__dict__ = states.setdefault(key, vars(self))
+
+    def make_tensor(self, handle, type):
+        if not hasattr(type, "tensor_state"):
+            new_tensor(self, None, type)
+            type.tensor_state = vars(self)
+        self.__dict__ = {**type.tensor_state, "handle": handle}
+
+    tl.block_type.__init__, tl.tensor.__init__ = make_type, make_tensor

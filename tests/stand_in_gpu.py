@@ -45,6 +45,9 @@ class StandInGPU:
             unload_module=lambda module: None,
         )
         triton.runtime.driver.set_active(self)
+        # To key its cache, Triton hashes its own files in each process. Its version says enough.
+        for module in triton.runtime.cache, triton.compiler.compiler:
+            module.triton_key = lambda: triton.__version__
         if serves_cpu:
             private("_runtime.backends").triton_obstacle = lambda device: None
         else:

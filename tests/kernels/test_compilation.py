@@ -42,18 +42,23 @@ needs_rocm_linker = pytest.mark.skipif(
 )
 
 
+NVIDIA = ["sm_80", "sm_90", "sm_100"]
 every_target = pytest.mark.parametrize(
-    "target", ["sm_80", "sm_90", "sm_100", pytest.param("gfx942", marks=needs_rocm_linker)]
+    "target", [*NVIDIA, pytest.param("gfx942", marks=needs_rocm_linker)]
 )
+
+
+def share_of(target, cases):
+    """Each vendor gets every case, and each of NVIDIA's targets a third."""
+    return list(cases)[NVIDIA.index(target) :: 3] if target in NVIDIA else list(cases)
 
 
 @every_target
 @compiling
 def test_the_kernels_compile(target):
     gpu = StandInGPU(target)
-    # Arithmetic in float32, and in float64. Each vendor gets every pair, and each target a share.
-    pairs = list(itertools.product(ACTIVATIONS, [torch.bfloat16, torch.float64]))
-    pairs = pairs[["sm_80", "sm_90", "sm_100"].index(target) :: 3] if "sm" in target else pairs
+    # Arithmetic in float32, and in float64.
+    pairs = share_of(target, itertools.product(ACTIVATIONS, [torch.bfloat16, torch.float64]))
     for name, dtype in pairs:
         x = torch.empty(4, 64, dtype=dtype)
         value_and_grads(by_name(name), [x, x])
@@ -85,7 +90,8 @@ def laplacian_step(name, x):
 @compiling
 def test_the_derivative_kernels_compile(target):
     gpu = StandInGPU(target)
-    for name, dtype in zip(ACTIVATIONS, itertools.cycle(DTYPES[::-1])):
+    pairs = share_of(target, zip(ACTIVATIONS, itertools.cycle(DTYPES[::-1])))
+    for name, dtype in pairs:
         fa.derivative(torch.empty(64, dtype=dtype), name, 8)
     derivatives_of(interleaved, torch.empty(4, 64, dtype=torch.bfloat16), 3)
     torch.func.jvp(fa.silu_mul, *[(torch.empty(64), torch.empty(64))] * 2)
@@ -93,7 +99,7 @@ def test_the_derivative_kernels_compile(target):
     derivatives_of(partial(fa.gated, torch.empty(64)), up, 2)
     value_and_grads(fa.gated_linear, torch.empty(3, 64, 64, dtype=torch.bfloat16))
     laplacian_step("gelu", torch.empty(5, 3, dtype=torch.float64))
-    assert len(gpu.binaries) == len(ACTIVATIONS) + 4 + 2 + 2 + 2 + 2
+    assert len(gpu.binaries) == len(pairs) + 4 + 2 + 2 + 2 + 2
     assert all(binary.startswith(b"\x7fELF") for binary in gpu.binaries)
 
 

@@ -26,7 +26,9 @@ from support import (
     assert_identical,
     by_name,
     fa,
+    forget_plans,
     needs_gpu,
+    private,
     randn,
     tensor,
     torch_only,
@@ -45,11 +47,21 @@ def sweep(dtype):
     return torch.cat([every_finite(torch.bfloat16, DEVICE)[::4].to(dtype), *spans])
 
 
+@pytest.fixture
+def few_programs(monkeypatch):
+    """The interpreter takes about as long for a large tile as for a small one."""
+    if not ON_GPU:
+        monkeypatch.setattr(private("_pointwise.on_triton"), "_tile", lambda *call: (2**14, 8))
+    forget_plans()
+    yield
+    forget_plans()
+
+
 @triton_only
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("gated", [False, True], ids=["unary", "gated"])
 @pytest.mark.parametrize("name", ACTIVATIONS)
-def test_the_accuracy_promise(backend, name, gated, dtype):
+def test_the_accuracy_promise(backend, few_programs, name, gated, dtype):
     if dtype == torch.bfloat16 and not ON_GPU:
         pytest.skip("the interpreter truncates to bfloat16 instead of rounding")
     x = sweep(dtype)
