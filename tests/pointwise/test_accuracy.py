@@ -51,7 +51,7 @@ def sweep(dtype):
 def few_programs(monkeypatch):
     """The interpreter takes about as long for a large tile as for a small one."""
     if not ON_GPU:
-        monkeypatch.setattr(private("_pointwise.on_triton"), "_tile", lambda *call: (2**14, 8))
+        monkeypatch.setattr(private("_pointwise.on_triton"), "_tile", lambda *_, **__: (2**14, 8))
     forget_plans()
     yield
     forget_plans()
