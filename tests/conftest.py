@@ -17,6 +17,13 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 def pytest_addoption(parser):
     parser.addoption("--variants", type=Path, help="test these, instead of a fresh build")
+    parser.addoption("--exhaustive", action="store_true", help="run the slow variations too")
+
+
+def pytest_runtest_setup(item):
+    is_wanted = item.config.option.exhaustive or torch.cuda.is_available()
+    if item.get_closest_marker("exhaustive") and not is_wanted:
+        pytest.skip("needs --exhaustive, or a GPU")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -27,6 +34,7 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "kernels_ci: the quick subset that kernel-builder runs")
+    config.addinivalue_line("markers", "exhaustive: a slow variation of what another test checks")
     gc.set_threshold(50_000)  # With torch and transformers loaded, a full collection is slow.
     if hasattr(config, "workerinput"):
         # The other workers need the other cores, so a test and its child processes take one.

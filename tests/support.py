@@ -91,6 +91,11 @@ def compiled(function, **options):
     return torch.compile(function, fullgraph=True, **options)
 
 
+def exhaustive(*values):
+    """A slow case, beside others that check the same mechanism. It needs --exhaustive, or a GPU."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
 def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 

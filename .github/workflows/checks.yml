@@ -46,7 +46,7 @@ jobs:
           kernels==${{ matrix.kernels }} transformers==${{ matrix.transformers }}
       - if: matrix.torch == '2.8.0' # torchao cannot be imported there, and transformers would try.
         run: pip uninstall -y torchao
-      - run: make test PYTHON=python WORKERS=4 ARGS=--random-order
+      - run: make test PYTHON=python WORKERS=4 ARGS="--exhaustive --random-order"
 
   # The torch and CUDA pairs of the kernel-builder in flake.nix. Each must pick torch-cuda.
   load:

@@ -22,4 +22,4 @@ jobs:
           python-version: "3.12"
       - run: pip install --pre torch --index-url https://download.pytorch.org/whl/nightly/cpu
       - run: pip install -r requirements-test.txt triton kernels transformers
-      - run: make test PYTHON=python WORKERS=4 ARGS=--random-order
+      - run: make test PYTHON=python WORKERS=4 ARGS="--exhaustive --random-order"

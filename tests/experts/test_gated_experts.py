@@ -17,6 +17,7 @@ from support import (
     assert_identical,
     bytes_of,
     compiled,
+    exhaustive,
     fa,
     private,
     randn,
@@ -149,7 +150,7 @@ def test_meta_tensors_give_the_shape():
     assert ours(index.to("meta"))(*[x.to("meta") for x in inputs]).shape == (5, 8)
 
 
-@pytest.mark.parametrize("keep", ["projections", "fp8", "input"])
+@pytest.mark.parametrize("keep", ["projections", exhaustive("fp8"), exhaustive("input")])
 def test_one_compiled_graph_serves_any_tokens_and_choices(backend, short_tiles, keep):
     function = compiled(lambda index, *t: ours(index, keep=keep)(*t), dynamic=True)
     for tokens in 5, 7:

@@ -19,6 +19,7 @@ from support import (
     DEVICE,
     assert_identical,
     compiled,
+    exhaustive,
     fa,
     in_fresh_process,
     triton_only,
@@ -201,8 +202,8 @@ def test_a_checkpoint_recomputes_the_same_though_its_input_is_used_again(backend
 
 @pytest.mark.parametrize(
     "name, operator",
-    [("modified", "matrix"), ("hard constraints", "dims"), ("potential", "laplacian")]
-    + [("deeponet", "hessian"), ("fourier", "diagonal")],
+    [("modified", "matrix"), ("hard constraints", "dims"), exhaustive("potential", "laplacian")]
+    + [("deeponet", "hessian"), exhaustive("fourier", "diagonal")],
 )
 def test_it_compiles_as_one_graph(name, operator):
     if name in ("hard constraints", "potential") and torch.__version__ < "2.11":

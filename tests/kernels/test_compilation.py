@@ -10,7 +10,16 @@ import torch
 from torch import nn
 
 from reference import CAPPED, EVERY_OPTION
-from support import ACTIVATIONS, DTYPES, by_name, fa, in_fresh_process, private, value_and_grads
+from support import (
+    ACTIVATIONS,
+    DTYPES,
+    by_name,
+    exhaustive,
+    fa,
+    in_fresh_process,
+    private,
+    value_and_grads,
+)
 
 triton = pytest.importorskip("triton")
 
@@ -44,7 +53,13 @@ needs_rocm_linker = pytest.mark.skipif(
 
 NVIDIA = ["sm_80", "sm_90", "sm_100"]
 every_target = pytest.mark.parametrize(
-    "target", [*NVIDIA, pytest.param("gfx942", marks=needs_rocm_linker)]
+    "target",
+    [
+        exhaustive("sm_80"),
+        "sm_90",
+        exhaustive("sm_100"),
+        pytest.param("gfx942", marks=needs_rocm_linker),
+    ],
 )
 
 

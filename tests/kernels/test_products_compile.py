@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from reference import EVERY_OPTION
-from support import ACTIVATIONS, in_fresh_process, private, value_and_grads
+from support import ACTIVATIONS, exhaustive, in_fresh_process, private, value_and_grads
 
 triton = pytest.importorskip("triton")
 
@@ -51,7 +51,8 @@ def test_the_few_token_kernel_compiles_once_for_each_bound_and_fits(target):
 
 
 @pytest.mark.parametrize(
-    "target, dtype", [("sm_80", "bfloat16"), ("sm_90", "float32"), ("gfx942", "float16")]
+    "target, dtype",
+    [exhaustive("sm_80", "bfloat16"), ("sm_90", "float32"), exhaustive("gfx942", "float16")],
 )
 @compiling
 def test_the_experts_kernels_compile_once_for_short_runs_and_once_for_long(target, dtype):
@@ -122,10 +123,10 @@ def hopper_steps(kind, activation, dtype, biases=True, transposed=False):
 @pytest.mark.parametrize(
     "kind, activation, dtype, biases, transposed",
     [
-        ("gated", "silu", "bfloat16", False, False),
+        exhaustive("gated", "silu", "bfloat16", False, False),
         ("gated", "LoRA", "bfloat16", False, False),
         ("unary", "gelu", "bfloat16", True, True),
-        ("packed", "every option", "float16", True, False),
+        exhaustive("packed", "every option", "float16", True, False),
     ],
 )
 @compiling

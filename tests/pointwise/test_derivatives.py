@@ -19,6 +19,7 @@ from support import (
     allocations,
     assert_identical,
     by_name,
+    exhaustive,
     fa,
     leaves,
     randn,
@@ -77,7 +78,7 @@ def test_float32_follows_float64_between_those_points(backend, name):
         assert_within(fa.derivative(x, name, order), series[order], allowed, x)
 
 
-@pytest.mark.parametrize("name", SMOOTH)
+@pytest.mark.parametrize("name", [exhaustive(n) if n == "gelu" else n for n in SMOOTH])
 def test_orders_beyond_the_kernels_match_mpmath(backend, name):
     points = (-25, -7, -1.25, 0.5, 3, 40)
     x, series = tensor(points, torch.float64), true_derivatives(name, points, 31)

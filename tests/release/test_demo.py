@@ -37,6 +37,7 @@ def test_each_method_solves_the_wave_equation(tmp_path):
     assert (tmp_path / "new" / "errors.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.exhaustive  # The demo trains LoRA too, and fusing/test_models.py this checkpoint.
 def test_finetuning_a_real_checkpoint_gives_the_same_losses_with_less_memory():
     arguments = ["-m", "examples.finetune_lora", "--model", real_checkpoint(), "--steps", 2]
     lines = output_of_python(arguments, {}, cwd=ROOT).splitlines()

@@ -10,7 +10,17 @@ import torch
 
 from project import PACKAGE, commit, copy_project, examples, python, save_small_checkpoint
 from scripts.build import build, read_files
-from support import DEVICE, HAS_TRITON, ON_GPU, ROOT, fa, forget_plans, needs_triton, private
+from support import (
+    DEVICE,
+    HAS_TRITON,
+    ON_GPU,
+    ROOT,
+    exhaustive,
+    fa,
+    forget_plans,
+    needs_triton,
+    private,
+)
 
 # What follows the README's lines: a training step on the kernels, which must match a plain one.
 A_STEP = """
@@ -65,7 +75,7 @@ def run_the_readmes_job(job, directory, then="", **environment):
     return printed
 
 
-@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize("source", [exhaustive("wheel"), "sdist", exhaustive("git")])
 def test_an_install_has_every_file_and_runs_the_readmes_job(source, tmp_path):
     site = install(source, tmp_path)
     installed, sources = read_files(site / "fused_activations"), read_files(ROOT / PACKAGE)

@@ -263,6 +263,7 @@ def test_one_rank_on_the_gpu():
     check_training(mesh)
 
 
+@pytest.mark.exhaustive  # test_two_ranks runs the example's functions.
 def test_the_example_under_torchrun():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

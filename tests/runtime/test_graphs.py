@@ -18,6 +18,7 @@ from support import (
     ON_GPU,
     assert_identical,
     compiled,
+    exhaustive,
     fa,
     falls_back,
     needs_triton,
@@ -94,7 +95,7 @@ def step(function, inputs):
     return [*outputs, *torch.autograd.grad(outputs, leaves, grads, materialize_grads=True)]
 
 
-DYNAMIC = [("triton", "entry points"), ("triton", "others"), ("torch", "others")]
+DYNAMIC = [("triton", "entry points"), ("triton", "others"), exhaustive("torch", "others")]
 if ON_GPU:  # These take long, and add little.
     DYNAMIC += [("triton", "modules"), ("torch", "entry points")]
 
@@ -203,7 +204,7 @@ def recorded(graphs):
     return backend
 
 
-@pytest.mark.parametrize("kind", ["llama", "phi3", "gpt-oss", "gpt2"])
+@pytest.mark.parametrize("kind", ["llama", exhaustive("phi3"), "gpt-oss", exhaustive("gpt2")])
 def test_a_fused_model_compiles_as_one_graph(kind):
     settings = {"experts_implementation": "batched_mm"} if kind == "gpt-oss" else {}
     model, graphs = build(kind, use_cache=False, **settings).eval(), []
