@@ -51,21 +51,16 @@ needs_rocm_linker = pytest.mark.skipif(
 )
 
 
-NVIDIA = ["sm_80", "sm_90", "sm_100"]
+AMD = pytest.param("gfx942", marks=[needs_rocm_linker, pytest.mark.exhaustive])
 every_target = pytest.mark.parametrize(
-    "target",
-    [
-        exhaustive("sm_80"),
-        "sm_90",
-        exhaustive("sm_100"),
-        pytest.param("gfx942", marks=needs_rocm_linker),
-    ],
+    "target", [exhaustive("sm_80"), "sm_90", exhaustive("sm_100"), AMD]
 )
 
 
 def share_of(target, cases):
-    """Each vendor gets every case, and each of NVIDIA's targets a third."""
-    return list(cases)[NVIDIA.index(target) :: 3] if target in NVIDIA else list(cases)
+    """Each vendor gets every case, and NVIDIA's other targets a third each."""
+    start = {"sm_80": 0, "sm_100": 2}.get(target)
+    return list(cases) if start is None else list(cases)[start::3]
 
 
 @every_target

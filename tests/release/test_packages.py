@@ -88,6 +88,7 @@ def test_an_install_has_every_file_and_runs_the_readmes_job(source, tmp_path):
     assert printed.endswith("self-check: passed\n")
 
 
+@pytest.mark.exhaustive  # test_publish.py runs the card too.
 def test_get_kernel_runs_the_cards_job(tmp_path):
     build(tmp_path / "build")
     job = examples("CARD.md")[0].replace("{{ repo_id }}", "a/fork").replace("{{version}}", "1")

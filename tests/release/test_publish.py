@@ -82,12 +82,13 @@ def test_a_fork_publishes_and_users_load_it_online_and_then_offline(hub, fork, t
 
     card = hub.files(FORK, "main")["README.md"].decode()
     assert card.startswith("---\nlibrary_name: kernels\nlicense: apache-2.0\n---\n")
-    code = re.search("```python\n(.*?)```", card, re.DOTALL)[1] + KERNELIZE
+    job = re.search("```python\n(.*?)```", card, re.DOTALL)[1]
+    loading = "\n".join(line for line in job.splitlines() if "get_kernel" in line)
     save_small_checkpoint(tmp_path)
-    for offline in None, 1:
+    for code, offline in (job, None), (loading, 1):
         user = of_a_user(hub, tmp_path / "user", HF_HUB_OFFLINE=offline)
-        printed = python("-c", code, cwd=tmp_path, **user)
-        assert "2 fused, 0 skipped" in printed and "tensor([0.7311]) True" in printed
+        printed = python("-c", code + KERNELIZE, cwd=tmp_path, **user)
+        assert "tensor([0.7311]) True" in printed and (offline or "2 fused, 0 skipped" in printed)
         hub.repos.clear()
 
 

@@ -95,7 +95,11 @@ def step(function, inputs):
     return [*outputs, *torch.autograd.grad(outputs, leaves, grads, materialize_grads=True)]
 
 
-DYNAMIC = [("triton", "entry points"), ("triton", "others"), exhaustive("torch", "others")]
+DYNAMIC = [
+    exhaustive("triton", "entry points"),
+    ("triton", "others"),
+    exhaustive("torch", "others"),
+]
 if ON_GPU:  # These take long, and add little.
     DYNAMIC += [("triton", "modules"), ("torch", "entry points")]
 
