@@ -434,8 +434,10 @@ def width(module):
 
 def assert_experts_run_whole_with_equal_results(module):
     index, weights = randn(6, 2).argsort(), randn(6, 2).softmax(1)
-    x = randn(6, module.gate_up_proj.shape[1 if module.is_transposed else 2])
-    for module.config._experts_implementation in "eager", "grouped_mm":
+    # A class with only one implementation has neither of these attributes.
+    x = randn(6, module.gate_up_proj.shape[1 if getattr(module, "is_transposed", False) else 2])
+    config = getattr(module, "config", AnyConfig())
+    for config._experts_implementation in "eager", "grouped_mm":
         assert "all the experts'" in fa.explain(module).details[""], type(module)
         actual = step(lambda x: module(x, index, weights), x)
         fa.unfuse(module)
