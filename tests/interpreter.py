@@ -8,7 +8,7 @@ import numpy as np
 
 
 def pass_over_nan():
-    """On a GPU, `tl.minimum` and `tl.maximum` do that. Older interpreters return the NaN."""
+    """Make `tl.minimum` and `tl.maximum` ignore a NaN, as on a GPU. Older releases return it."""
     from triton.runtime.interpreter import InterpreterBuilder
 
     InterpreterBuilder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
@@ -53,8 +53,9 @@ def speed_up():
 
     def promoted(a, b, *args, **kwargs):
         dtype = getattr(a, "dtype", None)
-        is_wide = dtype is tl.float32 or dtype is tl.float64
-        if is_wide and getattr(b, "dtype", None) is dtype and vars(a.type) is vars(b.type):
+        needs_no_widening = dtype is tl.float32 or dtype is tl.float64
+        is_same_dtype = needs_no_widening and getattr(b, "dtype", None) is dtype
+        if is_same_dtype and vars(a.type) is vars(b.type):
             return a, b
         return promote(a, b, *args, **kwargs)
 
@@ -62,7 +63,7 @@ def speed_up():
 
 
 def _remember_types():
-    """It validates and describes a type anew for each result. Now equal ones share their state."""
+    """Triton builds a block type for each result. Make equal types share one `__dict__`."""
     import triton.language as tl
 
     new_type, new_tensor, states = tl.block_type.__init__, tl.tensor.__init__, {}

@@ -57,18 +57,12 @@ every_target = pytest.mark.parametrize(
 )
 
 
-def share_of(target, cases):
-    """Each vendor gets every case, and NVIDIA's other targets a third each."""
-    start = {"sm_80": 0, "sm_100": 2}.get(target)
-    return list(cases) if start is None else list(cases)[start::3]
-
-
 @every_target
 @compiling
 def test_the_kernels_compile(target):
     gpu = StandInGPU(target)
     # Arithmetic in float32, and in float64.
-    pairs = share_of(target, itertools.product(ACTIVATIONS, [torch.bfloat16, torch.float64]))
+    pairs = list(itertools.product(ACTIVATIONS, [torch.bfloat16, torch.float64]))
     for name, dtype in pairs:
         x = torch.empty(4, 64, dtype=dtype)
         value_and_grads(by_name(name), [x, x])
@@ -100,8 +94,7 @@ def laplacian_step(name, x):
 @compiling
 def test_the_derivative_kernels_compile(target):
     gpu = StandInGPU(target)
-    pairs = share_of(target, zip(ACTIVATIONS, itertools.cycle(DTYPES[::-1])))
-    for name, dtype in pairs:
+    for name, dtype in zip(ACTIVATIONS, itertools.cycle(DTYPES[::-1])):
         fa.derivative(torch.empty(64, dtype=dtype), name, 8)
     derivatives_of(interleaved, torch.empty(4, 64, dtype=torch.bfloat16), 3)
     torch.func.jvp(fa.silu_mul, *[(torch.empty(64), torch.empty(64))] * 2)
@@ -109,7 +102,7 @@ def test_the_derivative_kernels_compile(target):
     derivatives_of(partial(fa.gated, torch.empty(64)), up, 2)
     value_and_grads(fa.gated_linear, torch.empty(3, 64, 64, dtype=torch.bfloat16))
     laplacian_step("gelu", torch.empty(5, 3, dtype=torch.float64))
-    assert len(gpu.binaries) == len(pairs) + 4 + 2 + 2 + 2 + 2
+    assert len(gpu.binaries) == len(ACTIVATIONS) + 4 + 2 + 2 + 2 + 2
     assert all(binary.startswith(b"\x7fELF") for binary in gpu.binaries)
 
 

@@ -34,11 +34,10 @@ def run_examples(page, tmp_path, monkeypatch):
 
 
 PRINTED = {
-    "README.md": "2 fused, 0 skipped\n  fused   model.layers.*.mlp (2): gated silu with all the",
     "finetuning.md": "all the projections and their LoRA; keeps gate and up\n",
     "backends.md": "self-check: passed",
 }
-TESTED_APART = ("architecture.md", "fusing.md")
+TESTED_APART = ("README.md", "architecture.md", "fusing.md")
 WITH_EXAMPLES = [page for page in PAGES if examples(page) and page.name not in TESTED_APART]
 
 
@@ -46,6 +45,14 @@ WITH_EXAMPLES = [page for page in PAGES if examples(page) and page.name not in T
 def test_the_examples_run(page, capsys, tmp_path, monkeypatch):
     run_examples(page, tmp_path, monkeypatch)
     assert PRINTED.get(page.name, "") in capsys.readouterr().out
+
+
+def test_the_readmes_example_prints_its_report(capsys, tmp_path, monkeypatch):
+    run_examples("README.md", tmp_path, monkeypatch)
+    details = "gated silu with all the projections; keeps gate and up"
+    assert capsys.readouterr().out == (
+        f"2 fused, 0 skipped\n  fused   model.layers.*.mlp (2): {details}\n"
+    )
 
 
 def test_the_page_on_fusing_ends_with_a_kernelized_model(tmp_path, monkeypatch):

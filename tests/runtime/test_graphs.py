@@ -15,7 +15,6 @@ from models import assert_same, build, results, wide_tensors_kept
 from reference import CAPPED, ENTRY_POINTS, EVERY_OPTION, relative_error
 from support import (
     DEVICE,
-    ON_GPU,
     assert_identical,
     compiled,
     exhaustive,
@@ -96,12 +95,12 @@ def step(function, inputs):
 
 
 DYNAMIC = [
-    exhaustive("triton", "entry points"),
     ("triton", "others"),
+    exhaustive("triton", "entry points"),
+    exhaustive("triton", "modules"),
     exhaustive("torch", "others"),
+    exhaustive("torch", "entry points"),
 ]
-if ON_GPU:  # These take long, and add little.
-    DYNAMIC += [("triton", "modules"), ("torch", "entry points")]
 
 
 @pytest.mark.parametrize("backend, kind", DYNAMIC, indirect=["backend"])

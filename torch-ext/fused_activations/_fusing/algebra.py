@@ -146,7 +146,7 @@ def identify(function: Polynomial, x: Polynomial) -> Identity:
     return _identify(function.terms, x.terms)
 
 
-@lru_cache(maxsize=256)  # The layers of a model ask the same questions.
+@lru_cache(maxsize=256)  # A model's layers repeat the same few expressions.
 def _identify(function_terms: Any, x_terms: Any) -> Identity:
     function, x, found = Polynomial(function_terms), Polynomial(x_terms), []
     for guess in _guesses(function, x):

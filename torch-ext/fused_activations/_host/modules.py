@@ -65,11 +65,11 @@ def is_bare(module: nn.Module) -> bool:
 def call_on_any_value(model: Callable[[Any], Any], x: Any) -> Any:
     """model(x), where x need not be a tensor.
 
-    On older releases a strict export does not look inside torch's own modules, and can then give
-    them only tensors. So there we step into a Sequential and its layers.
+    On torch 2.8 a strict export does not look inside torch's own modules, and can then give them
+    only tensors. So during one we step into a Sequential and its layers, unless a hook must run.
     """
-    is_traced = is_dynamo_compiling() and is_exporting() and CAN_INSPECT
-    if not (is_traced and isinstance(model, nn.Module) and is_bare(model)):
+    may_step_in = is_dynamo_compiling() and is_exporting() and CAN_INSPECT
+    if not (may_step_in and isinstance(model, nn.Module) and is_bare(model)):
         return model(x)
     if type(model) is not nn.Sequential:
         return type(model).forward(model, x)

@@ -70,7 +70,7 @@ def refuse_to_store(name: str) -> NoReturn:
 def _running_function() -> str:
     """The name of the autograd Function whose forward is on the stack."""
     running, kinds = [frame.frame.f_code for frame in inspect.stack(0)], [torch.autograd.Function]
-    for kind in kinds:
+    for kind in kinds:  # The list grows, so this visits every subclass.
         if getattr(inspect.unwrap(kind.forward), "__code__", None) in running:
             return kind.__name__
         kinds += kind.__subclasses__()
