@@ -235,3 +235,16 @@ def test_a_vectorized_jacobian_is_differentiable(backend):
     torch.testing.assert_close(
         value_and_grads(through_jacobian(fa.silu), x), value_and_grads(through_jacobian(F.silu), x)
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_orders_whose_terms_float32_cannot_hold(backend, dtype):
+    """Far out, tanh's n-th derivative is ±2ⁿ⁺¹·exp(-2x)."""
+    x = torch.tensor([0.0, 0.5, 64.0], dtype=dtype, device=DEVICE)
+    expected = torch.tensor([0, math.inf, 2.0**141 * math.exp(-128)], dtype=dtype, device=DEVICE)
+    torch.testing.assert_close(fa.derivative(x, "tanh", 140).abs(), expected, rtol=0.01, atol=0)
+
+
+def test_the_highest_order_in_float32():
+    x, term = torch.tensor([352.0], device=DEVICE), 2.0**1000 * math.exp(-704)
+    assert fa.derivative(x, "tanh", 1000).item() == pytest.approx(-2 * term + 2 * term**2)

@@ -20,13 +20,14 @@ from .recurrences import (
     soft_cap_series,
     times_x,
 )
-from .tensors import widened
+from .tensors import as_dtype, widened
 
 # A function from (grad, x, out) to grad · act'(x). If `out` is given, the result is written there,
 # and `out` may be grad or x itself.
 Gradient = Callable[[Tensor, Tensor, Optional[Tensor]], Tensor]
 
 DEFAULT = math.inf  # In place of a parameter, which is always finite.
+_HIGHEST_FLOAT32_ORDER = 30
 
 
 class Parameter(NamedTuple):
@@ -46,6 +47,12 @@ class ActivationDef(NamedTuple):
     gradient_takes_value: bool = False  # Whether `gradient` takes act(x) in place of x.
     smooth: bool = True  # If it is not, it is made of polynomials of degree 2 at most.
     parameter: Parameter | None = None
+
+    def series(self, x: Tensor, max_order: int) -> Series:
+        """`derivatives`. High orders are sums of terms that float32 cannot hold."""
+        if max_order <= _HIGHEST_FLOAT32_ORDER:
+            return self.derivatives(x, max_order)
+        return [as_dtype(each, x.dtype) for each in self.derivatives(x.double(), max_order)]
 
 
 def definition(name: str, parameter: float) -> ActivationDef:

@@ -140,7 +140,7 @@ class _Work:
     def _series(self, x: Tensor, function: int, max_order: int, number: int) -> list[Tensor]:
         parameter = DEFAULT if number < 0 else self.numbers[number]
         formulas = definition(self.tape.functions[function], parameter)
-        return [formulas.value(x), *formulas.derivatives(x, max_order)]
+        return [formulas.value(x), *formulas.series(x, max_order)]
 
 
 def _pull(planes: Planes, weights: Tensors, second_grad: Tensor, slopes: Tensor) -> Tensor:

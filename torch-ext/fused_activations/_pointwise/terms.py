@@ -63,7 +63,7 @@ def _gate_derivatives(form: Form, gate: Tensor) -> dict[int, Tensor]:
     orders = sorted({term.order for terms in form.sums() for term in terms})
     clamped, x = gate_stages(gate, options, False)
     x = widened(x)
-    series = dict(enumerate(activation.derivatives(x, form.max_order()), 1))
+    series = dict(enumerate(activation.series(x, form.max_order()), 1))
     passes = None if clamped is gate else clamped == gate
     if 0 in orders or options.has_value_clamp():
         value = activation.value(x)
