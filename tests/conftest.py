@@ -18,6 +18,7 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 def pytest_addoption(parser):
     parser.addoption("--variants", type=Path, help="test these, instead of a fresh build")
     parser.addoption("--exhaustive", action="store_true", help="run the slow variations too")
+    parser.addoption("--programs", type=int, help="how many each property test draws for a seed")
 
 
 def pytest_runtest_setup(item):
@@ -70,6 +71,12 @@ def adjusted_interpreter():
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def programs(request):
+    """The numbers of the random programs to run, given how many are quick enough for CI."""
+    return lambda quick: range(request.config.option.programs or quick)
 
 
 @pytest.fixture(params=["triton", "torch"])

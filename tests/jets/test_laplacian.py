@@ -120,11 +120,37 @@ def test_weights_may_be_numbers_arrays_or_tensors_among_numbers():
 
 
 @pytest.mark.parametrize("leading", [(), (1,), (2, 1, 3)], ids=str)
-def test_leading_dimensions(backend, leading):
-    model, x = mlp(nn.Tanh()), randn(*leading, 3, dtype=torch.float64)
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_leading_dimensions(backend, leading, outputs):
+    model, x = mlp(nn.Tanh(), (3, 7, 5, outputs)), randn(*leading, 3, dtype=torch.float64)
     for function in fa.laplacian, fa.hessian:
         expected = [y.view(*leading, *y.shape[1:]) for y in function(model, x.view(-1, 3))]
         torch.testing.assert_close(list(function(model, x)), expected)
+
+
+@pytest.mark.parametrize("function", [fa.laplacian, fa.hessian])
+def test_one_point_at_a_time_under_vmap(function):
+    model, x = mlp(nn.Tanh(), (3, 7, 1)), points()
+    torch.testing.assert_close(torch.vmap(lambda x: function(model, x))(x), function(model, x))
+
+
+@pytest.mark.parametrize("dims", [None, range(1, 100_000), [7, 99_999]], ids=["all", "most", "two"])
+def test_the_work_grows_in_proportion_to_the_coordinates(dims):
+    """A matrix of 100,000 by 100,000 would not fit, and a quadratic loop would take minutes."""
+    x, linear = points(2, 100_000), stack(nn.Linear(100_000, 2))[0]
+    u, jacobian, second = fa.laplacian(lambda x: linear((2 * x - 1) / 4).square(), x, dims)
+    z, weight = linear((2 * x - 1) / 4), linear.weight / 2
+    chosen = weight if dims is None else weight[:, list(dims)]
+    expected = z * z, 2 * z[..., None] * weight, 2 * chosen.square().sum(1).expand(2, 2)
+    torch.testing.assert_close((u, jacobian, second), expected)
+
+
+def test_backward_uses_the_weights_of_its_forward(backend):
+    model, x = mlp(nn.Tanh()), points()
+    sources = list(model.parameters())
+    expected, results = with_gradients(fa.laplacian(model, x), sources), fa.laplacian(model, x)
+    nn.utils.vector_to_parameters(2 * nn.utils.parameters_to_vector(sources), sources)
+    assert_identical(with_gradients(results, sources), expected)
 
 
 @pytest.mark.parametrize("function", [fa.laplacian, fa.hessian])

@@ -1,5 +1,7 @@
 """Each rule, the generic path, and everything that must be refused."""
 
+from operator import matmul
+
 import numpy as np
 import pytest
 import torch
@@ -122,6 +124,8 @@ RULED = {
     "norms": lambda h: h.norm(dim=1)[:, None] * torch.linalg.norm(h, dim=-1, keepdim=True),
     "layer_norm": lambda h: F.layer_norm(h, (4,), W[0], W[1]),
     "batch_norm": lambda h: F.batch_norm(h, W[0].detach(), 2 + W[1].detach(), W[2], W[3]),
+    "rms_norm": lambda h: F.rms_norm(h, (4,), W[0], 0.1) + F.rms_norm(h, (4,)),
+    "group_norm": lambda h: F.group_norm(h.repeat(1, 2)[:, :6], 2, W.flatten()[:6], eps=0.1),
     "softmax": lambda h: h.softmax(-1) + F.softmax(5 * h, dim=1) + F.glu(h).repeat(1, 2),
     "dropout": lambda h: (torch.manual_seed(0), F.dropout(h) + F.dropout(h, training=False))[1],
     "a long expression": long_expression,
@@ -141,10 +145,39 @@ def test_a_rule_on_a_linear_function_of_the_points(name):
     assert_right(lambda x: RULED[name](0.3 * x @ W[:3]), points(COUNT, 3), "dims", [W])
 
 
+NORMS = {
+    "instance_norm": lambda h: F.instance_norm(h.view(-1, 1, 4), weight=W[0, :1], bias=W[1, :1]),
+    "InstanceNorm1d": lambda h: on_device(nn.InstanceNorm1d(1))(h[:, None]),
+    "layer_norm": lambda h: torch.layer_norm(h, [4], W[0], W[1], 1e-5, False),
+    "group_norm": lambda h: F.group_norm(h.view(-1, 2, 2), 1, W[0, :2], W[1, :2]),
+    "rms_norm": lambda h: torch.rms_norm(h, [4], W[0]),
+    "batch_norm": lambda h: F.batch_norm(h, W[0].detach(), 2 + W[1].detach(), W[2], W[3]),
+    "local_response_norm": lambda h: F.local_response_norm(h[..., None], 2, alpha=0.5),
+    "normalize": lambda h: F.normalize(h, p=3),
+    "std": lambda h: h.std(1, keepdim=True),
+    "cosine_similarity": lambda h: F.cosine_similarity(h, h.cos())[:, None],
+}
+
+
 @pytest.mark.filterwarnings("ignore:fused-activations has no rule")
-def test_the_generic_path_is_right_for_torchs_norms():
-    model, x = on_features(lambda h: F.instance_norm(h[:, None])[:, 0]), points(COUNT, 3)
-    torch.testing.assert_close(fa.hessian(model, x), nested_hessian(model, x))
+@pytest.mark.parametrize("name", NORMS)
+def test_gradients_through_a_norm_agree_with_finite_differences(name):
+    """Nested autograd is no oracle for these gradients, which need its third derivative."""
+    x, weight = points(COUNT, 3), W.detach()[:3].clone().requires_grad_()
+
+    def model(weight):
+        return lambda x: NORMS[name]((x @ weight).sin()).flatten(1)
+
+    torch.testing.assert_close(fa.hessian(model(weight), x), nested_hessian(model(weight), x))
+    assert torch.autograd.gradcheck(lambda weight: fa.laplacian(model(weight), x.detach()), weight)
+
+
+def test_instance_norm_updates_and_uses_its_running_statistics():
+    ours, theirs = (on_device(nn.InstanceNorm1d(1, track_running_stats=True)) for _ in range(2))
+    x = points()
+    fa.laplacian(lambda x: ours(x[:, None])[:, 0], x), theirs(x[:, None])
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    assert_right(lambda x: ours.eval()(x[:, None].sin())[:, 0])
 
 
 def test_operators_and_modules_mean_the_same_when_compiled():
@@ -155,12 +188,30 @@ def test_operators_and_modules_mean_the_same_when_compiled():
         square = (x @ W[:3]).view(-1, 2, 2)
         y = (square @ W[:2, :2] - W[:2, 2:] @ square).flatten(1)
         layers[0](y)
+        alias = y
+        alias += W[0]
+        alias *= W[1]
         y = layers(y)
         return (y - W[0]) / (W[1] + 2) + (W[2] - y) * (y < W[3]) + W[3] / (9 + y.sin())
 
     x = points(COUNT, 3)
     actual = compiled(fa.laplacian, backend="eager")(model, x)
-    torch.testing.assert_close(actual, fa.laplacian(model, x))
+    expected = fa.laplacian(model, x)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(fa.laplacian(torch.compile(model, backend="eager"), x), expected)
+
+
+def test_dynamos_table_of_operators_is_left_as_it_was():
+    dynamo = private("_host.dynamo")
+    torch.compile(lambda x: x + 1, backend="eager")(W)
+    table = dynamo._table_and_owner()[0]
+    before = dict(table)
+    fa.laplacian(lambda x: x @ W[:3], points())
+    with pytest.raises(ZeroDivisionError):
+        fa.laplacian(lambda x: 1 / 0, points())
+    assert dynamo._table_and_owner()[0] is table and table == before
+    compiled(fa.laplacian, backend="eager")(lambda x: x @ W[:3], points())
+    assert dynamo._table_and_owner()[0] is table and matmul not in table
 
 
 def test_coordinates_are_scaled_with_torchs_own_rounding():
@@ -180,6 +231,49 @@ def test_autocast_gives_the_dtypes_that_the_model_would():
 def test_the_length_of_a_zero_vector_has_zero_derivatives():
     results = fa.hessian(lambda x: (x - x).norm(dim=-1, keepdim=True), points())
     assert not any(result.any() for result in results)
+
+
+@pytest.mark.parametrize("square", [lambda r: r**2, torch.square, lambda r: r * r])
+def test_a_squared_length_is_smooth_at_the_origin(square):
+    x = 0 * points(3, 2)
+    value, slopes, second = fa.laplacian(lambda x: 1 - square(x.norm(dim=-1, keepdim=True)), x)
+    assert_identical([value, slopes, second], [value * 0 + 1, slopes * 0, value * 0 - 4])
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: x.norm(dim=-1, keepdim=True).cos(),
+        lambda x: torch.linalg.vector_norm(x, dim=-1)[:, None] ** 2,
+        lambda x: (x * x).norm(dim=-1, keepdim=True),
+        lambda x: (x**4).sqrt(),
+        lambda x: (x.clamp(min=-1) ** 2).sqrt(),
+    ],
+)
+def test_a_second_derivative_that_is_lost_at_the_origin_is_not_finite(model):
+    assert not fa.laplacian(model, 0 * points(3, 2))[2].isfinite().any()
+
+
+BRANCHES = {
+    "clamp": lambda s: s.clamp(min=0).sqrt(),
+    "relu": lambda s: (2 * s.relu()) ** 1.5,
+    "where": lambda s: torch.where(s > 0, s, 0.0)[:, :2].pow(0.5).repeat(1, 2),
+    "a bump": lambda s: (-1 / s.clamp(min=0)).exp(),
+    "a logarithm": lambda s: s.clamp_min(0).log().sigmoid(),
+    "a box's distance": lambda s: (s - 1).relu().square().sum(1, keepdim=True).sqrt(),
+    "the same by a norm": lambda s: (s - 1).relu().norm(dim=1, keepdim=True),
+    "maximum": lambda s: torch.maximum(s, 0 * W.detach()).sqrt(),
+    "acos": lambda s: (2 * s).clamp(-1, 1).acos(),
+    "padding": lambda s: torch.cat([s[:, :2].exp(), torch.zeros_like(W[:, :2])], 1).sqrt(),
+}
+
+
+@pytest.mark.filterwarnings("ignore:fused-activations has no rule")
+@pytest.mark.parametrize("operator", ["laplacian", "hessian"])
+@pytest.mark.parametrize("name", BRANCHES)
+def test_an_infinite_slope_after_a_branch_that_was_not_taken(backend, name, operator):
+    model = on_features(lambda h: h + BRANCHES[name](h - 0.3))
+    assert_right(model, points(COUNT, 3), operator, [W])
 
 
 def test_what_where_does_not_choose_has_no_effect():
@@ -220,6 +314,34 @@ def test_a_call_without_a_rule_is_right_and_warns_once(name):
 @pytest.mark.parametrize("function", [mirrored, lambda h: (torch.exp(1j * h) ** 2).real])
 def test_several_calls_without_rules(function):
     assert_right(on_features(function), points(COUNT, 3), "hessian", [W])
+
+
+@pytest.mark.filterwarnings("ignore:fused-activations has no rule")
+def test_a_call_whose_backward_takes_the_logarithm_of_its_gradient():
+    x = points(COUNT, 3)
+    expected = nested_hessian(lambda x: x.exp().cumsum(1).log(), x)[:2]
+    torch.testing.assert_close(fa.laplacian(lambda x: x.logcumsumexp(1), x)[:2], expected)
+
+
+@pytest.mark.filterwarnings("ignore:fused-activations has no rule")
+def test_a_call_without_a_rule_may_come_again_in_another_dtype():
+    """Only the sign of a complex determinant has derivatives."""
+
+    def parts(matrices):
+        sign, logarithm = torch.linalg.slogdet(matrices.view(-1, 2, 2))
+        return torch.stack([(sign + 0j).imag, logarithm], 1)
+
+    for function in parts, lambda h: parts(h + 1j * h.cos()), parts:
+        assert_right(on_features(function), points(COUNT, 3), "hessian")
+
+
+@pytest.mark.filterwarnings("ignore:fused-activations has no rule")
+def test_a_call_without_a_rule_may_come_again_with_other_keywords():
+    x = points(COUNT, 3)
+    assert_right(on_features(lambda h: torch.roll(h, shifts=0, dims=1)), x)
+    assert_right(on_features(lambda h: torch.roll(h, shifts=1, dims=1)), x)
+    with pytest.raises(ValueError, match="roll mixes different points"):
+        fa.laplacian(on_features(lambda h: torch.roll(h, dims=0, shifts=1)), x)
 
 
 @pytest.mark.filterwarnings("ignore:fused-activations has no rule")
@@ -301,16 +423,29 @@ def changed_without_gradients(h):
     return h
 
 
-def read_when_out_of_date(h):
-    first = h[:, :1]
-    h += 1
-    return h * first
+def written_through_data(h):
+    h.data.clamp_(0, 1)
+    return h
+
+
+def with_inner_gradient(h):
+    return torch.autograd.grad(h.sin().sum(), h, create_graph=True)[0]
 
 
 ESCAPES = [
     ("Tensor.numpy takes the model's value out", lambda h: torch.from_numpy(h.numpy())),
     ("Tensor.__array__ takes", lambda h: np.asarray(h)),
     ("ufunc", lambda h: np.sin(h)),
+    ("torch.as_tensor, .* takes the model's value out", torch.as_tensor),
+    ("torch.tensor .* takes the model's value out", lambda h: torch.tensor([h, h])),
+    ("torch.autograd.grad takes the model's value out", with_inner_gradient),
+    ("Tensor.backward takes the model's value out", lambda h: h.mean().backward()),
+    ("writing to its detach", written_through_data),
+    ("as_strided reads memory", lambda h: h[:, 1:].as_strided((COUNT, 4), (4, 1), 0)),
+    (
+        "third derivative of .*native_layer_norm",
+        lambda h: torch.native_layer_norm(h, [4], None, None, 1),
+    ),
     ("Tensor.tolist takes", lambda h: h.tolist()),
     ("Tensor.item takes", lambda h: h * h.item()),
     ("Tensor.__float__ takes", lambda h: h * float(h)),
@@ -350,16 +485,12 @@ def test_quantising_is_an_error():
 
 
 @pytest.mark.filterwarnings("ignore:fused-activations has no rule")
-def test_sorting_the_points_is_an_error_though_it_has_once_been_harmless():
-    x, model = points().sort(0).values, lambda x: x.sort(0).values
+@pytest.mark.parametrize("name", ["sort", "cummax"])
+def test_choosing_among_the_points_is_an_error_though_it_has_once_been_harmless(name):
+    x, model = points().sort(0).values, lambda x: getattr(x, name)(0).values
     fa.laplacian(model, x)
-    with pytest.raises(ValueError, match="sort mixes different points"):
+    with pytest.raises(ValueError, match=f"{name} mixes different points"):
         fa.laplacian(model, x.flip(0))
-
-
-def test_a_view_that_is_out_of_date_is_an_error():
-    with pytest.raises(RuntimeError, match="after changing another view of it in place"):
-        fa.laplacian(on_features(read_when_out_of_date), points(COUNT, 3))
 
 
 def test_a_value_kept_from_another_call_is_an_error():

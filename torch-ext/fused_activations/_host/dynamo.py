@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import operator
 import sys
+import threading
+from collections import ChainMap
 from collections.abc import Sequence
-from typing import Callable, TypeVar
+from typing import Any, Callable, TypeVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -43,19 +45,59 @@ def specialized(value: T) -> T:
     return value
 
 
-@constant
-def mend_reflected_matmul() -> bool:
-    """Make Dynamo keep the order of `value @ tensor`, and return whether it now does.
+def _reflected(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    return lambda right, left: function(left, right)
 
-    Where the value is no tensor but has a `__torch_function__`, Dynamo swaps the operands and looks
-    up the reflected method. Its table lacks the one for `@`, so it would call `tensor @ value`.
-    """
-    for name in "builtin", "torch_function":  # The table has moved between releases.
-        module = sys.modules.get(f"torch._dynamo.variables.{name}")
-        if (table := getattr(module, "BUILTIN_TO_TENSOR_RFN_MAP", None)) is not None:
-            table.setdefault(operator.matmul, torch.Tensor.__rmatmul__)
-            return True
-    return False
+
+# In `value @ tensor`, where the value is no tensor but has a `__torch_function__`, Dynamo swaps the
+# operands and looks the reflected method up in a table. For `@` that gives `tensor @ value`, and
+# for `+=` and the like a call that is not in place. These take those entries' places.
+_OPERATORS = ("matmul", "iadd", "isub", "imul", "itruediv", "ipow")
+REFLECTED = {f"__{name}__": _reflected(getattr(operator, name)) for name in _OPERATORS}
+
+_TABLE = "BUILTIN_TO_TENSOR_RFN_MAP"
+_mending_threads: set[int] = set()
+_mending = threading.Lock()
+
+
+class _Overlay(ChainMap[Any, Any]):
+    """Our entries in front of Dynamo's table, which Dynamo may fill meanwhile."""
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.maps[-1][key] = value
+
+
+def _table_and_owner() -> tuple[Any, Any]:
+    """The table has moved between releases. Both are None until Dynamo has been imported."""
+    for name in "torch._dynamo.variables.builtin", "torch._dynamo.variables.torch_function":
+        if (table := getattr(sys.modules.get(name), _TABLE, None)) is not None:
+            return table, sys.modules[name]
+    return None, None
+
+
+@constant
+def mend_operators() -> None:
+    """Show Dynamo the `REFLECTED` operators, until this thread calls `restore_operators`."""
+    with _mending:
+        _mending_threads.add(threading.get_ident())
+        table, owner = _table_and_owner()
+        if type(table) is dict:
+            ours = {getattr(operator, method): each for method, each in REFLECTED.items()}
+            setattr(owner, _TABLE, _Overlay(ours, table))
+
+
+@constant
+def restore_operators() -> None:
+    with _mending:
+        _mending_threads.discard(threading.get_ident())
+        table, owner = _table_and_owner()
+        if type(table) is _Overlay and not _mending_threads:
+            setattr(owner, _TABLE, table.maps[-1])
+
+
+@constant
+def operators_are_mended() -> bool:
+    return type(_table_and_owner()[0]) is _Overlay
 
 
 _TensorGuards = find("torch._C:_dynamo.guards.TensorGuards") if IS_KNOWN_TORCH else None

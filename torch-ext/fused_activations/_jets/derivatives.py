@@ -11,14 +11,15 @@ from torch.compiler import is_dynamo_compiling
 
 from .._core import checks
 from .._core.tensors import Tensors, as_dtype
-from .._host.dynamo import mend_reflected_matmul, specialized
+from .._host.dynamo import mend_operators, restore_operators, specialized
 from .._host.modules import call_on_any_value
 from .._host.torch_state import is_forward_grad_off
 from . import points, seconds
-from .carried_value import CarriedValue, Memory
+from .carried_value import CarriedValue
 from .jet import Basis
-from .passes import Pass
+from .passes import CONSTRUCTORS, Pass, escape_error
 from .spec import Planes
+from .views import Memory, View
 
 Model = Callable[[Any], Any]
 
@@ -54,12 +55,11 @@ def laplacian(
             raise ValueError("give either dims or weights, got both")
         given = _weights(weights, x, count)
         planes = Planes(count, "diagonal" if given.dim() == 1 else "matrix", count)
-        basis, order = Basis(planes, (given,)), list(range(count))
+        basis = Basis(planes, (given,))
     else:
-        summed = _summed(dims, count)  # In a jet, the slopes by these come first.
-        order = summed + [d for d in range(count) if d not in summed]
-        basis = Basis(Planes(count, "sum", len(summed)), ())
-    value, jacobian, second = _carry(model, x, basis, order)
+        summed = _summed(dims, count)
+        basis = Basis(Planes(count, "sum", len(summed)), (), _summed_first(summed, count, x.device))
+    value, jacobian, second = _carry(model, x, basis)
     return value, jacobian, second[0].clone(memory_format=torch.contiguous_format)
 
 
@@ -79,27 +79,26 @@ def hessian(model: Model, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """
     count = _coordinates(model, x)
     basis = Basis(Planes(count, "hessian", count), ())
-    value, jacobian, triangle = _carry(model, x, basis, list(range(count)))
+    value, jacobian, triangle = _carry(model, x, basis)
     return value, jacobian, seconds.unfolded(count, triangle).movedim((0, 1), (-2, -1)).contiguous()
 
 
-def _carry(model: Model, x: Tensor, basis: Basis, order: list[int]) -> Tensors:
-    """The value, the Jacobian and the second planes. `order` lists the coordinate of each slope."""
-    mend_reflected_matmul()  # The model may be compiled, even if this call is not.
+def _carry(model: Model, x: Tensor, basis: Basis) -> Tensors:
+    """The value, the Jacobian and the second planes."""
     sees_functions = not (is_dynamo_compiling() or is_forward_grad_off())
-    owner, count = Pass(basis, torch.is_grad_enabled(), sees_functions), len(order)
-    slopes = _reordered(torch.eye(count, dtype=x.dtype, device=x.device), order)
-    given = CarriedValue(basis.affine(x, slopes, points.of_input(x.shape)), owner, Memory())
+    owner = Pass(basis, torch.is_grad_enabled(), sees_functions)
+    jet = basis.affine(x, x.new_ones(basis.planes.coordinates), points.of_input(x.shape))
+    strides = None if x.is_contiguous() else tuple(x.stride())
+    view = View(jet, strides is not None, strides=strides)
     with torch.enable_grad():  # That lets us see where the model itself switches them off.
+        mend_operators()  # The model may be compiled, even if this call is not.
         try:
-            result = call_on_any_value(model, given)
-        except RuntimeError as error:
-            if "instead found type 'CarriedValue'" not in str(error):
-                raise
-            raise TypeError(
-                "the model calls scripted code, through which laplacian and hessian cannot carry "
-                f"derivatives. Use its unscripted form. TorchScript said: {error}"
-            ) from None
+            result = call_on_any_value(model, CarriedValue(view, owner, Memory()))
+        except (RuntimeError, ValueError) as error:
+            _explain(str(error))
+            raise
+        finally:
+            restore_operators()
     owner.check_superseded()
 
     if not (isinstance(result, CarriedValue) and result.owner is owner):
@@ -115,10 +114,22 @@ def _carry(model: Model, x: Tensor, basis: Basis, order: list[int]) -> Tensors:
         )
     points.common("the model", [jet.points, points.of_input(x.shape)])
     value, slopes, second = jet.parts()
-    jacobian = _reordered(slopes, [order.index(d) for d in range(count)]).movedim(0, -1)
+    slopes = slopes if basis.order is None else slopes.index_select(0, basis.order.argsort())
+    jacobian = slopes.movedim(0, -1)
     # As copies, the results can be changed in place.
     value, jacobian = [y.clone(memory_format=torch.contiguous_format) for y in (value[0], jacobian)]
     return value, jacobian, second
+
+
+def _explain(message: str) -> None:
+    """Raise an error that names the cause, where torch has said only that it got no tensor."""
+    if "instead found type 'CarriedValue'" in message:
+        raise TypeError(
+            "the model calls scripted code, through which laplacian and hessian cannot carry "
+            f"derivatives. Use its unscripted form. TorchScript said: {message}"
+        ) from None
+    if "shape of object type 'CarriedValue'" in message:
+        raise escape_error(CONSTRUCTORS) from None
 
 
 def _coordinates(model: Model, x: Tensor) -> int:
@@ -183,9 +194,13 @@ def _as_tensor(given: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.stack(rows) if rows else torch.empty(0, dtype=dtype, device=device)
 
 
-def _reordered(x: Tensor, order: list[int]) -> Tensor:
-    """x[order], but without copying `order` to the device, which would make the host wait."""
-    if order == sorted(order):
-        return x
-    rows = x.unbind()
-    return torch.stack([rows[i] for i in order])
+def _summed_first(summed: list[int], count: int, device: torch.device) -> Tensor | None:
+    """A basis's order. It is made on the device, because a copy to it would make the host wait."""
+    if summed == list(range(len(summed))):
+        return None
+    is_left_out = torch.ones(count, device=device)
+    starts = [d for i, d in enumerate(summed) if i == 0 or summed[i - 1] != d - 1]
+    ends = [d for i, d in enumerate(summed) if i == len(summed) - 1 or summed[i + 1] != d + 1]
+    for start, end in zip(starts, ends):
+        is_left_out[start : end + 1].zero_()
+    return is_left_out.argsort(stable=True)

@@ -35,20 +35,33 @@ _AFFINE: Steps = (("affine", 0, 0),)
 
 @dataclass(eq=False)
 class Basis:
-    """What the planes mean in every jet of one call. `weights` holds them, if there are any."""
+    """What the planes mean in every jet of one call. `weights` holds them, if there are any.
+
+    `order` has the coordinate of each slope, unless they are in order.
+    """
 
     planes: Planes
     weights: Tensors
+    order: Tensor | None = None
 
     def jet(self, planes: Tensor, points: Points) -> Jet:
         return Jet(self, tuple(planes.shape[1:]), planes.dtype, points, _EVALUATED, ((planes,),))
 
     def affine(self, value: Tensor, slopes: Tensor, points: Points) -> Jet:
+        """`slopes` may be a vector, the diagonal of a matrix whose size would grow with D²."""
         return Jet(self, tuple(value.shape), value.dtype, points, _AFFINE, ((value, slopes),))
+
+    def in_order(self, by_coordinate: Tensor) -> Tensor:
+        return by_coordinate if self.order is None else by_coordinate.index_select(0, self.order)
+
+    def as_matrix(self, slopes: Tensor) -> Tensor:
+        return slopes if slopes.dim() == 2 else self.in_order(slopes.diag_embed())
 
     def constant(self, value: Tensor) -> Jet:
         zeros = value.new_zeros(()).expand(self.planes.total() - 1, *value.shape)
-        return self.jet(torch.cat([value[None], zeros]), ())
+        jet = self.jet(torch.cat([value[None], zeros]), ())
+        jet.may_be_flat = True
+        return jet
 
 
 @dataclass(eq=False)
@@ -57,6 +70,12 @@ class Jet:
 
     Once it has been evaluated, its expression is just its planes. A jet that `is_pinned` stays as
     it is instead, because a checkpoint has used it and must find it the same when it recomputes.
+
+    Args:
+        may_be_flat: Whether a branch, such as `where`, `clamp` or `relu`, may have made some of its
+            elements constants.
+        square: For a length, the sum of squares, which unlike the length is smooth at zero.
+        viewed: For a result of the generic path, the argument whose memory torch let it share.
     """
 
     basis: Basis
@@ -66,6 +85,9 @@ class Jet:
     steps: Steps
     leaves: tuple[Tensors, ...]
     is_pinned: bool = False
+    may_be_flat: bool = False
+    square: Jet | None = None
+    viewed: Jet | None = None
 
     @property
     def device(self) -> torch.device:
@@ -126,13 +148,16 @@ class Jet:
             raise _points.mixing_error("a matrix product over the points")
         if self.steps == _AFFINE:
             value, slopes = self.leaves[0]
-            value, slopes = F.linear(value, weight, bias), F.linear(slopes, weight)
+            value = F.linear(value, weight, bias)
+            if slopes.dim() == 2:
+                return self.basis.affine(value, F.linear(slopes, weight), self.points)
+            slopes = as_dtype(self.basis.in_order((weight * slopes).t()), value.dtype).contiguous()
             return self.basis.affine(value, slopes, self.points)
         dtype = linear_dtype(self.dtype, weight.device)
         if self.steps == _EVALUATED:
             product = F.linear(self.planes(), weight)
         elif weight.shape[0] == 1 and dtype is self.dtype and dtype is weight.dtype:
-            terms = self.times(weight)  # With one output, the kernel can do the product too.
+            terms = self.times(weight[0])  # With one output, the kernel can do the product too.
             (product,) = EVALUATE.call(terms._spec(dtype, is_reduced=True), terms._tensors())
         else:
             tensors = (*self._tensors(), as_dtype(weight, dtype))
@@ -155,6 +180,8 @@ class Jet:
         return self._combined("add", other)
 
     def times(self, other: Jet | Tensor | float) -> Jet:
+        if other is self and self.square is not None:
+            return self.square
         return self._combined("mul", other)
 
     def over(self, other: Tensor | float) -> Jet:
@@ -187,8 +214,10 @@ class Jet:
             shape = _broadcast(self.shape, shape)
             left, right = self.expand(shape), other.expand(shape)
             if kind == "add" and left.steps == _AFFINE and right.steps == _AFFINE:
-                value, slopes = [a + b for a, b in zip(left.leaves[0], right.leaves[0])]
-                return self.basis.affine(value, slopes, points)
+                (a, a_slopes), (b, b_slopes) = left.leaves[0], right.leaves[0]
+                if a_slopes.dim() != b_slopes.dim():
+                    a_slopes, b_slopes = [self.basis.as_matrix(x) for x in (a_slopes, b_slopes)]
+                return self.basis.affine(a + b, a_slopes + b_slopes, points)
             if not _fit(_merged(kind, left.steps, right.steps, left._places(right.leaves))):
                 left, right = _smaller(left, right)
             return left._joined(kind, right.steps, right.leaves, dtype, points)
@@ -228,7 +257,8 @@ class Jet:
         if not _fit(merged) and self.steps != _EVALUATED:
             return self.with_planes(self.planes())._joined(kind, steps, leaves, dtype, points)
         new = [leaf for leaf, place in zip(leaves, places) if place >= len(self.leaves)]
-        merged = tuple([(name, a, b) for name, a, b in merged])  # Dynamo needs tuples of its own.
+        # Dynamo needs tuples of its own.
+        merged = tuple([(n if isinstance(n, str) else (n[0], n[1]), a, b) for n, a, b in merged])
         return Jet(self.basis, self.shape, dtype, points, merged, (*self.leaves, *new))
 
     def _places(self, leaves: tuple[Tensors, ...]) -> tuple[int, ...]:
@@ -244,7 +274,10 @@ class Jet:
         return JetSpec(self.basis.planes, self.steps, DTYPE_NAMES[dtype], is_reduced)
 
     def _tensors(self) -> Tensors:
-        tensors = [x for leaf in (*self.leaves, self.basis.weights) for x in leaf]
+        tensors: list[Tensor] = []
+        for leaf in self.leaves:
+            tensors += leaf if len(leaf) == 1 else (leaf[0], self.basis.as_matrix(leaf[1]))
+        tensors += self.basis.weights
         # After an idle `contiguous`, torch 2.8's Dynamo would take a parameter for a subclass.
         return tuple([x if x.is_contiguous() else x.contiguous() for x in tensors])
 

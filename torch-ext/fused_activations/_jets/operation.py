@@ -16,6 +16,7 @@ from torch.autograd import Function
 
 from .._core.geometry import Layout, row_major
 from .._core.tensors import Run, Tensors, as_rows
+from .._host.aliases import with_own_storage
 from .._host.autograd import direct_apply
 from .._runtime.operation import Operation, Plan
 from . import on_torch
@@ -57,7 +58,7 @@ class EvaluateThenLinear(Operation[JetSpec]):
         return partial(_then_linear, EVALUATE.derive(plan, tensors[:-1]).call)
 
     def record(self, plan: Plan[JetSpec], tensors: Tensors) -> Tensors:
-        return direct_apply(FusedJet)(plan, *tensors)
+        return direct_apply(FusedJet)(plan, *tensors[:-1], with_own_storage(tensors[-1]))
 
 
 EVALUATE = Evaluate("evaluate_jet")

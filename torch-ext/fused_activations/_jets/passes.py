@@ -17,7 +17,8 @@ from .jet import Basis, Jet
 
 _METHODS = "numpy tolist item data_ptr untyped_storage backward register_hook retain_grad"
 _ESCAPES = {f"Tensor.{name}" for name in f"{_METHODS} __array__ __float__ __dlpack__".split()}
-_ESCAPES |= {"torch.tensor", "torch.as_tensor", "torch.asarray", "torch.autograd.grad"}
+_ESCAPES |= {"torch.autograd.grad", "torch.autograd.backward"}
+CONSTRUCTORS = "torch.as_tensor, torch.tensor or another constructor of tensors"
 
 
 @dataclass(eq=False)
@@ -26,6 +27,8 @@ class Pass:
     records: bool  # The caller's grad mode. The model is always called with gradients on.
     sees_functions: bool  # Whether we can tell when the forward of an autograd Function is running.
     superseded: Tensor | None = None  # A plain tensor that the model has just added a jet to.
+    # Whether the model has made a plain tensor from a permuted value, whose strides it lacks.
+    has_permuted_constants: bool = False
 
     def admit(self, name: str, kwargs: dict[str, Any], jets: list[Jet]) -> None:
         """This comes before every call that the model makes on these jets."""
@@ -36,11 +39,9 @@ class Pass:
                     "Has the model kept one?"
                 )
         if name in _ESCAPES or kwargs.get("out") is not None:
-            raise TypeError(
-                f"{name}{'' if name in _ESCAPES else ' with out='} takes the model's value out of "
-                "reach of laplacian and hessian, and would lose its derivatives. For a constant, "
-                "call detach() first"
-            )
+            raise escape_error(name if name in _ESCAPES else f"{name} with out=")
+        if name == "Tensor.__dlpack_device__":  # torch's constructors ask this of any non-tensor.
+            raise escape_error(CONSTRUCTORS)
         if is_dynamo_compiling():
             return
         self.check_superseded()
@@ -58,6 +59,13 @@ class Pass:
         if self.superseded is not None and not is_unshared(self.superseded):
             refuse_to_store("an in-place operation")
         self.superseded = None
+
+
+def escape_error(name: str) -> TypeError:
+    return TypeError(
+        f"{name} takes the model's value out of reach of laplacian and hessian, and would lose its "
+        "derivatives. For a constant, call detach() first"
+    )
 
 
 def refuse_to_store(name: str) -> NoReturn:

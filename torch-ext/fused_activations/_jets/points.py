@@ -19,8 +19,12 @@ def of_input(shape: Sequence[int]) -> Points:
     return tuple([(i - len(shape), 1, size) for i, size in enumerate(shape[:-1]) if size > 1])
 
 
-def mixing_error(name: str) -> ValueError:
-    return ValueError(
+class MixingError(ValueError):
+    pass
+
+
+def mixing_error(name: str) -> MixingError:
+    return MixingError(
         f"{name} mixes different points, so it has no derivative by one point's coordinates. "
         "laplacian and hessian need a model that treats each point on its own"
     )

@@ -24,10 +24,21 @@ def value_of(x: Any) -> Any:
     return x.value() if isinstance(x, Jet) else x
 
 
-def chain(jet: Jet, derivatives: Callable[[Tensor], tuple[Any, Any, Any]]) -> Jet:
-    """A function that has no kernel, given its value and two derivatives. None stands for 0."""
+def chain(
+    jet: Jet, derivatives: Callable[[Tensor], tuple[Any, Any, Any]], is_singular: bool = False
+) -> Jet:
+    """A function that has no kernel, given its value and two derivatives. None stands for 0.
+
+    If it `is_singular` at zero, its infinite slope must not multiply the zeros of a branch that was
+    not taken, as in `s.clamp(min=0).sqrt()`. Autograd meets the branch last, and so discards it.
+    """
     z, slopes, second = [widened(part) for part in jet.parts()]
-    value, first, bend = derivatives(z)
+    if is_singular and jet.may_be_flat:
+        is_flat = (jet.planes() == 0).all(0, keepdim=True)
+        value, *others = derivatives(torch.where(is_flat, z.detach(), z))
+        first, bend = [torch.where(is_flat, 0, x) for x in others]
+    else:
+        value, first, bend = derivatives(z)
     second = first * second
     if bend is not None:
         basis = jet.basis
@@ -89,7 +100,7 @@ def _power(input: Any, exponent: Any) -> Any:
         square = input.times(input)
         return [input, square, square.times(input), square.times(square)][int(exponent) - 1]
     p = exponent
-    return chain(input, lambda z: (z**p, p * z ** (p - 1), p * (p - 1) * z ** (p - 2)))
+    return chain(input, lambda z: (z**p, p * z ** (p - 1), p * (p - 1) * z ** (p - 2)), True)
 
 
 # Dynamo turns `value - tensor` and the like into these.
@@ -167,7 +178,7 @@ def tabulated(name: str, input: Jet) -> Jet:
         value = getattr(torch, name)(z)
         return (value, *_DERIVATIVES[name](z, value))
 
-    return chain(input, derivatives)
+    return chain(input, derivatives, name in ("log", "reciprocal", "sqrt", "rsqrt"))
 
 
 for _name in _DERIVATIVES:
@@ -229,7 +240,7 @@ def _without_derivatives(name: str, input: Any, *args: Any, **kwargs: Any) -> An
 
 _STEPWISE = "eq ne lt le gt ge isnan isinf isfinite sign floor ceil round trunc argmax argmin"
 _MAKERS = "ones_like full_like rand_like randn_like new_ones new_zeros new_full new_empty"
-_QUERIES = "numel nelement ndimension is_floating_point is_contiguous"
+_QUERIES = "numel nelement ndimension is_floating_point"
 for _name in f"{_STEPWISE} any all bool int long detach {_MAKERS} new_tensor {_QUERIES}".split():
     rule(_name)(partial(_without_derivatives, _name))
 

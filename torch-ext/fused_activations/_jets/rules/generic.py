@@ -7,12 +7,14 @@ some operations. The call is made just once, so it may draw random numbers.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any, Callable
 
 import torch
 from torch import Tensor
 
 from ..._core.tensors import Tensors
+from ..._host.aliases import is_view_of
 from ..._host.torch_state import may_be_watched
 from ..._runtime.backends import warn_once
 from ..._runtime.cache import Cache
@@ -24,34 +26,48 @@ from ..spec import Planes
 
 _located: Cache[list[Points]] = Cache(1024)
 
+_CHOOSE_BY_VALUE = ("sort", "topk", "cummax", "cummin")
+# torch takes the statistics that these have saved for constants from their third derivative on.
+_WRONG_AT_THIRD_ORDER = ("batch_norm", "instance_norm", "layer_norm", "rms_norm", "weight_norm")
+
 
 def through_autograd(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     given = leaves((*args, *kwargs.values()))
     jets = list({id(x): x for x in given if isinstance(x, Jet)}.values())
-    basis, parts = jets[0].basis, [jet.parts() for jet in jets]
+    is_flat = _flat_elements(name, jets)
+    basis, parts = jets[0].basis, [_guarded(jet, is_flat).parts() for jet in jets]
     tensors = [x for x in leaves((given, parts, basis.weights)) if isinstance(x, Tensor)]
     records = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
 
     with torch.inference_mode(False), torch.enable_grad():
         parts, weights = mapped(_usable, (parts, basis.weights))
-        inputs = [value[0] + _variable(value[0]) for value, _, _ in parts]
+        inputs = [value[0] + _variable(value[0], 0) for value, _, _ in parts]
         # The function gets copies, which it may change in place.
-        copies = {id(jet): x.clone() for jet, x in zip(jets, inputs)}
+        copies = {id(jet): _dense_copy(x) for jet, x in zip(jets, inputs)}
         args, kwargs = [mapped(lambda x: copies.get(id(x), _usable(x)), y) for y in (args, kwargs)]
         returned = function(*args, **kwargs)
         outputs = [y for y in leaves([returned]) if isinstance(y, Tensor) and y.requires_grad]
         varying = [it for it in [_Derivatives(y, inputs) for y in outputs] if it.grads]
+        if records and isinstance(given[0], Jet) and any(n in name for n in _WRONG_AT_THIRD_ORDER):
+            raise TypeError(
+                f"torch's third derivative of {name} is wrong, and gradients of laplacian and "
+                "hessian need it. Use the norms of torch.nn or torch.nn.functional"
+            )
 
         # With indices among its arguments, or in a sort, the values decide whether points mix.
-        key = (name, *[_signature(x) for x in given])
+        key = (name, function, *kwargs, *map(_signature, (*given, *[it.y for it in varying])))
         has_indices = any(isinstance(x, Tensor) and not x.is_floating_point() for x in given)
-        located = None if has_indices or name.endswith(("sort", "topk")) else _located.get(key)
+        located = None if has_indices or name.endswith(_CHOOSE_BY_VALUE) else _located.get(key)
         located = located or _located.put(key, [_locate(name, jets, it) for it in varying])
         results = {}
         for it, new_points in zip(varying, located):
             planes = it.planes(basis.planes, weights, parts)
+            if is_flat is not None:
+                planes = torch.cat([planes[:1], planes[1:].masked_fill(is_flat, 0)])
             planes = planes if records or may_be_watched() else planes.detach()
-            results[id(it.y)] = basis.jet(planes, new_points)
+            result = results[id(it.y)] = basis.jet(planes, new_points)
+            viewed = [jet for jet in jets if is_view_of(it.y, copies[id(jet)])]
+            result.may_be_flat, result.viewed = True, viewed[0] if viewed else None
 
     if varying:
         warn_once(
@@ -61,15 +77,42 @@ def through_autograd(name: str, function: Callable[..., Any], args: Any, kwargs:
     return mapped(lambda y: results.get(id(y), y), returned)
 
 
+def _flat_elements(name: str, jets: list[Jet]) -> Tensor | None:
+    """For an elementwise call, where a branch has made all its arguments constants.
+
+    The result is a constant there too, even if its slope is infinite, as that of `acos` is at 1.
+    """
+    overloads = getattr(torch.ops.aten, name.rpartition(".")[2].strip("_"), None)
+    if overloads is None or not all(jet.may_be_flat for jet in jets):
+        return None
+    if not any(torch.Tag.pointwise in getattr(overloads, n).tags for n in overloads.overloads()):
+        return None
+    return reduce(torch.logical_and, [(jet.planes()[1:] == 0).all(0) for jet in jets])
+
+
+def _guarded(jet: Jet, is_flat: Tensor | None) -> Jet:
+    """The same jet, but backward drops what an infinite slope sends to its flat elements."""
+    if is_flat is None or not jet.planes().requires_grad:
+        return jet
+    planes, is_own = jet.planes()[...], (jet.planes()[1:] == 0).all(0)
+    planes.register_hook(lambda x: x if x is None else x.masked_fill(is_own & ~x.isfinite(), 0))
+    return jet.with_planes(planes)
+
+
+def _dense_copy(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
+
+
 class _Derivatives:
     """Those of one result y, along changes in the inputs.
 
     Gradients are linear in y's incoming gradient, so differentiating them by that gives changes in
     y. We never differentiate a second backward pass by the inputs: torch gets that wrong for norms.
+    The incoming gradient is 1, because some backward formulas take its logarithm.
     """
 
     def __init__(self, y: Tensor, inputs: list[Tensor]) -> None:
-        self.y, self.inputs, self.incoming = y, inputs, _variable(y)
+        self.y, self.inputs, self.incoming = y, inputs, _variable(y, 1)
         self.grads = self._by_inputs([y], [self.incoming])
 
     def first(self, changes: Sequence[Tensor]) -> Tensor:
@@ -100,8 +143,8 @@ class _Derivatives:
         )[0]
 
 
-def _variable(like: Tensor) -> Tensor:
-    return torch.zeros(like.shape, dtype=like.dtype, device=like.device, requires_grad=True)
+def _variable(like: Tensor, value: int) -> Tensor:
+    return torch.full(like.shape, value, dtype=like.dtype, device=like.device, requires_grad=True)
 
 
 def _usable(x: Any) -> Any:
@@ -111,7 +154,7 @@ def _usable(x: Any) -> Any:
 
 def _signature(x: Any) -> object:
     if isinstance(x, (Jet, Tensor)):
-        return tuple(x.shape), x.points if isinstance(x, Jet) else None
+        return tuple(x.shape), x.dtype, x.device, x.points if isinstance(x, Jet) else None
     return repr(x)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +12,8 @@ from torch import Tensor
 
 from .. import points
 from ..jet import Jet
-from .elementwise import chain, subtract, tabulated
-from .structure import chunk, reduce
+from .elementwise import chain, multiply, subtract, tabulated
+from .structure import chunk, reduce, reshape
 from .table import rule
 
 
@@ -20,7 +21,10 @@ from .table import rule
 def _length(
     input: Jet, ord: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> Any:
-    """The zero vector's length has no derivatives. They count as 0, as torch's first one does."""
+    """The zero vector's length has a slope of 0, as in torch, and no second derivative.
+
+    That is NaN, unless the vector stays zero around the point.
+    """
     squares = reduce("sum", input.times(input), dim, keepdim, dtype)
     if ord != 2 or squares is NotImplemented:
         return NotImplemented
@@ -30,7 +34,14 @@ def _length(
         root, nonzero = safe.sqrt(), z != 0
         return root * nonzero, 0.5 / root * nonzero, -0.25 / (root * safe) * nonzero
 
-    return chain(squares, derivatives)
+    length, count = chain(squares, derivatives), 1 + input.basis.planes.coordinates
+    changes = input.with_planes(input.planes().detach().abs())
+    moves = reduce("sum", changes, dim, keepdim).planes().sum(0) > 0
+    planes = length.planes()
+    second = torch.where(moves & (planes[0] == 0), torch.nan, planes[count:])
+    length = length.with_planes(torch.cat([planes[:count], second]))
+    length.square = squares
+    return length
 
 
 @rule("norm")
@@ -58,23 +69,93 @@ def _scaled_and_shifted(jet: Jet, weight: Any, bias: Any) -> Jet:
     return jet if bias is None else jet.plus(bias)
 
 
-@rule("layer_norm", only_in=F)
+def _standardised(name: str, input: Jet, axes: list[int], eps: float, centres: bool = True) -> Jet:
+    """torch's own norms have wrong third derivatives, so none is left to the generic path."""
+    if points.lie_on(input.points, axes):
+        raise points.mixing_error(f"{name} over the points")
+    jet = _widened(input)
+    jet = subtract(jet, reduce("mean", jet, axes, True)) if centres else jet
+    return jet.times(tabulated("rsqrt", reduce("mean", jet.times(jet), axes, True).plus(eps)))
+
+
+def _last_axes(input: Any, shape: Sequence[int]) -> list[int] | None:
+    fits = isinstance(input, Jet) and input.shape[-len(shape) :] == tuple(shape)
+    return list(range(-len(shape), 0)) if fits else None
+
+
+def _by_channel(input: Jet, *factors: Any) -> list[Any]:
+    shape = (-1, *[1] * (len(input.shape) - 2))
+    return [
+        reshape("view", x, shape) if isinstance(x, Jet) else None if x is None else x.view(shape)
+        for x in factors
+    ]
+
+
+@rule("layer_norm")
 def _layer_norm(
     input: Any,
     normalized_shape: Sequence[int],
     weight: Any = None,
     bias: Any = None,
     eps: float = 1e-5,
+    cudnn_enable: bool = True,
 ) -> Any:
-    axes = list(range(-len(normalized_shape), 0))
-    if not isinstance(input, Jet) or input.shape[axes[0] :] != tuple(normalized_shape):
+    if (axes := _last_axes(input, normalized_shape)) is None:
         return NotImplemented
-    if points.lie_on(input.points, axes):
-        raise points.mixing_error("layer_norm over the points")
-    wide = _widened(input)
-    centred = subtract(wide, reduce("mean", wide, axes, True))
-    inverse = tabulated("rsqrt", reduce("mean", centred.times(centred), axes, True).plus(eps))
-    return _scaled_and_shifted(centred.times(inverse), weight, bias).to(input.dtype)
+    standard = _standardised("layer_norm", input, axes, eps)
+    return _scaled_and_shifted(standard, weight, bias).to(input.dtype)
+
+
+@rule("rms_norm")
+def _rms_norm(
+    input: Any, normalized_shape: Sequence[int], weight: Any = None, eps: float | None = None
+) -> Any:
+    if (axes := _last_axes(input, normalized_shape)) is None:
+        return NotImplemented
+    eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps if eps is None else eps
+    standard = _standardised("rms_norm", input, axes, eps, centres=False)
+    return _scaled_and_shifted(standard, weight, None).to(input.dtype)
+
+
+@rule("group_norm")
+def _group_norm(
+    input: Any,
+    num_groups: int,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> Any:
+    if not isinstance(input, Jet) or len(input.shape) < 2 or input.shape[1] % num_groups:
+        return NotImplemented
+    groups = reshape(
+        "view", input, input.shape[0], num_groups, math.prod(input.shape[1:]) // num_groups
+    )
+    if groups is NotImplemented:
+        return NotImplemented
+    standard = reshape("view", _standardised("group_norm", groups, [-1], eps), input.shape)
+    return _scaled_and_shifted(standard, *_by_channel(input, weight, bias)).to(input.dtype)
+
+
+@rule("instance_norm", only_in=F)
+def _instance_norm(
+    input: Any,
+    running_mean: Any = None,
+    running_var: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    if not use_input_stats:
+        return _batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
+    if not isinstance(input, Jet) or math.prod(input.shape[2:]) < 2:
+        return NotImplemented
+    standard = _standardised("instance_norm", input, list(range(2 - len(input.shape), 0)), eps)
+    if running_mean is not None or running_var is not None:  # This call updates them.
+        F.instance_norm(input.value().detach(), running_mean, running_var, momentum=momentum)
+    return _scaled_and_shifted(standard, *_by_channel(input, weight, bias)).to(input.dtype)
 
 
 @rule("batch_norm", only_in=F)
@@ -90,15 +171,12 @@ def _batch_norm(
 ) -> Any:
     if training:
         raise points.mixing_error("batch_norm with the batch's statistics (BatchNorm in training)")
-    if not isinstance(input, Jet) or isinstance(weight, Jet) or isinstance(bias, Jet):
+    if not isinstance(input, Jet):
         return NotImplemented
     scale = (running_var + eps).rsqrt()
-    shape = (-1, *[1] * (len(input.shape) - 2))
-    scale = (scale if weight is None else scale * weight).view(shape)
-    shift = None if bias is None else bias.view(shape)
-    return _scaled_and_shifted(subtract(input, running_mean.view(shape)), scale, shift).to(
-        input.dtype
-    )
+    scale = scale if weight is None else multiply(scale, weight)
+    mean, scale, shift = _by_channel(input, running_mean, scale, bias)
+    return _scaled_and_shifted(subtract(input, mean), scale, shift).to(input.dtype)
 
 
 @rule("softmax")
@@ -111,7 +189,7 @@ def _softmax(input: Jet, dim: int | None = None, dtype: Any = None, _stacklevel:
     return powers.times(inverse).to(dtype or input.dtype)
 
 
-@rule("dropout", only_in=F)
+@rule("dropout", view=True, only_in=F)
 def _dropout(input: Jet, p: float = 0.5, training: bool = True) -> Jet:
     if not training or p == 0:
         return input

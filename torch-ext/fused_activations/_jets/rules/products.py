@@ -60,7 +60,7 @@ def _by_matrix(input: Jet, weight: Tensor, bias: Tensor | None) -> Jet:
     return input.linear(weight, bias)
 
 
-@rule("einsum")
+@rule("einsum", view=True)
 def einsum(equation: Any, *operands: Any) -> Any:
     if len(operands) == 1 and isinstance(operands[0], (tuple, list)):
         operands = tuple(operands[0])

@@ -20,6 +20,11 @@ from .table import rule
 
 _ALL = slice(None)
 
+# These give a view if their input's strides allow one, and otherwise a copy.
+RESHAPES = ("reshape", "flatten", "ravel", "reshape_as")
+PERMUTATIONS = ("permute", "transpose", "t", "movedim")
+CONVERSIONS = ("to", "type", "type_as", "half", "bfloat16", "float", "double", "cpu", "cuda")
+
 
 def _sizes(shape: Sequence[int]) -> Tensor:
     """A tensor without memory, on which torch can show what a call does to a shape."""
@@ -33,14 +38,14 @@ def _reshaped(input: Jet, shape: Sequence[int]) -> Any:
     return input.basis.jet(input.planes().reshape(input.basis.planes.total(), *shape), new_points)
 
 
-def _reshape(name: str, input: Jet, *args: Any, **kwargs: Any) -> Any:
+def reshape(name: str, input: Jet, *args: Any, **kwargs: Any) -> Any:
     if any([isinstance(x, torch.dtype) for x in (*args, *kwargs.values())]):
         raise TypeError("view with a dtype reads a value's bits, and would lose its derivatives")
     return _reshaped(input, getattr(_sizes(input.shape), name)(*args, **kwargs).shape)
 
 
 for _name in "reshape", "view", "flatten", "ravel", "unflatten", "squeeze", "unsqueeze":
-    rule(_name, view=True)(partial(_reshape, _name))
+    rule(_name, view=True)(partial(reshape, _name))
 
 
 @rule("reshape_as view_as", view=True)
@@ -56,7 +61,7 @@ def _permute(name: str, input: Jet, *args: Any, **kwargs: Any) -> Jet:
     return input.basis.jet(planes, points.moved(input.points, new_axes))
 
 
-for _name in "permute", "transpose", "t", "movedim":
+for _name in PERMUTATIONS:
     rule(_name, view=True)(partial(_permute, _name))
 
 
@@ -99,7 +104,7 @@ def _empty(like: Jet) -> Tensor:
     return torch.empty(0, dtype=like.dtype, device=like.device)
 
 
-for _name in "to", "type", "type_as", "half", "bfloat16", "float", "double", "cpu", "cuda":
+for _name in CONVERSIONS:
     rule(_name, view=True, only_in=Tensor)(partial(_convert, _name))
 
 
@@ -185,10 +190,7 @@ def _cat(tensors: Sequence[Any], dim: int = 0) -> Any:
 @rule("stack")
 def _stack(tensors: Sequence[Any], dim: int = 0) -> Any:
     return _cat(
-        [
-            _reshape("unsqueeze", x, dim) if isinstance(x, Jet) else x.unsqueeze(dim)
-            for x in tensors
-        ],
+        [reshape("unsqueeze", x, dim) if isinstance(x, Jet) else x.unsqueeze(dim) for x in tensors],
         dim,
     )
 

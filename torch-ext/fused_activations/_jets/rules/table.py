@@ -47,8 +47,12 @@ def rule(names: str, *, view: bool = False, only_in: object = None) -> Callable[
     return register
 
 
+def out_of_place(name: str) -> str:
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
 def rule_for(name: str) -> Rule | None:
-    return _RULES.get(name if name.endswith("__") else name.removesuffix("_"))
+    return _RULES.get(out_of_place(name))
 
 
 @constant
