@@ -134,6 +134,7 @@ def activate_rows(
     The inputs are the packed projection, the routing weights, `order`, `owners`, and the experts'
     biases if BIASED. In backward the gradient of the result comes last, and the first two outputs
     get the gradients of the routing weights and of the projection. The wide outputs may be inputs.
+    Nothing has written the inputs' rows that have no expert, and their gradient is 0.
     """
     IS_BACKWARD: tl.constexpr = len(outputs) == 3
     projection, row = inputs[0], tl.program_id(0).to(tl.int64)
@@ -156,6 +157,10 @@ def activate_rows(
                 (gate, up, grad * weight), options, FORMULA, UP_CLAMPED
             )
             weight_grad += value * grad
+            gate_grad, up_grad = (
+                tl.where(owner >= 0, gate_grad, 0.0),
+                tl.where(owner >= 0, up_grad, 0.0),
+            )
             tl.debug_barrier()  # An element may be stored by another thread than loads it.
             target = outputs[1] + row * 2 * WIDTH
             if STARTS is None:

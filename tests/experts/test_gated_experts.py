@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from experts_formula import ours, plain, problem, transposed, true
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -19,6 +20,7 @@ from support import (
     compiled,
     exhaustive,
     fa,
+    forget_plans,
     private,
     randn,
     tensors_kept,
@@ -86,6 +88,53 @@ def test_idle_experts_are_not_read_and_missing_ones_add_nothing(backend, routing
         stack[idle] = torch.nan
     inputs[1][(index < 0) | (index > 2)] = torch.nan
     torch.testing.assert_close(value_and_grads(ours(index), inputs), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly Detection")
+def test_no_gradient_holds_memory_that_nothing_has_written(backend, monkeypatch):
+    """Deterministic algorithms fill new memory with NaN, for which anomaly detection looks."""
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    index, inputs = problem(70, width=16, dtype=torch.float32)
+    index[::2, 0] = 3
+    expected = value_and_grads(plain(index), inputs)
+    torch.full((2**20,), torch.nan, device=DEVICE)  # A GPU's allocator will use this again.
+    torch.use_deterministic_algorithms(True)
+    try:
+        with torch.autograd.detect_anomaly():
+            actual = value_and_grads(ours(index), inputs)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.skipif(not hasattr(F, "grouped_mm"), reason="this torch has no grouped_mm")
+@pytest.mark.filterwarnings("ignore:fused-activations is doing without grouped_mm")
+@each_backend_on_a_gpu
+def test_a_grouped_mm_that_raises_is_not_called_again(backend, monkeypatch):
+    monkeypatch.setattr(private("_experts.grouped"), "_failed", set())
+    monkeypatch.setattr(F, "grouped_mm", broken := mock.Mock(side_effect=RuntimeError("not built")))
+    for tokens in 70, 70, 80:
+        index, inputs = problem(tokens, width=32, hidden=32, dtype=torch.bfloat16)
+        actual, exact = (
+            value_and_grads(ours(index), inputs),
+            value_and_grads(plain(index), [x.double() for x in inputs]),
+        )
+        assert max(map(relative_error, actual, exact)) < 2**-6
+    forget_plans()
+    assert broken.call_count == 1
+
+
+@pytest.mark.parametrize(
+    "version, major, served", [("2.10.0", 9, True), ("2.10.0", 10, False), ("2.11.0", 10, True)]
+)
+def test_blackwell_gets_grouped_mm_only_where_it_writes_an_idle_experts_gradient(
+    monkeypatch, version, major, served
+):
+    monkeypatch.setattr(F, "grouped_mm", None, raising=False)
+    monkeypatch.setattr(torch, "__version__", version)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, 0))
+    has_grouped_product = private("_host.devices").has_grouped_product
+    assert has_grouped_product(torch.device("cuda", 0), torch.bfloat16) is served
 
 
 @pytest.mark.parametrize("empty", ["tokens", "choices", "hidden", "width"])

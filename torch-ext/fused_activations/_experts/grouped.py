@@ -8,7 +8,7 @@ The rows after the last run belong to no expert, and may hold anything.
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Callable
 
 import torch
 import torch.nn.functional as F
@@ -17,11 +17,14 @@ from torch import Tensor
 from .._core.geometry import Layout, row_major
 from .._core.tensors import Run, Tensors
 from .._host import devices
+from .._runtime.backends import warn_once
 from .._runtime.operation import Plan
 from .._runtime.step import Step
 from .routing import GATHER, Routing
 
 _SHORT_RUN = 16  # With at most so many rows for each expert, the time is all in reading weights.
+
+_failed: set[tuple[torch.device, torch.dtype]] = set()  # Where `grouped_mm` has raised.
 
 
 def multiply(plan: Plan[Any], rows: Tensor, weight: Tensor, routing: Routing) -> Tensor:
@@ -56,7 +59,7 @@ class Multiply(Step[None]):
     def on_torch(self, settings: None, tensors: Tensors) -> Run:
         if not _vendor_takes(tensors[2], tensors[0], tensors[1]):
             return super().on_torch(settings, tensors)
-        return _with_vendor(GATHER.on_torch(None, tensors))
+        return _unless_it_fails(_with_vendor(GATHER.on_torch(None, tensors)), self.on_torch)
 
     def on_triton(self, settings: None, tensors: Tensors) -> Run:
         from .._kernels.grouped import multiply_groups
@@ -67,7 +70,8 @@ class Multiply(Step[None]):
         if not devices.dot_accepts(x.dtype):
             return self.on_torch(settings, tensors)
         if x.is_cuda and not is_short and _vendor_takes(ends, x, weight):
-            return _with_vendor(gathering and GATHER.on_triton(None, (x, *gathering)))
+            gather = gathering and GATHER.on_triton(None, (x, *gathering))
+            return _unless_it_fails(_with_vendor(gather), self.on_triton)
         tile, options = _tile(x, is_short)
         # Each expert's last tile may have a single row.
         tiles = (rows + min(experts, rows) * (tile[0] - 1)) // tile[0]
@@ -99,7 +103,7 @@ class Correlate(Step[None]):
     def on_torch(self, settings: None, tensors: Tensors) -> Run:
         if not _vendor_takes(tensors[2], tensors[0], tensors[1]):
             return super().on_torch(settings, tensors)
-        return lambda tensors: (F.grouped_mm(tensors[0].t(), tensors[1], offs=tensors[2]),)
+        return _unless_it_fails(_correlate_with_vendor, self.on_torch)
 
     def on_triton(self, settings: None, tensors: Tensors) -> Run:
         from .._kernels.grouped import correlate_groups
@@ -107,13 +111,18 @@ class Correlate(Step[None]):
         left, right, ends = tensors
         height, width = left.shape[1], right.shape[1]
         is_short = height <= _SHORT_RUN
-        prefers_vendor = left.is_cuda and not is_short and _vendor_takes(ends, left, right)
-        if prefers_vendor or not devices.dot_accepts(left.dtype):
+        if not devices.dot_accepts(left.dtype):
             return self.on_torch(settings, tensors)
+        if left.is_cuda and not is_short and _vendor_takes(ends, left, right):
+            return _unless_it_fails(_correlate_with_vendor, self.on_triton)
         tile, options = _tile(left, is_short)
         programs = len(ends) * math.ceil(height / tile[0]) * math.ceil(width / tile[1])
         arguments = [height, width, _accumulator(tensors[0]), *tile]
         return self.launch(correlate_groups, programs, arguments, settings, tensors, **options)
+
+
+def _correlate_with_vendor(tensors: Tensors) -> Tensors:
+    return (F.grouped_mm(tensors[0].t(), tensors[1], offs=tensors[2]),)
 
 
 MULTIPLY, CORRELATE = Multiply("multiply_groups"), Correlate("correlate_groups")
@@ -124,9 +133,30 @@ def _runs(rows: Tensor, ends: Tensor) -> Tensors:
     return tuple(rows.tensor_split(ends.tolist()))
 
 
+def _unless_it_fails(vendor: Run, prepare: Callable[[None, Tensors], Run]) -> Run:
+    """Some builds of torch have a `grouped_mm` that only raises. `prepare` then does without it."""
+    instead: list[Run] = []
+
+    def run(tensors: Tensors) -> Tensors:
+        if not instead:
+            try:
+                return vendor(tensors)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                _failed.add((tensors[0].device, tensors[0].dtype))
+                if not tensors[0].is_cpu:
+                    warn_once(f"fused-activations is doing without grouped_mm ({error})")
+                instead.append(prepare(None, tensors))
+        return instead[0](tensors)
+
+    return run
+
+
 def _vendor_takes(ends: Tensor, *operands: Tensor) -> bool:
     """Whether `grouped_mm` can multiply them, and on a GPU without waiting for it."""
-    is_served = devices.has_grouped_product(ends.device, operands[0].dtype) and len(ends) < 1024
+    kind = ends.device, operands[0].dtype
+    is_served = devices.has_grouped_product(*kind) and kind not in _failed and len(ends) < 1024
     return is_served and all(
         x.dtype is operands[0].dtype
         and x.data_ptr() % 16 == 0

@@ -14,7 +14,14 @@ from typing import Any, Callable
 import torch
 
 from .private import find
-from .versions import OLDEST_FLOAT64_DOT, OLDEST_GLUON, OLDEST_TRITON, dotted, release
+from .versions import (
+    OLDEST_BLACKWELL_GROUPS,
+    OLDEST_FLOAT64_DOT,
+    OLDEST_GLUON,
+    OLDEST_TRITON,
+    dotted,
+    release,
+)
 
 _OLDEST_NVIDIA = (8, 0)  # Triton supports no older compute capability.
 
@@ -149,8 +156,9 @@ def has_grouped_product(device: torch.device, dtype: torch.dtype) -> bool:
     if device.type == "cpu":
         return dtype is not torch.float64
     is_nvidia = device.type == "cuda" and torch.version.hip is None
-    is_recent = is_nvidia and torch.cuda.get_device_capability(device)[0] in (9, 10)
-    return is_recent and dtype is torch.bfloat16
+    major = torch.cuda.get_device_capability(device)[0] if is_nvidia else 0
+    is_sound = major == 9 or (major == 10 and release(torch.__version__) >= OLDEST_BLACKWELL_GROUPS)
+    return is_sound and dtype is torch.bfloat16
 
 
 def allocator(device: torch.device) -> Callable[..., torch.Tensor]:

@@ -10,6 +10,8 @@ OLDEST_TORCH = (2, 8)
 OLDEST_TRITON = (3, 4)
 OLDEST_FLOAT64_DOT = (3, 6)  # Triton 3.4 has no `tl.dot` of float64.
 OLDEST_GLUON = (3, 6)  # The Hopper matrix product needs this release of Triton.
+# Before this torch, `grouped_mm` on Blackwell leaves an empty group's result unwritten.
+OLDEST_BLACKWELL_GROUPS = (2, 11)
 
 # Later releases work too. They get public calls in place of the shortcuts that depend on how a
 # release behaves inside, which no lookup of a name could confirm.
