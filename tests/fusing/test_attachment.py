@@ -58,6 +58,30 @@ def test_a_copy_is_fused_and_runs_on_its_own_state(make):
     assert_alike(again, make(plain))
 
 
+BY_HAND = {
+    "dict": dict,
+    "copy": lambda state: state.copy(),
+    "unpacking": lambda state: {**state},
+    "items": lambda state: dict(state.items()),
+    "copy.copy": copy.copy,
+    "deepcopy": copy.deepcopy,
+}
+
+
+@pytest.mark.parametrize("way", BY_HAND)
+def test_a_copy_of_the_dict_runs_on_its_own_state(way):
+    (fused, plain), other = twins(MLP()), MLP(nn.GELU())
+    twin, x = object.__new__(MLP), example()
+    vars(twin).update(BY_HAND[way](vars(fused)), _modules=dict(other._modules))
+    assert_alike(twin, other)
+    torch.testing.assert_close(twin.forward(x), other(x))
+    assert fa.fuse(twin).fused == [""] and wide_tensors(twin) == wide_tensors(fused) == 2
+    assert_alike(twin, other)
+    assert_alike(fused, plain)
+    fa.unfuse(fused)
+    assert type(vars(fused)) is dict and vars(fused).keys() == vars(plain).keys()
+
+
 def test_a_copy_of_a_parametrised_or_an_offloaded_module_runs_on_its_own_state():
     def parametrised():
         module = with_forward(lambda self, x: self.act(x), act=torch.tanh)

@@ -119,3 +119,57 @@ def test_the_dtype_of_the_product_may_be_read_after_its_projection(backend):
     fused, plain = twins(with_forward(forward, MLP))
     assert fa.explain(fused).fused == [""]
     assert_alike(fused, plain)
+
+
+def in_float32(activation):
+    def forward(self, x):
+        gate, up = self.gate_proj(x), self.up_proj(x)
+        return self.down_proj((activation(gate.float()) * up.float()).to(gate.dtype))
+
+    return forward
+
+
+def with_product(function):
+    return lambda self, x: self.down_proj(function(self.gate_proj(x), self.up_proj(x)))
+
+
+# A forward, with a gate, an up and a gradient at which only its own order of steps is finite.
+NEAR_OVERFLOW = {
+    "float()": (in_float32(lambda g: F.relu(g).square()), 300, 0.01, 0.1),
+    "its backward": (in_float32(F.silu), -8, 30000, 10),
+    "another order": (with_product(lambda g, u: F.relu(g) * (F.relu(g) * u)), 300, 0.01, 0.1),
+    "an early scale": (with_product(lambda g, u: F.silu(g) * 0.01 * u), 300, 300, 1),
+    "autocast": (with_product(lambda g, u: F.relu(g).square() * u), 300, 0.01, 0.1),
+}
+
+
+@pytest.mark.parametrize("kind", NEAR_OVERFLOW)
+def test_float16_is_finite_wherever_the_modules_own_steps_are(backend, autocast, kind):
+    forward, gate, up, grad = NEAR_OVERFLOW[kind]
+    layers = {name: nn.Linear(1, 1, bias=False) for name in ("gate_proj", "up_proj", "down_proj")}
+    for layer, value in zip(layers.values(), (gate, up, 1)):
+        nn.init.constant_(layer.weight, value)
+    modules, results = twins(with_forward(forward, **layers).to(DEVICE, torch.float16)), []
+    for module in modules:
+        call = autocast(module) if kind == "autocast" else module
+        out = call(torch.ones(1, 1, dtype=torch.float16, device=DEVICE))
+        results.append(
+            [out, *torch.autograd.grad(out, module.parameters(), torch.full_like(out, grad))]
+        )
+    assert fa.explain(modules[0]).fused == [""] and all(y.isfinite() for y in results[1])
+    assert_close_in_float16(*results)
+
+
+INEXACT = {
+    "Bloom's GELU": lambda x: x * 0.5 * (1.0 + torch.tanh(0.79788456 * x * (1 + 0.044715 * x * x))),
+    "a rounded root": lambda x: x * 0.5 * (1 + torch.erf(x * 0.707106781)),
+    "nearly no scale": lambda x: F.silu(x) * 1.000000001,
+}
+
+
+@pytest.mark.parametrize("kind", [*INEXACT, "float()"])
+def test_float64_notices_what_float32_cannot(kind):
+    module = MLP(INEXACT[kind]) if kind in INEXACT else with_forward(in_float32(F.silu), MLP)
+    (fused, plain), x = twins(module), example()
+    torch.testing.assert_close(step(fused, x), step(plain, x), rtol=1e-14, atol=1e-14)
+    assert wide_tensors(fused.float(), x.float()) == 2

@@ -1,7 +1,9 @@
 """`fuse` on transformers' experts."""
 
 import copy
+import os
 import pickle
+import threading
 from functools import partial
 from unittest import mock
 
@@ -11,9 +13,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from kinds import experts_of
 from models import assert_same, build, results, transformers
 from reference import relative_error
-from support import DEVICE, bytes_of, compiled, fa, private, randn, tensors_kept
+from support import DEVICE, bytes_of, compiled, fa, in_fresh_process, private, randn, tensors_kept
 
 moe = pytest.importorskip("transformers.integrations.moe")
 REGISTRY = moe.ALL_EXPERTS_FUNCTIONS
@@ -28,11 +31,6 @@ def whole_calls(monkeypatch):
     module = private("_fusing.experts")
     monkeypatch.setattr(module, "plan_experts", spy := mock.Mock(wraps=module.plan_experts))
     return spy
-
-
-def experts_of(kind="mixtral", implementation="grouped_mm", **changes):
-    model = build(kind, experts_implementation=implementation, num_hidden_layers=1, **changes)
-    return model.model.layers[0].mlp.experts
 
 
 def step(experts, call=None, index=None, hidden=16):
@@ -74,7 +72,8 @@ def test_what_it_keeps(keep, wide):
     with tensors_kept() as kept:
         experts(*inputs)
     own = [*inputs, *experts.parameters()]
-    assert wide <= (bytes_of(kept + own) - bytes_of(own)) / (12 * 256 * 4) < wide + 0.02
+    copies = bytes_of(inputs[::2])  # Those of x and the routing weights.
+    assert wide <= (bytes_of(kept + own) - bytes_of(own) - copies) / (12 * 256 * 4) < wide + 0.02
 
 
 @both_kinds
@@ -85,6 +84,67 @@ def test_expert_parallelisms_missing_experts(kind):
     expected = step(experts, index=index)
     assert fa.fuse(experts).details[""].endswith(WHOLE)
     assert_same(step(experts, index=index), expected)
+
+
+@pytest.mark.parametrize("first", ["fuse", "parallelism"])
+def test_transformers_own_expert_parallelism(first):
+    pytest.importorskip("transformers.distributed.expert_parallel")
+    on_a_mesh_of_one(first=first)
+
+
+@in_fresh_process(CUDA_VISIBLE_DEVICES="")
+def on_a_mesh_of_one(first):
+    from transformers.distributed import expert_parallel
+
+    torch.distributed.init_process_group(
+        "gloo", f"file://{os.environ['SHARED']}/store", rank=0, world_size=1
+    )
+    mesh, model = torch.distributed.init_device_mesh("cpu", (1,)), build("mixtral")
+    expected, paths = results(model)[0], [f"model.layers.{i}.mlp.experts" for i in (0, 1)]
+    plan = {f"{p}.{name}": "grouped_gemm" for p in paths for name in ("gate_up_proj", "down_proj")}
+    plan |= dict.fromkeys(paths, "ep_dispatch_experts")
+    exchanges, exchange = [], expert_parallel.all_to_all_single
+
+    def counting(*args, **kwargs):
+        exchanges.append(threading.current_thread())
+        assert exchanges[-1] is threading.main_thread()
+        return exchange(*args, **kwargs)
+
+    expert_parallel.all_to_all_single = counting
+    if first == "fuse":
+        fa.fuse(model)
+    expert_parallel.apply_expert_parallelism(model, mesh, mesh, plan)
+    if first == "parallelism":
+        fa.fuse(model)
+    assert fa.explain(model).fused == paths and not exchanges
+    assert_same(results(model)[:1], [expected])
+    assert len(exchanges) == 2
+
+
+def test_a_trial_reaches_nothing_of_the_real_module():
+    calls, experts = [], with_feature(lambda self, y: self.finish(y))
+    experts.finish = lambda y: calls.append("a function") or y
+    forward = experts.forward
+    experts.forward = lambda *inputs: calls.append("a wrapper") or forward(*inputs)
+    with nn.modules.module.register_module_forward_hook(lambda *_: calls.append("a global hook")):
+        fa.fuse(experts)
+    fa.explain(experts)
+    assert calls == []
+    step(experts)
+    assert calls == ["a wrapper", "a function"]
+
+
+def test_a_trial_starts_no_other():
+    inner, threads = with_feature(), []
+
+    def through_another_module(self, y):
+        threads.append(threading.active_count())
+        inner.__class__ = type("Newer", (type(inner),), {"forward": lambda *call: halved(*call)})
+        return y + 0 * step(inner)[0].sum().item()
+
+    outer, before = with_feature(through_another_module), threading.active_count()
+    fa.fuse(inner)
+    assert "its forward" in fa.fuse(outer).skipped[""] and max(threads) <= before + 1
 
 
 @both_kinds

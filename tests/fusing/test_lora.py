@@ -11,14 +11,16 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
+from kinds import PROJECTIONS as ALL
+from kinds import lora_layers
+from kinds import with_lora as adapt
 from models import assert_same, build, results
 from reference import relative_error
 from support import DEVICE, ON_GPU, assert_identical, compiled, fa, private, randn, tensors_kept
-from twins import MLP, WIDTH, assert_alike, example, step, with_forward
+from twins import MLP, WIDTH, assert_alike, example, step, twins, with_forward
 
 peft = pytest.importorskip("peft")
 
-ALL = ["gate_proj", "up_proj", "down_proj"]
 WHOLE = "gated silu with all the projections and their LoRA; keeps gate and up"
 
 
@@ -26,15 +28,6 @@ WHOLE = "gated silu with all the projections and their LoRA; keeps gate and up"
 def no_input_is_brief(monkeypatch):
     """These short inputs stand for long ones, without gradients too."""
     monkeypatch.setattr(private("_fusing.adapted_calls"), "BRIEF_TOKENS", 0)
-
-
-def adapt(module, name="default", targets=ALL, **options):
-    config = peft.LoraConfig(target_modules=targets, **{"r": 3, "lora_alpha": 5, **options})
-    peft.inject_adapter_in_model(config, module, name)
-    for path, parameter in module.named_parameters():
-        if f".{name}." in path:
-            nn.init.normal_(parameter, std=0.3)
-    return module
 
 
 def pair(module=None, keep=None, **options):
@@ -56,10 +49,6 @@ def wide_tensors(module, x=None, width=WIDTH):
         if t.is_floating_point() and t.shape == (len(x), t.shape[-1] // width * width)
     }
     return sum(sizes.values()) / (x[..., 0].nbytes * width)
-
-
-def lora_layers(module):
-    return [layer for layer in module.modules() if isinstance(layer, peft.tuners.lora.LoraLayer)]
 
 
 CONFIGS = {
@@ -324,6 +313,70 @@ def test_float32_weights_under_autocast(keep):
     exact = varied_step(plain, x)
     with torch.autocast(DEVICE, torch.bfloat16):
         assert_as_accurate(varied_step(fused, x), varied_step(plain, x), exact)
+
+
+# The adapters' options; the factors for x, lora_A, lora_B and the output's gradient.
+NEAR_OVERFLOW = {
+    "a fresh adapter on a large input": ({"lora_alpha": 256}, 2000, 1, 0, 1e-4),
+    "a large lora_B": ({"lora_alpha": 256}, 1, 1e-4, 8000, 1e-4),
+    "a large lora_A": ({"lora_alpha": 256}, 1e-3, 8000, 1e-3, 1e-3),
+    "a small scaling on a large gradient": ({"lora_alpha": 0.05}, 1, 100, 1e-2, 300),
+    "the same, into lora_A": ({"lora_alpha": 0.05}, 1, 1e-2, 100, 300),
+    "strong dropout": ({"lora_alpha": 256, "lora_dropout": 0.75}, 700, 1, 0, 1e-4),
+}
+
+
+@pytest.mark.parametrize("route", ["projections", "input", "hooked"])
+@pytest.mark.parametrize("target", ["gate_proj", "down_proj"])
+@pytest.mark.parametrize("case", NEAR_OVERFLOW)
+def test_float16_is_finite_wherever_pefts_is(backend, case, target, route):
+    """Each factor is doubled until peft itself overflows."""
+    options, x_factor, a_factor, b_factor, grad_factor = NEAR_OVERFLOW[case]
+    module = Sized(16, 32).to(DEVICE)
+    module = with_hooked_bases(module) if route == "hooked" else module
+    module, layer = adapt(module, targets=[target], r=8, **options), getattr(module, target)
+    layer.lora_A.default.weight.data *= a_factor
+    layer.lora_B.default.weight.data *= b_factor
+    fused, plain = twins(module, keep="input" if route == "input" else None)
+    x, grad = randn(12, 16) * x_factor ** (0.5 if x_factor > 1 else 1), randn(12, 16) * grad_factor
+
+    def outcome(module, factor):
+        torch.manual_seed(0)
+        with torch.autocast(DEVICE, torch.float16):
+            out = module(x * factor)
+        sources = [p for p in module.parameters() if p.requires_grad]
+        return [out, *torch.autograd.grad(out, sources, grad.half())]
+
+    factors = [2 ** (n / 2) for n in range(-8, 30)]
+    finite = [f for f in factors if all(y.isfinite().all() for y in outcome(plain, f))]
+    assert finite and finite[-1] < factors[-1]
+    for actual, expected in zip(outcome(fused, finite[-1]), outcome(plain, finite[-1])):
+        assert torch.equal(actual, expected) or relative_error(actual, expected) < 0.05
+
+
+def test_float16_adapters_with_different_scalings_are_called():
+    module = adapt(adapt(Sized(16, 32).to(DEVICE), r=8), "other", r=8, lora_alpha=20)
+    for layer in lora_layers(module):
+        layer.set_adapter(["default", "other"])
+    x, autocast = randn(5, 16), torch.autocast(DEVICE, torch.float16)
+    actual, expected = (step(twin, x, autocast(twin)) for twin in twins(module))
+    assert max(map(relative_error, actual, expected)) < 2**-8
+
+
+LAYOUTS = {
+    "transposed": lambda x: x.transpose(0, 1),
+    "a transposed matrix": lambda x: x.flatten(0, 1).T.contiguous().T,
+    "with gaps": lambda x: x[:, ::2],
+    "expanded": lambda x: x[:1].expand(4, -1, -1),
+    "misaligned": lambda x: x.flatten()[1:-3].view(-1, 4),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_dropout_draws_pefts_masks_whatever_the_inputs_layout(layout):
+    x, modules = example(4, 600, 4), pair(lora_dropout=0.4)
+    results = [step(m, x, lambda x, m=m: m(LAYOUTS[layout](x))) for m in modules]
+    torch.testing.assert_close(*results)
 
 
 def with_torchao(module):

@@ -244,7 +244,8 @@ def test_each_of_transformers_activations():
     ours |= {f"gelu_{form}": "gelu_tanh" for form in tanh_forms}
     for name in [*ours, "gelu_10", "laplace", "linear", "mish", "relu6"]:
         report, specs = check(transformers.activations.ACT2FN[name])
-        assert [spec.activation for spec in specs] == ([ours[name]] if name in ours else []), name
+        is_exact = name in ours and name != "gelu_fast"  # That has ten digits, and this is float64.
+        assert [spec.activation for spec in specs] == ([ours[name]] if is_exact else []), name
         assert ("" in report.skipped) == (name not in ours)
 
 

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -70,7 +71,18 @@ def from_a_cell():
 
 @pytest.mark.parametrize("compiling", [False, True])
 @pytest.mark.parametrize(
-    "source", ["global", "cell", "attribute", "item", "default", "function", "code"]
+    "source",
+    [
+        "global",
+        "cell",
+        "attribute",
+        "item",
+        "default",
+        "function",
+        "code",
+        "keyword",
+        "new keyword",
+    ],
 )
 def test_whatever_is_read_from_outside_may_change(source, compiling, monkeypatch):
     def by_default(x, beta=1.0):
@@ -79,7 +91,10 @@ def test_whatever_is_read_from_outside_may_change(source, compiling, monkeypatch
     def reloaded(x, beta=1.0):
         return x * torch.sigmoid(2 * beta * x)
 
+    sloped, bare = partial(F.leaky_relu, negative_slope=0.1), partial(F.leaky_relu)
     function, change = {
+        "keyword": (sloped, partial(sloped.keywords.update, negative_slope=0.5)),
+        "new keyword": (bare, partial(bare.keywords.update, negative_slope=0.5)),
         "global": (
             lambda x: x * torch.sigmoid(BETA * x),
             partial(monkeypatch.setattr, sys.modules[__name__], "BETA", 2.0),
@@ -98,6 +113,7 @@ def test_whatever_is_read_from_outside_may_change(source, compiling, monkeypatch
         "code": (by_default, partial(setattr, by_default, "__code__", reloaded.__code__)),
     }[source]
     fused, plain = twins(MLP(function))
+    plain.act_fn = function  # A copy of a partial would not change with it.
     assert fa.explain(fused).fused == ([] if source == "function" else [""])
     call, x = compiled(fused, backend="aot_eager") if compiling else fused, example()
     before = step(fused, x, call)
@@ -232,6 +248,14 @@ class FakeQuantization(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
+class WithoutSiLU(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        function = (
+            torch.ops.aten.tanh.default if function is torch.ops.aten.silu.default else function
+        )
+        return function(*args, **(kwargs or {}))
+
+
 def patched(owner, name):
     original = getattr(owner, name)
     doubled = functools.wraps(original)(lambda *args, **kwargs: 2 * original(*args, **kwargs))
@@ -240,6 +264,7 @@ def patched(owner, name):
 
 INTERCEPTORS = {
     "a function mode": FakeQuantization,
+    "a dispatch mode": WithoutSiLU,
     "Linear.forward": partial(patched, nn.Linear, "forward"),
     "Linear.__call__": partial(patched, nn.Linear, "__call__"),
     "Module._call_impl": partial(patched, nn.Module, "_call_impl"),
@@ -252,7 +277,7 @@ INTERCEPTORS = {
 
 @pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.parametrize("kind", INTERCEPTORS)
-def test_whatever_intercepts_a_call_is_honoured(kind, when):
+def test_whatever_intercepts_a_call_is_honoured(backend, kind, when):
     with contextlib.ExitStack() as stack:
         if when == "before":
             stack.enter_context(INTERCEPTORS[kind]())
@@ -263,6 +288,12 @@ def test_whatever_intercepts_a_call_is_honoured(kind, when):
         assert_alike(fused, plain)
     fa.fuse(fused)
     assert wide_tensors(fused) == 2
+
+
+def test_selective_checkpointing_sees_the_fused_module():
+    contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    out = checkpoint(twins(MLP())[0], example(), use_reentrant=False, context_fn=contexts)
+    assert type(out.grad_fn).__name__ == "DeferredResultBackward"
 
 
 PATCHED_BELOW = {

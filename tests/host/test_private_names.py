@@ -56,6 +56,7 @@ OTHERS = [
     "torch._guards:active_fake_mode",
     "torch._C:_len_torch_function_stack",
     "torch._C:_get_function_stack_at",
+    "torch._C:_get_dispatch_stack_at",
     "torch._C._autograd:_top_saved_tensors_default_hooks",
     "torch.fx.experimental.proxy_tensor:get_proxy_mode",
     "torch.fx.experimental.symbolic_shapes:guard_scalar",

@@ -145,7 +145,7 @@ def test_autocast(backend, function, narrow):
     assert max(map(relative_error, actual, expected)) < (2**-4 if function is cached else 2**-9)
     with tensors_kept() as kept, torch.autocast(DEVICE, torch.float16):
         fa.gated_linear(*(x.requires_grad_() for x in inputs))
-    assert bytes_of(kept) == bytes_of(inputs[:3])
+    assert bytes_of(kept) == bytes_of([*inputs[:2], inputs[2].half()])
 
 
 @pytest.mark.parametrize("function", [fa.gated_linear, cached])

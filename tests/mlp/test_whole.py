@@ -294,6 +294,24 @@ def test_many_tiles_lose_no_accuracy(backend, limits, kind, dtype):
     assert_as_accurate_as_plain(ours(kind, keep="input"), plain(kind), true(kind), inputs, grad)
 
 
+@pytest.mark.parametrize("keep", ["projections", "input"])
+def test_float16_may_be_accumulated_in_float16(monkeypatch, limits, keep):
+    """cuBLAS then refuses a float32 result, and the CPU always does."""
+    limits(False, 4096)
+    monkeypatch.setattr(private("_mlp.linear"), "multiplies_into_float32", lambda device: True)
+    inputs, grad = (
+        operands("gated", 8192, hidden=8, outputs=8, dtype=torch.float16),
+        randn(8192, 8).half(),
+    )
+    exact = value_and_grads(true("gated"), [x.double() for x in inputs], grad.double())
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    try:
+        actual = value_and_grads(ours("gated", keep=keep), inputs, grad)
+    finally:
+        torch.backends.cuda.matmul.allow_fp16_accumulation = False
+    assert max(map(relative_error, actual, exact)) < 2**-6
+
+
 class LargestTensor(TorchDispatchMode):
     """The most elements in any tensor that an operation has made, other than as plain bytes."""
 

@@ -128,3 +128,19 @@ def test_a_trace_holds_the_computation(tracer):
     traced = torch.jit.trace(function, example) if tracer == "jit" else make_fx(function)(*example)
     a, b = randn(2, 4)
     torch.testing.assert_close(traced(a, b), F.silu(a) * b)
+
+
+@pytest.mark.parametrize("name", ["silu", "gelu", "tanh"])
+def test_saved_tensors_may_be_written_where_torch_allows_it(backend, name):
+    def function(gate, up):
+        gate, up = gate * 1, up * 1
+        packed = torch.cat([gate, up], -1)
+        out = fa.gated(gate, up, name) + fa.gated_packed(packed, name) + fa.activate(gate, name)
+        if is_written:
+            fa.compat.hub_activation.silu(gate.detach(), up.detach())
+        return out
+
+    inputs, is_written = leaves(2, 3, 4), False
+    expected, is_written = value_and_grads(function, inputs), True
+    with torch.autograd.graph.allow_mutation_on_saved_tensors():
+        torch.testing.assert_close(value_and_grads(function, inputs), expected)

@@ -46,6 +46,8 @@ class Spec(NamedTuple):
     With a `layout`, which is one of PACKINGS, a single input holds both gate and up along `dim`.
     If they are interleaved, they alternate in runs of `block`. A single input without a layout is
     a gate that has no up. With an `order`, that derivative takes the activation's place.
+
+    The kernels compute 16-bit tensors in float32. With `in_float32`, the torch backend does so too.
     """
 
     activation: str
@@ -54,6 +56,7 @@ class Spec(NamedTuple):
     dim: int = -1
     order: int = 0
     block: int = 1
+    in_float32: bool = False
 
     def formulas(self) -> ActivationDef:
         return definition(self.activation, self.options.parameter)

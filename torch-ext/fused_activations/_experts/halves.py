@@ -18,7 +18,7 @@ from .._host.autograd import direct_apply
 from .._mlp import saving
 from .._mlp.linear import is_transposed
 from .._mlp.settings import Keep
-from .._pointwise.autograd import Gradients
+from .._pointwise.autograd import Gradients, no_gradients
 from .._pointwise.forms import Flags
 from .._quantized.formats import has_row_scales
 from .._runtime.operation import Plan
@@ -47,7 +47,13 @@ def _row_settings(settings: Any, *options: bool) -> RowSettings:
 
 
 def first_half_gradients(
-    plan: Plan[Any], routing: Routing, x: Tensor, weight: Tensor, grad: Tensor, needed: Flags
+    plan: Plan[Any],
+    routing: Routing,
+    x: Tensor,
+    weight: Tensor,
+    grad: Tensor,
+    needed: Flags,
+    transposed: bool,
 ) -> Gradients:
     """Those of x and of the packed weight."""
     x_grad = weight_grad = None
@@ -55,7 +61,7 @@ def first_half_gradients(
         (x_grad,) = COMBINE.step(plan, multiply(plan, grad, weight.mT, routing), routing.position)
     if needed[1]:
         rows = gather(plan, x, routing)
-        weight_grad = _weight_gradient(plan, grad, rows, routing, weight)
+        weight_grad = _weight_gradient(plan, grad, rows, routing, transposed)
     return x_grad, weight_grad
 
 
@@ -75,7 +81,8 @@ def second_half_gradients(
     operands += (multiply(plan, rows, down_weight.mT, routing),)
     activating = ACTIVATE_ROWS.derive(plan, operands, _row_settings, True, overwrites)
     weights_grad, projection_grad, product = activating.call(operands)
-    down_grad = _weight_gradient(plan, rows, product, routing, down_weight) if needed[2] else None
+    transposed = is_transposed(down_weight)
+    down_grad = _weight_gradient(plan, rows, product, routing, transposed) if needed[2] else None
     bias_grads: Gradients = ()
     if bias:
         ones = grad.new_ones(rows.shape[0])
@@ -91,10 +98,10 @@ def second_half_gradients(
 
 
 def _weight_gradient(
-    plan: Plan[Any], grad: Tensor, rows: Tensor, routing: Routing, weight: Tensor
+    plan: Plan[Any], grad: Tensor, rows: Tensor, routing: Routing, transposed: bool
 ) -> Tensor:
     """It is laid out like the weight, because autograd would otherwise copy it."""
-    if is_transposed(weight):
+    if transposed:
         return correlate(plan, rows, grad, routing).mT
     return correlate(plan, grad, rows, routing)
 
@@ -105,22 +112,26 @@ def _sums(plan: Plan[Any], factors: Tensor, rows: Tensor, routing: Routing) -> T
 
 
 class FirstHalf(Function):
-    """Like `F.linear`, it saves x only for the weight's gradient."""
+    """Like `F.linear`, it saves x only for the weight's gradient, and the weight only for x's."""
 
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, routing: Routing, plan: Plan[Experts]
     ) -> Tensor:
-        ctx.plan = plan
-        ctx.save_for_backward(x if weight.requires_grad else None, weight, *routing)
+        ctx.plan, ctx.transposed = plan, is_transposed(weight)
+        ctx.set_materialize_grads(False)
+        saved = x if weight.requires_grad else None, weight if x.requires_grad else None
+        ctx.save_for_backward(*saved, *routing)
         return multiply_tokens(plan, x, weight, routing)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Gradients:
+    def backward(ctx: Any, grad: Tensor | None) -> Gradients:
+        if grad is None:
+            return no_gradients(ctx)
         (x, weight, *routing), needed = ctx.saved_tensors, ctx.needs_input_grad
         with without_autocast(grad.device):
             grads = first_half_gradients(
-                ctx.plan, Routing(*routing), x, weight, grad.contiguous(), needed
+                ctx.plan, Routing(*routing), x, weight, grad.contiguous(), needed, ctx.transposed
             )
         return *grads, None, None
 
@@ -138,7 +149,9 @@ class SecondHalf(Function):
         return compute()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Gradients:
+    def backward(ctx: Any, grad: Tensor | None) -> Gradients:
+        if grad is None:
+            return no_gradients(ctx)
         plan, needed = ctx.activation, ctx.needs_input_grad[:-3]
         projection, others, overwrites = saving.restore(ctx, (True,), grad.dtype)
         routing, tensors = Routing(*others[:4]), projection + others[4:]

@@ -11,9 +11,11 @@ from torch import Tensor
 
 from .._core.spec import Spec
 from .._core.tensors import Run, Tensors, as_dtype, autocast_dtype, linear_dtype, widened
+from .._host.aliases import with_own_storage
 from .._host.torch_state import may_be_watched
 from .._mlp import recomputation
 from .._mlp.deferral import apply_deferring
+from .._mlp.linear import is_transposed
 from .._mlp.recomputation import TiledBackward, TiledSettings
 from .._mlp.settings import Keep
 from .._pointwise import forms
@@ -78,6 +80,7 @@ class WholeExperts(Operation[Experts]):
 
     def record(self, plan: Plan[Experts], tensors: Tensors) -> Tensors:
         tensors = _prepared(tensors)
+        tensors = (*tensors[:3], *map(with_own_storage, tensors[3:5]), *tensors[5:])
         x, index, weights, weight, *rest = tensors
         if plan.settings.keep is Keep.INPUT:
             plan = self.derive(plan, tensors)
@@ -135,7 +138,7 @@ class TiledExpertsBackward(TiledBackward):
             not may_be_watched(),
         )
         x_grad, weight_grad = halves.first_half_gradients(
-            plan, routing, x, weight, projection_grad, (needed[0], needed[3])
+            plan, routing, x, weight, projection_grad, (needed[0], needed[3]), is_transposed(weight)
         )
         parts: list[Any] = [x_grad, None, weights_grad, weight_grad, *others]
         for i, total in grads.items():

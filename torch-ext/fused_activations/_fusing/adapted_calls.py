@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
+from torch.utils.checkpoint import CheckpointError
 
 from .._core.tensors import Tensors, are_plain, as_dtype, as_rows, linear_dtype
 from .._host.checkpointing import repeatable
@@ -37,6 +38,7 @@ class _Factors(NamedTuple):
     expander: Tensor
     reducers: Tensors
     masks: Tensors
+    scaling: float = 1  # The part of it that has not been multiplied into the reducers.
 
 
 def adapted_mlp(call: Call, x: Tensor, layers: tuple[Any, ...], up_first: bool) -> Tensor | None:
@@ -49,7 +51,7 @@ def adapted_mlp(call: Call, x: Tensor, layers: tuple[Any, ...], up_first: bool) 
     for linear, adapters in map(_read, layers):  # Reading is slow, so stop at the first obstacle.
         if not linear or adapters is None or (adapters and is_brief):
             return None
-        if not _fit(adapters, linear[0].shape, device, dtype):
+        if not _fit(adapters, linear[0].shape, x, dtype):
             return None
         read.append((linear, adapters))
     (*first, (down, down_adapters)), rows = read, as_dtype(as_rows(x), dtype)
@@ -67,11 +69,12 @@ def adapted_mlp(call: Call, x: Tensor, layers: tuple[Any, ...], up_first: bool) 
     if adapted:
         tensors += (_reduced_input(rows, joined), *[factors.expander for factors in joined])
     tensors += (down[0], *_bias(down[1:], down_adapters, dtype))
-    settings = (adapted, 0, False)
+    scalings = [factors.scaling for factors in joined] or [1] * len(first)
+    settings = (adapted, 0, False, (*scalings, 1))
     if down_adapters:
         last = _join(down, down_adapters, tokens, dtype, dtype, call.keep is Keep.INPUT)
         tensors += (last.expander, *last.reducers, *last.masks)
-        settings = (adapted, len(last.reducers), len(last.masks) > 0)
+        settings = (adapted, len(last.reducers), len(last.masks) > 0, (*scalings, last.scaling))
     biased = tuple([len(bias) > 0 for bias in biases])
     try:
         plan = whole.plan_mlp(call.spec, biased, call.keep, tensors, settings)
@@ -94,14 +97,14 @@ def activate_and_adapt(call: Call, inputs: Tensors, layer: Any) -> Tensor | None
         return calls.activate_and_project(call, inputs, F.linear, linear) if linear else None
     width = gate.shape[-1] // 2 if call.spec.layout else gate.shape[-1]
     dtype = linear_dtype(adapters[0].reducer.dtype, gate.device)
-    if not _fit(adapters, (adapters[0].expander.shape[0], width), gate.device, dtype):
+    if not _fit(adapters, (adapters[0].expander.shape[0], width), gate, dtype):
         return None
     factors = _join((), adapters, gate.shape[:-1].numel(), gate.dtype, dtype)
     tensors = (*[as_rows(x) for x in inputs], *factors.reducers, *factors.masks)
     request = (call.spec, len(inputs), call.keep is Keep.FP8, len(factors.reducers))
     product, reduced = ACTIVATE_AND_REDUCE.call(request, tensors)
     result = layer.base_layer(product.view(*gate.shape[:-1], width))
-    term = F.linear(reduced, factors.expander, *_bias((), adapters, dtype))
+    term = low_rank.expand(reduced, factors.expander, factors.scaling, *_bias((), adapters, dtype))
     return as_dtype(result + term.view(result.shape), result.dtype)
 
 
@@ -113,10 +116,18 @@ def _read(layer: Any) -> tuple[Tensors, list[Adapter] | None]:
     now = (
         ((), None) if isinstance(adapters, str) else (lora.plain_linear(layer.base_layer), adapters)
     )
-    # A hook may have come or gone since a checkpoint's forward, whose path must be taken again.
-    then = repeatable(_read, now)
-    is_alike = len(now[0]) == len(then[0]) and (now[1] is None) == (then[1] is None)
-    return now if is_alike else then
+    # A hook or an adapter may have come or gone since a checkpoint's forward, whose path must be
+    # taken again. The checkpoint itself cannot tell, because we pad the ranks.
+    then, was_merged = repeatable(_read, (now, layer.merged))
+    if then is now or _outline(*then) == _outline(*now):
+        return now
+    if was_merged != layer.merged:
+        raise CheckpointError("a LoRA layer has been merged or unmerged since its forward")
+    return then
+
+
+def _outline(linear: Tensors, adapters: list[Adapter] | None) -> tuple[int, list[int] | None]:
+    return len(linear), None if adapters is None else [len(each.reducer) for each in adapters]
 
 
 def _is_served(call: Call, inputs: Tensors) -> bool:
@@ -126,11 +137,16 @@ def _is_served(call: Call, inputs: Tensors) -> bool:
     return call.serves(x) and describe(inputs)[0] in (EAGER, Mode.COMPILE)
 
 
-def _fit(adapters: list[Adapter], shape: Any, device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether they suit a weight of that shape, and peft would apply them in `dtype`.
+def _fit(adapters: list[Adapter], shape: Any, x: Tensor, dtype: torch.dtype) -> bool:
+    """Whether they suit a weight of that shape and its input, and peft would apply them in `dtype`.
 
     Without autocast it applies float32 adapters in float32, which 16-bit products cannot match.
     """
+    if dtype is torch.float16 and any([each.scaling != adapters[0].scaling for each in adapters]):
+        return False
+    if any([each.dropout > 0 for each in adapters]) and not _is_dense(x):
+        return False
+    device = x.device
     for reducer, expander, *_ in adapters:
         rank = reducer.shape[0]
         if len(shape) != 2 or (reducer.shape, expander.shape) != (
@@ -144,13 +160,17 @@ def _fit(adapters: list[Adapter], shape: Any, device: torch.device, dtype: torch
     return True
 
 
+def _is_dense(x: Tensor) -> bool:
+    """The mask that dropout draws depends on its input's strides, and on a GPU on its alignment."""
+    return x.is_contiguous() and (is_dynamo_compiling() or x.storage_offset() % 16 == 0)
+
+
 def _could_be_overwritten(x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
     """Whether the caller may write to x before backward, since the layers would not save x itself.
 
-    Autograd forbids writing to a leaf. Any other x is usually freed, so its copy costs no memory.
+    In a model x is then freed, so its copy costs no memory.
     """
-    is_held = weight.requires_grad or (not is_dynamo_compiling() and x.is_leaf and x.requires_grad)
-    return is_grad_enabled() and x.dtype is dtype and not is_held
+    return is_grad_enabled() and x.dtype is dtype and not weight.requires_grad
 
 
 def _join(
@@ -168,18 +188,21 @@ def _join(
         return _Factors(zeros[:outputs], (zeros[:inputs].view(_RANK_STEP, inputs),), ())
     reducers, expanders, masks = [], [], []
     is_masked = any([adapter.dropout > 0 for adapter in adapters])
+    is_folded = dtype is not torch.float16
     for reducer, expander, _, scaling, dropout, dropout_dtype in adapters:
         if is_masked:
             shape, drawn = (tokens, reducer.shape[1]), dropout_dtype or input_dtype
             masks.append(_mask(shape, dropout, drawn, reducer.device, as_bits))
-        reducer, padding = reducer * (scaling / (1 - dropout)), -reducer.shape[0] % _RANK_STEP
+        factor = (scaling if is_folded else 1.0) / (1 - dropout)
+        reducer, padding = reducer * factor, -reducer.shape[0] % _RANK_STEP
         if padding:
             reducer, expander = F.pad(reducer, (0, 0, 0, padding)), F.pad(expander, (0, padding))
         reducers.append(as_dtype(reducer, dtype))
         expanders.append(as_dtype(expander, dtype))
     if not is_masked and len(reducers) > 1:
         reducers = [torch.cat(reducers)]
-    return _Factors(low_rank.side_by_side(expanders), tuple(reducers), tuple(masks))
+    unfolded = 1 if is_folded else adapters[0].scaling
+    return _Factors(low_rank.side_by_side(expanders), tuple(reducers), tuple(masks), unfolded)
 
 
 def _mask(

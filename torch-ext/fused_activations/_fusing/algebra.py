@@ -15,7 +15,8 @@ from typing import Any, Callable, NamedTuple
 from .._core.activations import ACTIVATIONS, DEFAULT, parameter_value
 from .symbols import Unproven
 
-_TOLERANCE = 1e-8  # Some models round the constants of the tanh GELU to eight or nine digits.
+# Some models round the constants of the tanh GELU to eight or nine digits. Only float64 can tell.
+FLOAT32_TOLERANCE, FLOAT64_TOLERANCE = 1e-8, 2e-15
 _TERM_LIMIT = 32
 
 
@@ -141,19 +142,19 @@ class Identity(NamedTuple):
         return {own.keyword: self.parameter} if own and self.parameter != DEFAULT else {}
 
 
-def identify(function: Polynomial, x: Polynomial) -> Identity:
+def identify(function: Polynomial, x: Polynomial, tolerance: float) -> Identity:
     """The activation that a function of x is. One that needs no scale is preferred."""
-    return _identify(function.terms, x.terms)
+    return _identify(function.terms, x.terms, tolerance)
 
 
 @lru_cache(maxsize=256)  # A model's layers repeat the same few expressions.
-def _identify(function_terms: Any, x_terms: Any) -> Identity:
+def _identify(function_terms: Any, x_terms: Any, tolerance: float) -> Identity:
     function, x, found = Polynomial(function_terms), Polynomial(x_terms), []
     for guess in _guesses(function, x):
         try:
             template = activation(guess.name, guess.parameter, x * guess.gate_scale)
-            scale = _snapped(function.terms[0][1] / template.terms[0][1])
-            if _agree(function.terms, (template * scale).terms):
+            scale = _snapped(function.terms[0][1] / template.terms[0][1], tolerance)
+            if _agree(function.terms, (template * scale).terms, tolerance):
                 found.append(guess._replace(scale=scale))
         except (Unproven, IndexError):  # With these numbers, the template is zero or overflows.
             continue
@@ -186,11 +187,13 @@ def _calls(function: Polynomial, x: Polynomial) -> dict[str, tuple[float, float]
     return {a.name: (dict(a.argument).get(x.terms[0][0], 0.0), a.parameter) for a in atoms}
 
 
-def _snapped(scale: float) -> float:
-    return 1.0 if abs(scale - 1) < _TOLERANCE else scale
+def _snapped(scale: float, tolerance: float) -> float:
+    return 1.0 if abs(scale - 1) < tolerance else scale
 
 
-def split_off(product: Polynomial, up: Polynomial) -> tuple[Polynomial, float | None, float]:
+def split_off(
+    product: Polynomial, up: Polynomial, tolerance: float
+) -> tuple[Polynomial, float | None, float]:
     """Find (factor, cap, offset) such that the product is factor · (softcap(up) + offset)."""
     atoms = [atom for monomial, _ in product.terms for atom, _ in monomial if atom.name == "tanh"]
     capped = [a for a in atoms if [m for m, _ in a.argument] == [up.terms[0][0]]]
@@ -201,21 +204,21 @@ def split_off(product: Polynomial, up: Polynomial) -> tuple[Polynomial, float | 
     rest = Polynomial([(m, c) for m, c in product.terms if power not in m])
     if factor.terms and not factor.inputs() & up.inputs():
         offset = rest.terms[0][1] / factor.terms[0][1] if rest.terms else 0.0
-        if not rest.terms or _agree(rest.terms, (factor * offset).terms):
+        if not rest.terms or _agree(rest.terms, (factor * offset).terms, tolerance):
             return factor, cap and abs(cap), offset
     raise Unproven("is not activation(gate) · up")
 
 
-def multiple_of(function: Polynomial, x: Polynomial) -> float | None:
+def multiple_of(function: Polynomial, x: Polynomial, tolerance: float) -> float | None:
     """The c for which the function is c·x, if there is one."""
     is_linear = [monomial for monomial, _ in function.terms] == [x.terms[0][0]]
-    return _snapped(function.terms[0][1]) if is_linear else None
+    return _snapped(function.terms[0][1], tolerance) if is_linear else None
 
 
-def _agree(a: Any, b: Any) -> bool:
+def _agree(a: Any, b: Any, tolerance: float) -> bool:
     """Whether two nested tuples are equal, but for the last digits of their coefficients."""
     if isinstance(a, tuple) and isinstance(b, tuple):
-        return len(a) == len(b) and all(map(_agree, a, b))
+        return len(a) == len(b) and all(_agree(x, y, tolerance) for x, y in zip(a, b))
     if isinstance(a, float) and isinstance(b, float):
-        return math.isclose(a, b, rel_tol=_TOLERANCE)
+        return math.isclose(a, b, rel_tol=tolerance)
     return a == b

@@ -3,7 +3,8 @@
 A bound method in a module's `__dict__` would have two faults. It would form a cycle, so that `del`
 could not free the model. And a copy or a replica of the module would inherit it, and go on running
 the original. So our methods are bound to an `Attachment`, which refers to its module weakly, and
-which also takes over the two methods through which modules are copied.
+which also takes over the two methods through which modules are copied. A copy that is made by hand
+from the module's `__dict__` does not get our methods at all, and so runs its own code.
 """
 
 from __future__ import annotations
@@ -12,11 +13,13 @@ import copy
 import copyreg
 import inspect
 import weakref
+from collections.abc import Iterator
 from functools import lru_cache
 from types import FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from .._host import modules
 from .experts import ExpertsRunner
@@ -28,6 +31,53 @@ from .runner import Runner
 _REDUCE = "__reduce_ex__"  # `copy` and `pickle` both look this up on the instance.
 
 
+class _State(dict[str, Any]):
+    """A fused module's `__dict__`. Our methods can be looked up in it, but are not listed."""
+
+    def _listed(self) -> dict[str, Any]:
+        """Dynamo must see it all, and accelerate needs the method that it has put aside."""
+        return {
+            name: value
+            for name, value in super().items()
+            if not isinstance(_owner(value), Attachment)
+            or name == modules.PUT_ASIDE
+            or is_compiling()
+        }
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._listed())
+
+    def __len__(self) -> int:
+        return len(self._listed())
+
+    def keys(self) -> Any:
+        return self._listed().keys()
+
+    def values(self) -> Any:
+        return self._listed().values()
+
+    def items(self) -> Any:
+        return self._listed().items()
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return dict, (), None, None, iter(self.items())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        """If the module's class is copying it this way, as a parametrised one does, it is fused."""
+        attachment, state = _owner(self[_REDUCE]), copy.deepcopy(self._listed(), memo)
+        twin = memo.get(id(attachment.module()))
+        if twin is None:
+            return state
+        vars(twin).update(state)
+        if attachment_of(twin) is None:
+            attachment._attach_twin(twin, attachment.runner.for_copy())
+        return vars(twin)
+
+
+def _owner(value: object) -> Any:
+    return value.__self__ if isinstance(value, MethodType) else None
+
+
 class Attachment:
     """Puts the runner in place of the module's method of that name.
 
@@ -37,7 +87,9 @@ class Attachment:
     def __init__(self, module: nn.Module, method: str, runner: Runner) -> None:
         self.method, self.runner = method, runner
         self.reference = weakref.ref(module, self._outlive)
-        self._class, self._state = type(module), vars(module)
+        self._class = type(module)
+        self._state: dict[str, Any] = _State(vars(module))
+        object.__setattr__(module, "__dict__", self._state)
         self.experts = ExpertsRunner() if method == GATE else None
         self._replaced: Any = None  # This is the function of a kernelized layer, if there was one.
         self.outlined_method = _with_piece_run_by(runner, getattr(type(module), method))
@@ -62,7 +114,9 @@ class Attachment:
         module, self.runner = self.module(), self.runner.for_copy()  # Replicas share theirs.
         self.runner.stopped = Refusal("it has been unfused")
         in_place = [method for method in {self.method, "forward"} if self.is_in_place(method)]
-        self._remove_from(vars(module))
+        self._state = dict(vars(module))
+        self._remove_from(self._state)
+        object.__setattr__(module, "__dict__", self._state)
         for method in in_place:
             slot, replaced = (
                 modules.method_slot(module, method),
@@ -89,10 +143,10 @@ class Attachment:
         self._remove_from(self._state)  # That breaks the cycle through the module's state.
 
     def _is_mine(self, value: object) -> bool:
-        return isinstance(value, MethodType) and value.__self__ is self
+        return _owner(value) is self
 
     def _remove_from(self, state: dict[str, Any]) -> None:
-        for name in [name for name, value in state.items() if self._is_mine(value)]:
+        for name in [name for name, value in dict.items(state) if self._is_mine(value)]:
             del state[name]
 
     def _attach_twin(self, twin: nn.Module, runner: Runner) -> None:
@@ -115,15 +169,17 @@ class Attachment:
         if len(reduced) < 3 or not isinstance(reduced[2], dict):
             return reduced  # The class has a way of its own, which does not use its `__dict__`.
         make, arguments, state, *rest = reduced
-        state = {k: v for k, v in state.items() if k not in (_REDUCE, modules.REPLICATE)}
+        state = dict(state)
         if modules.has_accelerate_hook(module) and self.is_in_place("forward"):
+            if self.experts and self.is_in_place():
+                state[GATE] = vars(module)[GATE]
             return make, arguments, state, *rest  # accelerate needs the method to stay.
         self._remove_from(state)
         is_ordinary = arguments == (type(module),) and make is copyreg.__newobj__  # type: ignore[attr-defined]
         return _FusedTwin(self) if is_ordinary else make, arguments, state, *rest
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Attachment:
-        """This serves a class that copies its `__dict__` by itself, and accelerate's wrappers."""
+        """This serves accelerate's wrappers, which hold our method."""
         twin = copy.deepcopy(self.module(), memo)
         attachment = attachment_of(twin) or Attachment(twin, self.method, self.runner.for_copy())
         attachment._take_over_copying(twin)
@@ -150,7 +206,7 @@ class _FusedTwin:
 
 
 def attachment_of(module: nn.Module) -> Attachment | None:
-    attachment = getattr(vars(module).get(_REDUCE), "__self__", None)
+    attachment = _owner(vars(module).get(_REDUCE))
     return attachment if isinstance(attachment, Attachment) else None
 
 

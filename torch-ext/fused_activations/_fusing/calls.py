@@ -46,7 +46,8 @@ class Call(NamedTuple):
     keep: Keep
     alike: bool  # Whether the steps give one input's shape or dtype, so that both must have it.
     widens: bool  # Whether the steps include a power, and other code can see the result's dtype.
-    serves_float64: bool  # torch's softplus has a threshold, which only float64 can notice.
+    # Only float64 notices rounded constants, `.float()` or softplus's threshold.
+    serves_float64: bool
 
     def serves(self, x: Tensor) -> bool:
         return self.serves_float64 or x.dtype is not torch.float64

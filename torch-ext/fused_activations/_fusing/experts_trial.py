@@ -23,7 +23,7 @@ IMPLEMENTATIONS = ("eager", "grouped_mm", "batched_mm", "auto")
 
 _WEIGHTS, _BIASES = ("gate_up_proj", "down_proj"), ("gate_up_proj_bias", "down_proj_bias")
 _OUR_METHODS = frozenset((GATE, "forward"))  # A fused module has its own versions of these.
-_SETTINGS = (*LITERALS, type(None), FunctionType, BuiltinFunctionType)
+_SETTINGS, _CODE = (*LITERALS, type(None)), (FunctionType, BuiltinFunctionType, partial)
 
 Values = tuple[tuple[str, Any], ...]  # The names of attributes, and the value of each.
 
@@ -80,7 +80,7 @@ _verdicts: Cache[list[Verdict]] = Cache(256)  # The layers of a model share thei
 
 
 def verdict_for(module: nn.Module, spec: Spec, traced: frozenset[str]) -> Verdict:
-    """`traced` names the children whose work is a part of the spec."""
+    """`traced` names the attributes that the gate reads, whose work is a part of the spec."""
     kind, shape = type_before_parametrizations(module), _shape(getattr(module, "down_proj", None))
     key = (kind, spec, traced, shape)
     known = _verdicts.get(key) or _verdicts.put(key, [])
@@ -98,9 +98,14 @@ def verdict_for(module: nn.Module, spec: Spec, traced: frozenset[str]) -> Verdic
 def _judge(
     module: nn.Module, kind: type, spec: Spec, traced: frozenset[str], down_shape: tuple[int, ...]
 ) -> Verdict:
-    """Try each implementation, and sort what they read into what to watch and what to refuse."""
+    """Try each implementation, and sort what they read into what to watch and what to refuse.
+
+    The stand-in gets no function or child but the gate's, which tracing has shown to have no side
+    effect. Any other could lead back to the real module, as a wrapper of its forward does.
+    """
     settings = {name: value for name, value in vars(module).items() if _is_setting(value)}
-    given = settings | {name: child for name, child in module.named_children() if name in traced}
+    given = settings | {k: v for k, v in vars(module).items() if k in traced and type(v) in _CODE}
+    given |= {k: trials.unhooked(child) for k, child in module.named_children() if k in traced}
     reads, config = {"forward", "has_bias", "is_transposed", "num_experts"}, _Config(module)
     obstacles = {
         name: trials.run(partial(_try, kind, given, config, name, down_shape, reads))
@@ -108,7 +113,7 @@ def _judge(
     }
     replaced = set(vars(module)) - _OUR_METHODS
     methods = trials.methods_among(kind, reads - replaced)
-    explained = {*_WEIGHTS, "config", *traced, *dict(methods)}
+    explained = {*_WEIGHTS, "config", *(given.keys() - settings.keys()), *dict(methods)}
     explained |= {*_BIASES} if settings.get("has_bias") else set()
     own = {name: getattr(module, name, MISSING) for name in sorted(reads - explained)}
     if unknown := [name for name, value in (own | config.read).items() if not _is_setting(value)]:

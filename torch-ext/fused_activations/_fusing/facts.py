@@ -31,6 +31,7 @@ class Access(Enum):
     ATTRIBUTE = "attribute"
     ITEM = "item"
     TYPE = "type"
+    BOUND = "bound"  # See `bound_by`.
     GLOBAL = "global"
     CELL = "cell"  # A variable of a function's closure, by its position.
     # The function that may be traced in place of calling a child, or None. The key says whether the
@@ -76,6 +77,8 @@ def look_up(values: list[Any], place: int, access: Access, key: Any) -> Finding:
         value = parent[key]
     elif access is Access.TYPE:
         value = type(parent)
+    elif access is Access.BOUND:
+        value = bound_by(parent)
     elif access is Access.GLOBAL:
         value = parent.__globals__[key] if key in parent.__globals__ else MISSING  # noqa: SIM401
     elif access is Access.CELL:
@@ -90,9 +93,14 @@ def look_up(values: list[Any], place: int, access: Access, key: Any) -> Finding:
         return FactKind.TENSOR, are_plain((value,)), registry
     if value is None or isinstance(value, LITERALS):
         return FactKind.LITERAL, specialized(value), registry
-    if isinstance(value, (FunctionType, BuiltinFunctionType, partial, type, ModuleType)):
+    if isinstance(value, (FunctionType, BuiltinFunctionType, type, ModuleType)):
         return FactKind.IDENTITY, value, ""
     return FactKind.OBJECT, type(value), registry
+
+
+def bound_by(function: partial[Any]) -> str:
+    """The number of its positional arguments and the names of its keywords, as words."""
+    return " ".join([str(len(function.args)), *function.keywords])
 
 
 def _is_property(parent: object, name: str) -> bool:

@@ -1,4 +1,4 @@
-"""Writes the function that checks, on every call, that the facts behind a trace still hold."""
+"""Writes the functions that check that the facts behind a trace still hold."""
 
 from __future__ import annotations
 
@@ -48,9 +48,7 @@ def write_guard(
         elif fact.kind is FactKind.PROPERTY:
             continue  # It has made the trace fail, and the parent's class is checked already.
         elif fact.kind is FactKind.ABSENT:
-            test = f"getattr({parent}, {key!r}, {name(MISSING)}) is {name(MISSING)}"
-            if access is Access.GLOBAL:
-                test = f"{key!r} not in {parent}.__globals__"
+            test = _test_of_absence(fact, parent, name)
         elif fact.kind is FactKind.IDENTITY:
             test = f"{source.read(fact, parent)} is {own}"
         elif fact.registry:  # An ordinary attribute of the same name would hide it.
@@ -63,9 +61,52 @@ def write_guard(
         lines.append(_require(test))
         if isinstance(value, nn.Module):
             lines.append(f"d{index} = {own}.__dict__")
+    return source.function("holds(self, recording)", _body(lines))
+
+
+def write_recheck(function: Any, facts: list[Fact], objects: list[int]) -> Any:
+    """A function that says whether a child's call has left the facts as the guard found them.
+
+    It takes the module, and x followed by what the values at the indices `objects` were.
+    """
+    source, lines = Source(function, facts), []
+    name, names = source.constant, {MODULE: "self", FUNCTION: source.constant(function)}
+    for index, fact in enumerate(facts, 2):
+        (place, access, key), own = fact.read, f"t{index}"
+        parent = names[place]
+        names[index] = name(fact.value) if fact.kind is FactKind.IDENTITY else own
+        if access is Access.FORWARD:
+            if fact.value is not None:  # It is always right to call a child.
+                bare = f"{name(modules.is_bare)}({parent}) and type({parent}).forward"
+                traced = f"{name(traceable_forward)}({parent}, {key})"
+                lines.append(_require(f"{bare} is {names[index]} or {traced} is {names[index]}"))
+        elif fact.kind is FactKind.ABSENT:
+            lines.append(_require(_test_of_absence(fact, parent, name)))
+        elif fact.kind is FactKind.IDENTITY:
+            lines.append(_require(f"{source.read(fact, parent)} is {names[index]}"))
+        elif fact.kind is not FactKind.PROPERTY:
+            lines.append(f"{own} = {source.read(fact, parent)}")
+            if fact.kind is FactKind.LITERAL:
+                lines.append(_require(_test_of(fact, own, type(fact.value), name)))
+            elif fact.kind is FactKind.TENSOR or issubclass(fact.value, nn.Module):
+                lines.append(_require(f"{own} is objects[{1 + objects.index(index)}]"))
+    return source.function("still_holds(self, objects)", _body(lines))
+
+
+def _body(lines: list[str]) -> list[str]:
     body = ["try:", *[f"    {line}" for line in dict.fromkeys(lines)]]
-    body += ["except (AttributeError, LookupError, ValueError):", "    return False", "return True"]
-    return source.function("holds(self, recording)", body)
+    return [
+        *body,
+        "except (AttributeError, LookupError, ValueError):",
+        "    return False",
+        "return True",
+    ]
+
+
+def _test_of_absence(fact: Fact, parent: str, name: Callable[[Any], str]) -> str:
+    if fact.read.access is Access.GLOBAL:
+        return f"{fact.read.key!r} not in {parent}.__globals__"
+    return f"getattr({parent}, {fact.read.key!r}, {name(MISSING)}) is {name(MISSING)}"
 
 
 def _test_of_class(module: nn.Module, facts: list[Fact], name: Callable[[Any], str]) -> str:

@@ -135,8 +135,8 @@ def _try(kind: type, reads: set[str]) -> bool:
     """Raise unless it is plain LoRA. Return whether it always converts x for its dropout."""
     draw, names, dtypes = trials.Numbers(), ("first", "second", "idle"), []
 
-    def linear(rows: int, columns: int, bias: bool) -> nn.Linear:
-        layer = nn.Linear(columns, rows, bias=False, device="meta")
+    def linear(rows: int, columns: int, bias: bool) -> nn.Module:
+        layer = trials.unhooked(nn.Linear(columns, rows, bias=False, device="meta"))
         layer.weight = nn.Parameter(draw(rows, columns))
         layer.bias = nn.Parameter(draw(rows)) if bias else None  # type: ignore[assignment]
         return layer

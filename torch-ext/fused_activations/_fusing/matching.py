@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any, NamedTuple
 
 from .._core.gating import Gating, gating_spec, named_spec
@@ -40,7 +41,7 @@ class Matcher:
     """
 
     def __init__(self, steps: list[Step], plain_tensors: set[int], lora_layers: set[int]) -> None:
-        self.lora_layers = lora_layers
+        self.lora_layers, self._tolerance = lora_layers, algebra.FLOAT32_TOLERANCE
         transposes = {
             i for i, s in enumerate(steps) if s.op == "t" and s.inputs()[0] in plain_tensors
         }
@@ -73,6 +74,18 @@ class Matcher:
             raise Unproven(telling[0] if telling else f"calls {unknown[0]}")
         only_input = not any(step.op in ("child", "linear") for step in self.steps)
         raise Unproven("is not one of our activations" if only_input else _NOT_GATED)
+
+    def holds_in_float64(self, group: Group) -> bool:
+        """Whether the steps compute the group's spec to all the digits of float64."""
+        members = [self.steps[i] for i in group.members]
+        if any(step.op == "float" or named.differs_in_float64(step) for step in members):
+            return False
+        exact = copy.copy(self)
+        exact._tolerance = algebra.FLOAT64_TOLERANCE
+        try:
+            return exact.find() == group
+        except Unproven:
+            return False
 
     def is_fresh(self, index: int) -> bool:
         """Whether the step makes a new tensor, which nothing outside the trace can have seen."""
@@ -154,7 +167,9 @@ class Matcher:
         inputs, reason = sorted(product.inputs()), _NOT_GATED
         for gate, up in (inputs, inputs[::-1]) if len(inputs) == 2 else ():
             try:
-                factor, cap, offset = algebra.split_off(product, algebra.variable(up))
+                factor, cap, offset = algebra.split_off(
+                    product, algebra.variable(up), self._tolerance
+                )
             except Unproven:
                 continue
             try:
@@ -180,18 +195,21 @@ class Matcher:
         self, factor: Polynomial, index: int
     ) -> tuple[algebra.Identity, int, Any, set[int]]:
         """For a function of one step: what it is, its gate, its clamp, and any further members."""
-        scale = algebra.multiple_of(factor, algebra.variable(index))
+        scale = algebra.multiple_of(factor, algebra.variable(index), self._tolerance)
         value, bounds, members = self._bare(index, False)
         if scale is None or not members:
-            return algebra.identify(factor, algebra.variable(index)), index, (None, None), set()
+            return self._identify(factor, index), index, (None, None), set()
         function, inner = self._expand(value)
         if len(function.inputs()) != 1:
             raise Unproven(_NOT_GATED)
         (gate,) = function.inputs()
-        found = algebra.identify(function, algebra.variable(gate))
+        found = self._identify(function, gate)
         if found.scale != 1:
             raise Unproven(_NOT_GATED)
         return found._replace(scale=scale), gate, bounds, members | inner
+
+    def _identify(self, function: Polynomial, index: int) -> algebra.Identity:
+        return algebra.identify(function, algebra.variable(index), self._tolerance)
 
     def _bare(self, index: int, widened: bool) -> tuple[int, Any, set[int]]:
         """The step before any clamp, and any `.float()` if `widened`; the bounds; those steps."""
@@ -229,7 +247,7 @@ class Matcher:
         if len(function.inputs()) != 1:
             raise Unproven(_NOT_GATED)
         (source,) = function.inputs()
-        found = algebra.identify(function, algebra.variable(source))
+        found = self._identify(function, source)
         users = [self.steps[i] for i in self.users[root]]
         if self.steps[source].op == "input":
             wanted = len(self.steps) == len(members) + 2

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from .._mlp.settings import Keep
-from . import lora, named
+from . import lora
 from .calls import Call, Saves
 from .facts import Access, FactKind
 from .matching import Group, Matcher
@@ -49,11 +49,12 @@ class Placement:
 
         self.has_power = not narrows and any(s.op in _WIDENED_BY_AUTOCAST for s in members)
         widens = self.has_power and not feeds_linear  # Autocast narrows a linear layer's input.
-        limits = in_place or narrows, widens, not any(map(named.differs_in_float64, members))
-        self.adapted_call = Call(group.spec, saves, keep, *limits)
+        limits = in_place or narrows, widens, matcher.holds_in_float64(group)
+        spec = group.spec._replace(in_float32=narrows or _may_overflow(group, self.has_power))
+        self.adapted_call = Call(spec, saves, keep, *limits)
         if not (self.joins or (keep is Keep.FP8 and group.is_gated())):
             keep = Keep.PROJECTIONS
-        self.call = Call(group.spec, saves, keep, *limits)
+        self.call = Call(spec, saves, keep, *limits)
 
         # The projections can wait for our call too, unless their operands could change meanwhile.
         meanwhile = [steps[i] for i in range(min(group.sources), user) if i not in group.members]
@@ -118,6 +119,15 @@ def _lora_layers(tracer: Tracer, steps: list[Step]) -> set[int]:
         if step.op == "child" and step.target in allowed and not step.kwargs
         if [*map(type, step.args)] == [Slot] and lora.is_lora_layer(tracer.fact(step.target).value)
     }
+
+
+def _may_overflow(group: Group, has_power: bool) -> bool:
+    """Whether the torch backend's own order of steps could overflow where the module's does not.
+
+    The module may multiply in another order, and a GPU's autocast takes its powers to float32.
+    """
+    grows = group.spec.activation == "squared_relu" or group.spec.options.scale != 1
+    return group.is_gated() and (grows or has_power)
 
 
 def _what_to_save(group: Group, steps: list[Step], fresh: bool) -> Saves:

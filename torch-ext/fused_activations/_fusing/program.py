@@ -14,6 +14,9 @@ For Llama's MLP it comes to this, where the names c0, c1 and so on are constants
                 v6 = mul(v3, v5)
             v8 = linear(v6, down_proj's weight, None)
     return v8
+
+Where it calls a child as a module, it then checks that the child has changed nothing that the rest
+depends on (see resumption.py).
 """
 
 from __future__ import annotations
@@ -22,17 +25,21 @@ import math
 import re
 from collections.abc import Iterable
 from functools import partial
+from itertools import chain
 from typing import Any, Callable, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .._core.spec import Options, Spec
+from .._host.checkpointing import repeatable
 from .._mlp.settings import Keep
 from . import adapted_calls, calls
 from .calls import Call
-from .facts import Access
+from .facts import MODULE, Access
+from .guards import write_recheck
 from .placement import Placement
+from .resumption import objects_among, resumer
 from .source import Source
 from .symbols import Slot, Step, Unproven
 from .tracing import Tracer
@@ -40,7 +47,8 @@ from .tracing import Tracer
 
 class Program(NamedTuple):
     # It takes the module and x. If the method is nothing but the gated activation of a packed x, it
-    # has the attributes `packed_spec`, a function that returns the spec, and `traced`, as below.
+    # has the attributes `packed_call`, a function that returns the `Call`, and `read`, the names of
+    # the module's attributes that it reads.
     run: Callable[..., Tensor]
     details: Callable[[nn.Module], str]  # For the report: what would run now, and what it keeps.
     called: frozenset[str]  # These are the paths of the modules under its own that it calls,
@@ -60,20 +68,26 @@ def write_program(function: Any, tracer: Tracer, keep: Keep, for_dynamo: bool) -
     each time, and so would start again dozens of times.
     """
     source, paths = Source(function, tracer.facts), tracer.paths()
-    writers = [_PathWriter(source, tracer, steps, keep, for_dynamo) for steps in paths]
+    recheck, head = None, []
+    if tracer.calls_before_last_read():
+        objects = objects_among(tracer.facts)
+        recheck = write_recheck(function, tracer.facts, objects), resumer(function, tracer)
+        head = [f"objects = (v0, {', '.join(map(source.path, objects))})"]
+    writers = [_PathWriter(source, tracer, steps, keep, for_dynamo, recheck) for steps in paths]
     projects = all(writer.place.projects for writer in writers)
     for writer in writers:  # The paths must agree up to their branches.
         writer.place.projects = projects
-    run = source.function("fused(self, v0)", _merge([w.statements() for w in writers], set()))
+    body = _merge([writer.statements() for writer in writers], set())
+    run = source.function("fused(self, v0)", head + body)
 
     def details(module: nn.Module) -> str:
         return "; or, with other dtypes, ".join(sorted({each.details(module) for each in writers}))
 
     called = {tracer.path(step.target) for path in paths for step in path if step.op == "child"}
     reached = {tracer.path(f.read.parent) for f in tracer.facts if f.read.access is Access.FORWARD}
-    if len(writers) == 1 and (spec := writers[0].packed_spec()):
-        run.packed_spec = source.function("packed_spec()", [f"return {spec}"])
-        run.traced = frozenset(reached)
+    if len(writers) == 1 and (call := writers[0].packed_call()):
+        run.packed_call = source.function("packed_call()", [f"return {call}"])
+        run.read = frozenset([f.read.key for f in tracer.facts if f.read.parent == MODULE])
     return Program(run, details, frozenset(called), frozenset(reached - called))
 
 
@@ -112,21 +126,29 @@ def _attempt(result: int, call: str, otherwise: list[str]) -> list[str]:
 
 
 class _PathWriter:
-    """The statements for one way through the method."""
+    """The statements for one way through the method.
+
+    `recheck` has the function that checks the facts after a child's call, and the one that resumes.
+    """
 
     def __init__(
-        self, source: Source, tracer: Tracer, steps: list[Step], keep: Keep, for_dynamo: bool
+        self,
+        source: Source,
+        tracer: Tracer,
+        steps: list[Step],
+        keep: Keep,
+        for_dynamo: bool,
+        recheck: Any,
     ) -> None:
         self._source, self._steps, self._for_dynamo = source, steps, for_dynamo
+        self._checked_calls, self._recheck = tracer.calls_before_last_read(), recheck
         self.place = Placement(tracer, steps, keep)
 
-    def packed_spec(self) -> str | None:
-        """The source of the spec, if the method does nothing but activate a packed x."""
+    def packed_call(self) -> str | None:
+        """The source of our call's settings, if the method does nothing but activate a packed x."""
         (spec, sources, members), steps = self.place.group, self._steps
         is_all = sources == (0,) and len(steps) == len(members) + 2
-        return (
-            self._text(spec) if is_all and spec.layout and self.place.call.serves_float64 else None
-        )
+        return self._text(self.place.call) if is_all and spec.layout else None
 
     def details(self, module: nn.Module) -> str:
         reads = {i: [f"return {self._layer(i)}"] for i in self.place.lora}
@@ -141,12 +163,26 @@ class _PathWriter:
         for index, step in enumerate(self._steps):
             if index == place.user:
                 lines = self._our_adapted_call() if adapts else self._our_call(place.projects)
+                lines += self._check_after(index) if adapts else []
                 statements.append(_Statement(tuple(lines)))
             if step.op == "branch":
                 statements.append(_Statement((self._text(step.args[0]),), step.target))
             elif index not in replaced:
-                statements.append(_Statement((self._repeat(index),)))
+                statements.append(_Statement((self._repeat(index), *self._check_after(index))))
         return statements
+
+    def _check_after(self, index: int) -> list[str]:
+        """The lines that follow a step, if it calls a child and something is read afterwards."""
+        done = self._steps[: index + 1]
+        calls = sum(step.op == "child" for step in done)
+        if done[-1].op != "child" or calls > self._checked_calls:
+            return []
+        holds, resume, same_again = map(self._source.constant, (*self._recheck, repeatable))
+        ways = tuple([step.target for step in done if step.op == "branch"])
+        return [
+            f"if not {same_again}({holds}, {holds}(self, objects)):",
+            f"    return {resume}(self, objects, locals(), {index}, {calls}, {ways})",
+        ]
 
     def _our_call(self, projects: bool) -> list[str]:
         """From the activation alone outwards, each call falls back on the lines before it."""
@@ -185,7 +221,8 @@ class _PathWriter:
             arguments = f"{call}, {self._slots(sources)}, {self._layer(user)}"
             lines = _attempt(user, f"{name(adapted_calls.activate_and_adapt)}({arguments})", lines)
         if (place.projects or place.adapts_all) and not projects:
-            lines = [*map(self._repeat, sorted(sources)), *lines]
+            calling = [[self._repeat(i), *self._check_after(i)] for i in sorted(sources)]
+            lines = [*chain(*calling), *lines]
         if place.adapts_all:
             x, layers = self._steps[sources[0]].inputs()[0], map(self._layer, (*sources, user))
             arguments = f"{call}, v{x}, ({', '.join(layers)}), {sources[0] > sources[-1]}"

@@ -12,7 +12,7 @@ from torch.overrides import has_torch_function
 from .._core.tensors import are_plain
 from .._host.checkpointing import as_in_forward, saved_tensor_hooks
 from .._host.modules import CAN_INSPECT, GLOBAL_HOOKS
-from .._host.torch_state import function_mode_intercepts, may_be_watched
+from .._host.torch_state import dispatch_mode_intercepts, function_mode_intercepts, may_be_watched
 from .._runtime.modes import KERNEL_MODES, Mode, describe
 from .program import Program
 from .reasons import in_users_words
@@ -119,7 +119,9 @@ def choose_under_dynamo(
 
 
 def _is_unobserved(x: Tensor) -> bool:
-    """Whether no tracer, function mode or tensor subclass expects to see the module's own calls."""
+    """Whether no tracer, mode or tensor subclass expects to see the module's own calls."""
     if has_torch_function((x,)) and (not are_plain((x,)) or function_mode_intercepts()):
         return False
-    return not may_be_watched() or describe(())[0] in KERNEL_MODES
+    return not may_be_watched() or (
+        describe(())[0] in KERNEL_MODES and not dispatch_mode_intercepts()
+    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .facts import FUNCTION, MODULE, Access, Fact, FactKind
+from .facts import FUNCTION, MODULE, Access, Fact, FactKind, bound_by
 
 
 class Source:
@@ -43,6 +43,8 @@ class Source:
             return f"{parent}.{key}" if key.isidentifier() else f"getattr({parent}, {key!r})"
         if access is Access.ITEM:
             return f"{parent}[{self.constant(key)}]"
+        if access is Access.BOUND:
+            return f"{self.constant(bound_by)}({parent})"
         if access is Access.GLOBAL:
             return f"{parent}.__globals__[{key!r}]"
         if access is Access.CELL:

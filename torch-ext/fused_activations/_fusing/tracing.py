@@ -79,8 +79,10 @@ class Tracer:
     ) -> None:
         self.facts: list[Fact] = []
         self.implied: set[str] = set()  # The steps also go through these names under `torch`.
-        self._function, self._look_up, self._excluded = function, look_up, excluded
-        self._indices: dict[Read, int] = {}
+        self._function, self._look_up, self.excluded = function, look_up, excluded
+        # A child can change anything, so a read counts as new after each call of one.
+        self._indices: dict[tuple[Read, int], int] = {}
+        self._running: list[tuple[int, FunctionType]] = []
         self._steps: list[Step] = []
         self._choices: list[bool] = []
         self._caller: int | None = None
@@ -132,28 +134,32 @@ class Tracer:
             return self._builtin(read.key) if read.access is Access.GLOBAL else _absent(read.key)
         return Ref(self, index)
 
-    def _called_children(self) -> list[int]:
+    def called_children(self) -> list[int]:
         return [step.target for step in self._steps if step.op == "child"]
+
+    def calls_before_last_read(self) -> int:
+        """The most children that any path has called before it reads something."""
+        return max([calls for _, calls in self._indices], default=0)
 
     def _may_have_changed(self, index: int) -> bool:
         """Whether the value is, or belongs to, a child that has run since the guard did."""
         if index in (MODULE, FUNCTION) or self.fact(index).kind is not FactKind.OBJECT:
             return False
-        return index in self._called_children() or self._may_have_changed(
-            self.fact(index).read.parent
-        )
+        was_called = self.path(index) in map(self.path, self.called_children())
+        return was_called or self._may_have_changed(self.fact(index).read.parent)
 
     def _index_of(self, read: Read) -> int:
         """The index of the read's value. A function or a module keeps the index it first had."""
-        if read not in self._indices:
+        key = read, len(self.called_children())
+        if key not in self._indices:
             self.facts.append(fact := Fact(read, *self._look_up(*read)))
             same = [
                 index
                 for index, other in enumerate(self.facts, 2)
                 if other is fact or (other.kind is FactKind.IDENTITY and other.value is fact.value)
             ]
-            self._indices[read] = same[0 if fact.kind is FactKind.IDENTITY else -1]
-        return self._indices[read]
+            self._indices[key] = same[0 if fact.kind is FactKind.IDENTITY else -1]
+        return self._indices[key]
 
     def _builtin(self, name: str) -> Any:
         if name == "isinstance":
@@ -186,10 +192,11 @@ class Tracer:
                 return self._call_child(index, args, kwargs)
             if target is MethodType:
                 return ref.__func__(ref.__self__, *args, **kwargs)
-        elif isinstance(target, partial):
-            given = (*target.args, *target.keywords.values())
-            if all(value is None or isinstance(value, LITERALS) for value in given):
-                return ref.func(*target.args, *args, **{**target.keywords, **kwargs})
+            if target is partial:
+                count, *names = self.read(Read(index, Access.BOUND)).split()
+                bound = [ref.args[i] for i in range(int(count))]
+                keywords = {name: ref.keywords[name] for name in names}
+                return ref.func(*bound, *args, **{**keywords, **kwargs})
         elif target is activate:
             return self.record("activate", target, args, kwargs)
         elif name := _torch_name(target):
@@ -202,24 +209,29 @@ class Tracer:
 
     def _follow(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         function = self._function if index == FUNCTION else self.fact(index).value
-        if last_test_for_none(function.__code__) >= 0 and self._called_children():
+        if last_test_for_none(function.__code__) >= 0 and self.called_children():
             raise Unproven(_MAY_BE_NONE)
+        outer = self._running
         try:
-            return sandboxed(
+            copy = sandboxed(
                 function,
                 Ref(self, index),
                 lambda name: self.read(Read(index, Access.GLOBAL, name)),
                 lambda position: self.read(Read(index, Access.CELL, position)),
-            )(*args, **kwargs)
+            )
+            self._running = [*outer, (index, copy)]
+            return copy(*args, **kwargs)
         except Unproven:
             raise
         except Exception as error:  # It was written for tensors, and can fail in any way.
             raise Unproven(f"cannot be followed ({type(error).__name__}: {error})") from None
+        finally:
+            self._running = outer
 
     def _call_child(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Trace a simple child's forward. Any other child will really be called."""
         read = self.fact(index).read
-        excluded = read.parent == MODULE and read.key in self._excluded
+        excluded = read.parent == MODULE and read.key in self.excluded
         # BERT's two halves hold linear layers of their own, and are traced all the same.
         # So is a child that takes two tensors, which may be a gate that is built from modules.
         symbols = [x for x in (*args, *kwargs.values()) if type(x) is Symbol]
@@ -242,7 +254,11 @@ class Tracer:
                 symbol.of_step = position
         if may_yet_test_for_none():
             raise Unproven(_MAY_BE_NONE)
-        return self.record("child", index, args, kwargs)
+        result = self.record("child", index, args, kwargs)
+        for place, function in self._running:  # Python reads a closure without asking us.
+            for position, cell in enumerate(function.__closure__ or ()):
+                cell.cell_contents = self.read(Read(place, Access.CELL, position))
+        return result
 
     def _as_linear(self, start: int, result: Symbol) -> Symbol:
         """If a child's steps are those of a Conv1D with plain tensors, make them a linear one."""

@@ -8,6 +8,7 @@ that the trial has not seen, so the caller must watch its value or leave the mod
 from __future__ import annotations
 
 import inspect
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import FunctionType
 from typing import Any, Callable, TypeVar
@@ -22,6 +23,8 @@ from .symbols import Unproven
 T = TypeVar("T")
 
 Methods = tuple[tuple[str, Any], ...]  # The names of a class's functions, and each function.
+
+_THREAD = "fused-activations trial"
 
 
 def stand_in(kind: type, attributes: dict[str, Any], reads: set[str]) -> Any:
@@ -42,6 +45,16 @@ def stand_in(kind: type, attributes: dict[str, Any], reads: set[str]) -> Any:
     return module
 
 
+def unhooked(module: nn.Module) -> nn.Module:
+    """A copy of a module without parameters, whose call runs its class's forward and no more."""
+    kind = type(module)
+    twin: Any = object.__new__(type(kind.__name__, (kind,), {"__call__": kind.forward}))
+    vars(twin).update({**vars(module), **vars(nn.Module()), "training": module.training})
+    for name, child in module.named_children():
+        setattr(twin, name, unhooked(child))
+    return twin
+
+
 def methods_among(kind: type, names: set[str]) -> Methods:
     members = [(name, inspect.getattr_static(kind, name, None)) for name in sorted(names)]
     code = (FunctionType, property, staticmethod)
@@ -60,6 +73,8 @@ def run(trial: Callable[[], T]) -> T | str:
 
     A new thread has none of the caller's modes, autocast or hooks, and shows them nothing.
     """
+    if threading.current_thread().name.startswith(_THREAD):
+        raise Unproven("calls a fused module")  # Otherwise each trial could start another.
 
     def isolated() -> T:
         with use_backend("torch"), torch.random.fork_rng(devices=[]):
@@ -68,7 +83,7 @@ def run(trial: Callable[[], T]) -> T | str:
     # With a lowered float32 matmul precision, oneDNN would multiply in bfloat16.
     uses_onednn, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # type: ignore[assignment]
     try:
-        with ThreadPoolExecutor(1) as thread:
+        with ThreadPoolExecutor(1, _THREAD) as thread:
             return thread.submit(isolated).result()
     except Unproven as reason:
         return f"its forward {reason}"

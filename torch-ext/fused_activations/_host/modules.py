@@ -113,7 +113,8 @@ def quick_tests(kind: type, state: str, name: Callable[[Any], str]) -> tuple[str
     return " and ".join(calls), f"not ({attached})"
 
 
-# accelerate hooks a module by taking over `forward`, and moves the previous one to `_old_forward`.
+# accelerate hooks a module by taking over `forward`, and moves the previous one to this name.
+PUT_ASIDE = "_old_forward"
 
 
 def has_accelerate_hook(module: nn.Module) -> bool:
@@ -129,7 +130,7 @@ def _accelerate_only_moves_tensors(module: nn.Module) -> bool:
 
 def method_slot(module: nn.Module, method: str) -> str:
     """The attribute in which an instance holds its own version of a method."""
-    return "_old_forward" if method == "forward" and has_accelerate_hook(module) else method
+    return PUT_ASIDE if method == "forward" and has_accelerate_hook(module) else method
 
 
 def instance_method(module: nn.Module, method: str) -> Any:

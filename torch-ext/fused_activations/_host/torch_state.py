@@ -34,6 +34,10 @@ _KNOWS_TRANSFORMS = all(x is not None for x in (_active_transforms, _FUNCTIONALI
 
 _count_function_modes = find("torch._C:_len_torch_function_stack")
 _function_mode_at = find("torch._C:_get_function_stack_at")
+_dispatch_mode_at = find("torch._C:_get_dispatch_stack_at")
+
+# The dispatch modes of these modules count, cache or track memory, and change no operation.
+_OBSERVERS = ("torch.utils.checkpoint", "torch.utils.flop_counter", "torch.distributed._tools.")
 
 
 def may_be_watched() -> bool:
@@ -56,7 +60,7 @@ def can_identify_watchers() -> bool:
 
 
 def tracer_is_recording() -> bool:
-    """Whether jit.trace, make_fx or fake tensors are on. Other dispatch modes only observe."""
+    """Whether jit.trace, make_fx or fake tensors are on."""
     if _count_dispatch_modes() and any(get() is not None for get in _tracing_mode_getters()):
         return True
     return _is_jit_tracing()
@@ -72,6 +76,15 @@ def function_mode_intercepts() -> bool:
         return True
     modes = [_function_mode_at(i) for i in range(_count_function_modes())]
     return not all([type(mode).__name__ == "DeviceContext" for mode in modes])
+
+
+def dispatch_mode_intercepts() -> bool:
+    """Whether a dispatch mode is on that may give an operation another meaning."""
+    return any(
+        _dispatch_mode_at is None
+        or not type(_dispatch_mode_at(i)).__module__.startswith(_OBSERVERS)
+        for i in range(_count_dispatch_modes())
+    )
 
 
 def in_forward_mode() -> bool:

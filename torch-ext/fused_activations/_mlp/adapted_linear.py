@@ -10,15 +10,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
 
 from .._core.portable import portable
 from .._core.spec import Spec
-from .._core.tensors import Run, Tensors, as_dtype, without_autocast
+from .._core.tensors import Run, Tensors, without_autocast
 from .._host.autograd import direct_apply
-from .._pointwise.autograd import ACTIVATE, Gradients
+from .._pointwise.autograd import ACTIVATE, Gradients, no_gradients
 from .._pointwise.forms import Flags, Form
 from .._runtime.operation import Operation, Plan
 from . import low_rank, saving
@@ -31,7 +30,8 @@ from .settings import Down, activation_of
 def adapted_linear(plan: Plan[Any] | None, product: Tensor, down: Down[Tensor]) -> Tensor:
     """The down projection with its adapters. Autograd would save the product."""
     reduced = low_rank.reduce(plan, product, down.reducers, down.masks)
-    return torch.addmm(F.linear(reduced, *down.expander, *down.bias), product, down.weight.t())
+    term = low_rank.expand(reduced, down.expander[0], down.scaling, *down.bias)
+    return torch.addmm(term, product, down.weight.t())
 
 
 def record_adapted_linear(
@@ -39,10 +39,10 @@ def record_adapted_linear(
 ) -> Tensor:
     """The same, given the activation's inputs and its value. It saves only the inputs."""
     known = _Known(activation, saves_fp8, product, len(down.reducers), True)
-    stand_in, reduced = _apply(*inputs, down.weight, *down.reducers, *down.masks, known)
-    rest = F.linear(reduced, *down.expander, *down.bias)
-    weight = down.weight
-    return deferred(stand_in, rest, lambda: rest.addmm(product, as_dtype(weight, rest.dtype).t()))
+    weight = saving.as_linear_saves(down.weight)
+    stand_in, reduced = _apply(*inputs, weight, *down.reducers, *down.masks, known)
+    rest = low_rank.expand(reduced, down.expander[0], down.scaling, *down.bias)
+    return deferred(stand_in, rest, lambda: rest.addmm(product, weight.t()))
 
 
 @portable
@@ -120,12 +120,21 @@ class AdaptedLinearForward(Function):
         ctx.bounds = start, end = int(has_weight), has_weight + reducers
         saving.save(ctx, inputs, saves_fp8, others)
         reduced = low_rank.reduce(ctx.activation, product, others[start:end], others[end:])
-        if not has_weight:
-            return product.detach(), reduced
-        return placeholder(product, (product.shape[0], others[0].shape[0])), reduced
+        first = product.detach()
+        if has_weight:
+            first = placeholder(product, (product.shape[0], others[0].shape[0]))
+        ctx.results = (first.shape, first.dtype), (reduced.shape, reduced.dtype)
+        return first, reduced
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, reduced_grad: Tensor) -> Gradients:
+    def backward(ctx: Any, *given: Tensor | None) -> Gradients:
+        some = given[1] if given[0] is None else given[0]
+        if some is None:
+            return no_gradients(ctx)
+        grad, reduced_grad = [
+            some.new_zeros(shape, dtype=dtype) if each is None else each
+            for each, (shape, dtype) in zip(given, ctx.results)
+        ]
         count, (start, end) = len(ctx.activation.settings.operand_counts), ctx.bounds
         needed, trained = ctx.needs_input_grad[:count], ctx.needs_input_grad[count:]
         inputs, others, overwrites = saving.restore(ctx, needed, grad.dtype)
@@ -160,7 +169,6 @@ def backproject_adapted(
 ) -> tuple[Gradients, Tensor]:
     """`backproject`, from the gradients of the two results of `AdaptedLinearForward`."""
     grad, reduced_grad = grads
-    weight = tuple([as_dtype(x, grad.dtype) for x in weight])  # Autocast did so in forward.
     factors: Tensors = (grad, *weight, reduced_grad, *reducers)
     if masks or not weight:
         total = grad.mm(*weight) if weight else grad

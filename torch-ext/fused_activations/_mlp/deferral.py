@@ -48,10 +48,11 @@ class DeferredResult(Function):
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
+        ctx.set_materialize_grads(False)
         return args[-1]()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         return tuple([grad if flag else None for flag in ctx.needs_input_grad])
 
 

@@ -17,7 +17,7 @@ from .._core.spec import Spec
 from .._core.tensors import Run, Tensors, as_dtype, as_rows, autocast_dtype, linear_dtype
 from .._host.autograd import direct_apply
 from .._pointwise import forms
-from .._pointwise.autograd import ACTIVATE, Gradients
+from .._pointwise.autograd import ACTIVATE, Gradients, no_gradients
 from .._pointwise.forms import Form
 from .._quantized import fp8_cache
 from .._runtime.operation import Operation, Plan
@@ -143,12 +143,11 @@ def record_gated_linear(
     product: Tensor | None = None,
 ) -> Tensor:
     """The differentiable result. `product` is the activation's value, if that is already known."""
-    weight = linear[0]
+    weight, bias = saving.as_linear_saves(linear[0]), linear[1:]
 
     def compute() -> Tensor:
-        # Autocast would cache its own conversions, which have no graph here, for later calls.
-        dtype = linear_dtype(weight.dtype, weight.device)
-        converted = [as_dtype(x, dtype) for x in linear]
+        # Autocast would cache its own conversion, which has no graph here, for later calls.
+        converted = (weight, as_dtype(bias[0], weight.dtype)) if bias else (weight,)
         value = activation.run(inputs)[0] if product is None else product
         # F.linear may return a view, which could not be written to once it has left a Function.
         return F.linear(value, *converted).detach()
@@ -157,7 +156,7 @@ def record_gated_linear(
         return (*forms.value_shape(activation.settings, inputs)[:-1], weight.shape[0])
 
     return apply_deferring(
-        _apply, (*inputs, *linear, activation, saves_fp8), compute, shape, weight
+        _apply, (*inputs, weight, *bias, activation, saves_fp8), compute, shape, weight
     )
 
 
@@ -172,15 +171,15 @@ class GatedLinearForward(Function):
         return compute()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Gradients:
+    def backward(ctx: Any, grad: Tensor | None) -> Gradients:
+        if grad is None:
+            return no_gradients(ctx)
         activation, count = ctx.activation, len(ctx.activation.settings.operand_counts)
         needed, (weight_needed, *rest) = ctx.needs_input_grad[:count], ctx.needs_input_grad[count:]
         inputs, (weight,), overwrites = saving.restore(ctx, needed, grad.dtype)
         rows = as_rows(grad).contiguous()
-        # Convert the weight again as autocast did, so that no converted copy has to be saved.
-        factors = (rows, as_dtype(weight, grad.dtype))
         input_grads, product = backproject(
-            activation, inputs, factors, needed, weight_needed, overwrites
+            activation, inputs, (rows, weight), needed, weight_needed, overwrites
         )
         weight_grad = None
         if weight_needed:

@@ -34,6 +34,8 @@ def bias_gradient(grad_rows: Tensor, dtype: torch.dtype) -> Tensor:
 
 def can_have_float32_product(x: Tensor) -> bool:
     """Whether a product of x can have a float32 result. Few of torch's modes support that."""
+    if x.dtype is torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation:
+        return False  # cuBLAS then has no such product.
     return x.element_size() == 2 and _is_unobserved(x) and multiplies_into_float32(x.device)
 
 

@@ -1,9 +1,12 @@
 """The arithmetic of low-rank adapters, as LoRA has them. It is all differentiable.
 
-An adapter adds `F.linear(F.linear(x · mask, reducer), expander)` to a projection. Its scaling and
-dropout's have been multiplied into the reducer, and without dropout it has no mask. The inner
+An adapter adds `F.linear(F.linear(x · mask, reducer), expander) · scaling` to a projection.
+Dropout's factor has been multiplied into the reducer, and without dropout it has no mask. The inner
 result is the *reduced* input. Several adapters have their reduced inputs side by side, and share
 one expander, so the term is always one more narrow matrix product.
+
+The scaling is multiplied into the reducer too, and is then 1 here, except in float16. There that
+could overflow the reduced input or a gradient which peft's order of steps keeps finite.
 """
 
 from __future__ import annotations
@@ -29,9 +32,30 @@ def shares(reduced: Tensor, factors: Sequence[Tensor], dim: int) -> Tensors:
     return tuple(reduced.split_with_sizes([factor.shape[dim] for factor in factors], -1))
 
 
-def reduced_gradient(grads: Sequence[Tensor], expanders: Sequence[Tensor]) -> Tensor:
+def expand(reduced: Tensor, expander: Tensor, scaling: float, *bias: Tensor) -> Tensor:
+    """The adapters' term, plus any bias."""
+    if scaling == 1:
+        return F.linear(reduced, expander, *bias)
+    if not torch.is_grad_enabled():
+        return scaled_product(reduced, expander.t(), scaling, *bias)
+    # Autograd would scale the gradients of a scaled product only after it has rounded them.
+    term = F.linear(reduced, expander) * scaling
+    return term + as_dtype(bias[0], term.dtype) if bias else term
+
+
+def scaled_product(left: Tensor, right: Tensor, scaling: float, *bias: Tensor) -> Tensor:
+    """`scaling · left @ right`, plus any bias, rounded once."""
+    if scaling == 1 and not bias:
+        return left.mm(right)
+    start = bias[0] if bias else left.new_empty(())  # With a beta of 0 it is not read.
+    return torch.addmm(start, left, right, beta=len(bias), alpha=scaling)
+
+
+def reduced_gradient(
+    grads: Sequence[Tensor], expanders: Sequence[Tensor], scalings: Sequence[float]
+) -> Tensor:
     """From the gradients of projections that each take their share of one reduced input."""
-    return side_by_side([grad.mm(expander) for grad, expander in zip(grads, expanders)])
+    return side_by_side([scaled_product(*each) for each in zip(grads, expanders, scalings)])
 
 
 def reduce(plan: Plan[Any] | None, x: Tensor, reducers: Tensors, masks: Tensors) -> Tensor:

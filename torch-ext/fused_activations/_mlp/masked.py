@@ -23,7 +23,7 @@ from .._core.geometry import Layout, row_major
 from .._core.tensors import Run, Tensors
 from .._host import devices
 from .._host.autograd import direct_apply
-from .._pointwise.autograd import Gradients
+from .._pointwise.autograd import Gradients, no_gradients
 from .._runtime.operation import Plan
 from .._runtime.step import Step
 
@@ -110,11 +110,14 @@ class RecordedReduction(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, mask: Tensor, factor: Tensor, plan: Plan[None]) -> Tensor:
         ctx.plan = plan
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(x if factor.requires_grad else None, mask, factor)
         return plan.run((x, mask, factor))[0]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Gradients:
+    def backward(ctx: Any, grad: Tensor | None) -> Gradients:
+        if grad is None:
+            return no_gradients(ctx)
         (x, mask, factor), needed = ctx.saved_tensors, ctx.needs_input_grad
         grad = grad.contiguous()  # Otherwise each step would make its own copy.
         x_grad = EXPAND.step(ctx.plan, grad, factor, mask)[0] if needed[0] else None

@@ -123,17 +123,22 @@ class RecordedProjections(Function):
                 results[bias] = bias_gradient(rows, rows.dtype)
         if given and ctx.mlp.adapted:
             start, adapters = ctx.mlp.reduced_index(), weights[len(grads) :]
-            results[start:-1] = _adapter_gradients(grads, adapters, needed[start:])
+            results[start:-1] = _adapter_gradients(ctx.mlp, grads, adapters, needed[start:])
         return tuple(results)
 
 
-def _adapter_gradients(grads: Gradients, adapters: list[Tensor], needed: Flags) -> Gradients:
+def _adapter_gradients(
+    mlp: MLP, grads: Gradients, adapters: list[Tensor], needed: Flags
+) -> Gradients:
     """Those of the reduced input and of each expander."""
     (reduced, *expanders), some = adapters, next(grad for grad in grads if grad is not None)
     given = [torch.zeros_like(some) if grad is None else grad for grad in grads]
-    reduced_grad = low_rank.reduced_gradient(given, expanders) if needed[0] else None
-    terms = zip(given, low_rank.shares(reduced, expanders, 1), needed[1:])
-    return reduced_grad, *[grad.t().mm(share) if flag else None for grad, share, flag in terms]
+    reduced_grad = low_rank.reduced_gradient(given, expanders, mlp.scalings) if needed[0] else None
+    terms = zip(given, low_rank.shares(reduced, expanders, 1), mlp.scalings, needed[1:])
+    return reduced_grad, *[
+        low_rank.scaled_product(grad.t(), share, scaling) if flag else None
+        for grad, share, scaling, flag in terms
+    ]
 
 
 apply_projections = direct_apply(RecordedProjections)

@@ -17,7 +17,7 @@ from .._core.geometry import Dims
 from .._core.portable import portable
 from .._core.tensors import Run, Tensors, as_dtype, as_rows, without_autocast
 from .._host.autograd import direct_apply
-from .._pointwise.autograd import Gradients, spread
+from .._pointwise.autograd import Gradients, no_gradients, spread
 from .._pointwise.forms import Flags
 from .._runtime.modes import EAGER
 from .._runtime.operation import Operation, Plan
@@ -95,11 +95,14 @@ class SaveInput(Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
         ctx.plan, ctx.tiled, compute = args[-3:]
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(*args[:-3])
         return compute()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Gradients:
+    def backward(ctx: Any, grad: Tensor | None) -> Gradients:
+        if grad is None:
+            return no_gradients(ctx)
         plan, tensors, needed = ctx.plan, ctx.saved_tensors, ctx.needs_input_grad
         if not is_grad_enabled():
             operands = (*tensors, grad)

@@ -7,17 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 
-from .._core.tensors import Tensors, are_plain
+from .._core.tensors import Tensors, are_plain, linear_dtype
+from .._host.aliases import with_own_storage
 from .._host.saved_tensors import is_unshared, take_saved
 from .._host.torch_state import may_be_watched
 from .._pointwise.forms import Flags
 from .._quantized import fp8_cache
 
 
+def as_linear_saves(x: Tensor) -> Tensor:
+    """What `F.linear` would save of an operand: autocast's copy, or else a view."""
+    dtype = linear_dtype(x.dtype, x.device) if x.is_floating_point() else x.dtype
+    return with_own_storage(x) if x.dtype is dtype else x.to(dtype)
+
+
 def save(ctx: Any, inputs: Tensors, saves_fp8: bool, others: Tensors) -> None:
     """`ctx.activation` must be a plan, which gives the backend."""
     ctx.saves_fp8, ctx.other_count = saves_fp8, len(others)
     saved = fp8_cache.compress(ctx.activation, inputs) if saves_fp8 else inputs
+    ctx.set_materialize_grads(False)
     ctx.save_for_backward(*others, *saved)
 
 

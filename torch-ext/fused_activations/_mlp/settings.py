@@ -62,6 +62,7 @@ class Down(Generic[T]):
     expander: tuple[T, ...]
     reducers: tuple[T, ...]
     masks: tuple[T, ...]
+    scaling: float
 
 
 @portable
@@ -74,6 +75,8 @@ class MLP(NamedTuple):
     adapted: bool = False  # Whether the projections have adapters.
     down_reducers: int = 0
     masked: bool = False  # Whether each of those has a mask.
+    # For each projection and then the down projection, the factor of its adapters' term.
+    scalings: tuple[float, ...] = (1, 1, 1)
 
     def reduced_index(self) -> int:
         return 1 + len(self.biased) + sum(self.biased)
@@ -87,9 +90,8 @@ class MLP(NamedTuple):
         masks = len(rest) - count * self.masked
         reducers = masks - count
         expander = reducers - (count > 0)
-        return Down(
-            rest[0], rest[1:expander], rest[expander:reducers], rest[reducers:masks], rest[masks:]
-        )
+        adapter = rest[expander:reducers], rest[reducers:masks], rest[masks:], self.scalings[-1]
+        return Down(rest[0], rest[1:expander], *adapter)
 
     def token_indices(self, count: int) -> list[int]:
         """Which of that many tensors have a row for each token."""

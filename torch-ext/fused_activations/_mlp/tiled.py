@@ -50,11 +50,13 @@ class TiledMLPBackward(TiledBackward):
         if mlp.adapted:
             start = mlp.reduced_index()
             reduced, *expanders = tensors[start : mlp.down_index()]
-            terms = zip(projection_grads, low_rank.shares(reduced, expanders, 1))
+            terms = zip(projection_grads, low_rank.shares(reduced, expanders, 1), mlp.scalings)
             for place, term in enumerate(terms, start + 1):
                 _add_linear(grads, (place,), *term)
             if start in grads:
-                grads[start].copy_(low_rank.reduced_gradient(projection_grads, expanders))
+                grads[start].copy_(
+                    low_rank.reduced_gradient(projection_grads, expanders, mlp.scalings)
+                )
 
 
 TILED_BACKWARD = TiledMLPBackward("tiled_backward")
@@ -69,11 +71,14 @@ def _through_down(
     activation = ACTIVATE.derive(plan, inputs, _activation_of)
     needed, overwrites = (True,) * len(inputs), not may_be_watched()
     if down.reducers:
-        reduced_grad, adapter = grad.mm(*down.expander), (down.reducers, down.masks)
+        reduced_grad = low_rank.scaled_product(grad, down.expander[0], down.scaling)
+        adapter = down.reducers, down.masks
         input_grads, product = backproject_adapted(
             activation, inputs, (grad, reduced_grad), (down.weight,), *adapter, needed, overwrites
         )
-        _add_linear(grads, places.expander, grad, low_rank.reduce(plan, product, *adapter))
+        _add_linear(
+            grads, places.expander, grad, low_rank.reduce(plan, product, *adapter), down.scaling
+        )
         parts = low_rank.reducer_gradients(plan, product, reduced_grad, *adapter)
         for place, part in zip(places.reducers, parts):
             if place in grads:
@@ -90,19 +95,22 @@ def _activation_of(settings: TiledSettings) -> Form:
     return settings.forward.activation
 
 
-def _add_linear(grads: dict[int, Tensor], places: tuple[int, ...], grad: Tensor, x: Tensor) -> None:
+def _add_linear(
+    grads: dict[int, Tensor], places: tuple[int, ...], grad: Tensor, x: Tensor, scaling: float = 1.0
+) -> None:
     """Add the gradients of a linear layer whose weight and any bias have those places."""
     weight, *bias = places
     if weight in grads:
-        _add_product(grads[weight], grad.t(), x)
+        _add_product(grads[weight], grad.t(), x, scaling)
     if bias and bias[0] in grads:
         grads[bias[0]] += bias_gradient(grad, grads[bias[0]].dtype)
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def _add_product(total: Tensor, left: Tensor, right: Tensor, scaling: float) -> None:
     if is_transposed(total):
         total, left, right = total.t(), right.t(), left.t()
     if total.dtype is not left.dtype and can_have_float32_product(left):
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+        torch.addmm(total, left, right, alpha=scaling, out_dtype=total.dtype, out=total)
     else:
-        torch.addmm(total, as_dtype(left, total.dtype), as_dtype(right, total.dtype), out=total)
+        left, right = as_dtype(left, total.dtype), as_dtype(right, total.dtype)
+        torch.addmm(total, left, right, alpha=scaling, out=total)

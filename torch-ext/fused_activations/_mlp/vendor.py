@@ -20,10 +20,12 @@ def project(mlp: MLP, tensors: Tensors) -> Tensors:
 def _project_adapted(mlp: MLP, tensors: Tensors) -> Tensors:
     """Each main product is added to the low-rank one, so the sum is rounded only once more."""
     reduced, *expanders = tensors[mlp.reduced_index() : mlp.down_index()]
-    terms = zip(mlp.linears(tensors), low_rank.shares(reduced, expanders, 1), expanders)
+    terms = zip(
+        mlp.linears(tensors), low_rank.shares(reduced, expanders, 1), expanders, mlp.scalings
+    )
     return tuple(
         [
-            add_product(F.linear(share, expander, *bias), tensors[0], weight.t())
-            for (weight, *bias), share, expander in terms
+            add_product(low_rank.expand(share, expander, scaling, *bias), tensors[0], weight.t())
+            for (weight, *bias), share, expander, scaling in terms
         ]
     )

@@ -13,7 +13,7 @@ from .._core.spec import Spec
 from .._core.tensors import Run, Tensors, as_dtype, autocast_dtype, linear_dtype
 from .._host.autograd import direct_apply
 from .._pointwise import forms
-from .._pointwise.autograd import ACTIVATE, Gradients, gradients
+from .._pointwise.autograd import ACTIVATE, Gradients, gradients, no_gradients
 from .._pointwise.forms import Flags
 from .._quantized import fp8_cache
 from .._runtime.backends import Backend
@@ -23,6 +23,7 @@ from . import on_triton, recomputation, tiled
 from .adapted_linear import adapted_linear, record_adapted_linear
 from .gated_linear import plan_gated_linear, record_gated_linear
 from .projections import PROJECT, ProjectSettings, apply_projections
+from .saving import as_linear_saves
 from .settings import MLP, Keep, activation_of
 from .validation import check_tensors
 from .vendor import project
@@ -111,10 +112,11 @@ class WholeMLP(Operation[MLP]):
         # Like `F.linear`, we save a dense copy of a strided x, which the caller may then write to.
         tensors = (tensors[0].contiguous(), *tensors[1:])
         if mlp.keep is Keep.INPUT:
-            tensors, shape = _converted(tensors), (*tensors[0].shape[:-1], tensors[count].shape[0])
+            tensors = tuple(map(as_linear_saves, tensors))
+            shape = (*tensors[0].shape[:-1], tensors[count].shape[0])
             plan = self.derive(plan, tensors)
             return (recomputation.record(plan, tensors, tiled.TILED_BACKWARD, shape),)
-        first, down = _converted(tensors[:count]), tensors[count:]
+        first, down = tuple(map(as_linear_saves, tensors[:count])), tensors[count:]
         needs_grad = any([x.requires_grad for x in first])
         projecting = PROJECT.derive(plan, first, ProjectSettings, needs_grad)
         if not needs_grad:  # Saving the product takes one tensor, and nothing else is needed.
@@ -165,11 +167,14 @@ class KnownValue(Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
         inputs, (ctx.plan, ctx.saves_fp8, value) = args[:-1], args[-1]
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(*(fp8_cache.compress(ctx.plan, inputs) if ctx.saves_fp8 else inputs))
         return value.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Gradients:
+    def backward(ctx: Any, grad: Tensor | None) -> Gradients:
+        if grad is None:
+            return no_gradients(ctx)
         saved = ctx.saved_tensors
         inputs = fp8_cache.restore(ctx.plan, saved) if ctx.saves_fp8 else saved
         return gradients(ctx.plan, inputs, ctx.needs_input_grad, (True,), (grad,))

@@ -112,12 +112,19 @@ def gradients(
 
     `needed` has a flag for each argument, and `grads` are the gradients of the `given` results.
     """
+    if not grads:
+        return (None,) * len(needed)
     tensors = inputs + grads
     derived = DERIVATIVE.derive(plan, tensors, forms.reverse, given, needed[: len(inputs)])
     results = derived.call(tensors)
     if len(results) == len(inputs):  # This is the usual case, and quicker than `spread`.
         return results + (None,) * (len(needed) - len(inputs))
     return spread(results, needed)
+
+
+def no_gradients(ctx: Any) -> Gradients:
+    """For a backward that got no gradient. Zeros would not do: an optimiser steps on those."""
+    return (None,) * len(ctx.needs_input_grad)
 
 
 def spread(results: Tensors, needed: Flags) -> Gradients:
@@ -137,11 +144,14 @@ class FusedActivation(Function):
     def forward(ctx: Any, *args: Any) -> Tensor:
         inputs = args[:-1]
         ctx.plan = plan = args[-1]
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(*inputs)
         return plan.run(inputs)[0]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Gradients:
+    def backward(ctx: Any, grad: Tensor | None) -> Gradients:
+        if grad is None:
+            return no_gradients(ctx)
         return gradients(ctx.plan, ctx.saved_tensors, ctx.needs_input_grad, (True,), (grad,))
 
 
@@ -152,6 +162,7 @@ class FusedReLU(FusedActivation):
     def forward(ctx: Any, *args: Any) -> Tensor:
         x, ctx.plan = args
         (out,) = ctx.plan.run((x,))
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(out)
         return out
 

@@ -11,6 +11,7 @@ from .._core import checks
 from .._core.gating import named_spec
 from .._core.spec import SPECS, Spec
 from .._core.tensors import Run, Tensors, is_lazy
+from .._host.torch_state import may_be_watched
 from .._runtime.modes import Mode
 from .._runtime.operation import Operation, Plan
 from . import forms
@@ -63,7 +64,8 @@ class Fill(Operation[Form]):
 
         def run(tensors: Tensors) -> Tensors:
             x, out = tensors
-            if -sizes[1] < out.data_ptr() - x.data_ptr() < sizes[0]:  # They may overlap.
+            may_overlap = -sizes[1] < out.data_ptr() - x.data_ptr() < sizes[0]
+            if may_overlap or may_be_watched():  # A dispatch mode may need to see the write.
                 return self.expression(form, tensors)
             increment_version(out)  # Autograd may have saved what it held before.
             return launch(tensors)

@@ -36,6 +36,7 @@ def multiplier(name: str, value: Any, ctx: Any = None) -> float:
 
 def run_forward(ctx: Any, spec: Spec, inputs: Tensors) -> Tensor:
     ctx.plan = plan = PUBLIC.plan(spec, inputs)
+    ctx.set_materialize_grads(False)
     ctx.save_for_backward(*inputs)
     return plan.run(inputs)[0]
 

@@ -30,7 +30,7 @@ _GEGLU_APPROXIMATE = {"gelu": 0, "gelu_tanh": 1}
 def prepare(form: Form, tensors: Tensors) -> Run:
     gate, spec = tensors[0], form.spec
     fits = 1 <= gate.dim() <= 8 and gate.numel() and gate.is_contiguous()
-    if not fits or gate.dtype is torch.float64 or form.kind is Kind.GENERAL:
+    if not fits or gate.dtype is torch.float64 or form.kind is Kind.GENERAL or spec.in_float32:
         return on_torch.prepare(form, tensors)
     if form.kind is not Kind.VALUE and form.results[0].overwrites:
         return on_torch.in_pieces(prepare, form, tensors)

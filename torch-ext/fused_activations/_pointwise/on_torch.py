@@ -40,7 +40,7 @@ def prepare(form: Form, tensors: Tensors, activation: ActivationDef | None = Non
         return lambda tensors: (op.default(*reversed(tensors), spec.dim),)
     activation = activation or spec.formulas()
     if form.kind is Kind.VALUE:
-        if form.operand_counts == (1, 1) and spec.options == NO_OPTIONS:
+        if form.operand_counts == (1, 1) and spec.options == NO_OPTIONS and not spec.in_float32:
             value = activation.value  # For one token, each step counts.
             return lambda inputs: (_product(value(inputs[0]), inputs[1], not may_be_watched()),)
         return partial(_forward, spec, activation, True)
@@ -94,6 +94,9 @@ def traced(form: Form, tensors: Tensors) -> Tensors:
 
 
 def _forward(spec: Spec, activation: ActivationDef, unobserved: bool, inputs: Tensors) -> Tensors:
+    if spec.in_float32 and inputs[0].itemsize < 4:
+        (value,) = _forward(spec, activation, unobserved, tuple(map(widened, inputs)))
+        return (as_dtype(value, torch.result_type(inputs[0], inputs[-1])),)
     # A dispatch mode may keep a temporary. Selective checkpointing does, and raises if it changes.
     unobserved = unobserved and not may_be_watched()
     gate, *others = unpack(spec, inputs[0]) + inputs[1:] if spec.layout else inputs
@@ -112,6 +115,10 @@ def _times_rows(x: Tensor, row_scale: Tensor, in_place: bool = False) -> Tensor:
 
 def _backward(form: Form, activation: ActivationDef, unobserved: bool, tensors: Tensors) -> Tensors:
     spec, x, grad = form.spec, tensors[0], tensors[-1]
+    if spec.in_float32 and x.itemsize < 4:
+        grads = _backward(form, activation, unobserved, tuple(map(widened, tensors)))
+        return tuple([as_dtype(y, tensors[r.like or 0].dtype) for y, r in zip(grads, form.results)])
+    unobserved = unobserved and not may_be_watched()
     if not form.gated:
         if not activation.gradient_takes_value:
             return (activation.gradient(grad, x, None),)

@@ -1,5 +1,7 @@
 """The FP8 cache, with which a Function saves scaled FP8 copies of its inputs for backward."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +10,7 @@ from torch.autograd import Function
 
 from .._core.geometry import row_major
 from .._core.tensors import Run, Tensors
-from .._pointwise.autograd import ACTIVATE, Activate, Gradients, gradients
+from .._pointwise.autograd import ACTIVATE, Activate, Gradients, gradients, no_gradients
 from .._runtime.operation import Operation, Plan
 from . import on_torch
 from .formats import cache_layouts
@@ -63,11 +65,14 @@ class QuantizedCache(Function):
     def forward(ctx: Any, *args: Any) -> Tensor:
         inputs, ctx.plan = args[:-1], args[-1]
         wide = len(inputs) - ctx.plan.settings.row_scaled
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(*compress(ctx.plan, inputs[:wide]), *inputs[wide:])
         return ctx.plan.run(inputs)[0]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Gradients:
+    def backward(ctx: Any, grad: Tensor | None) -> Gradients:
+        if grad is None:
+            return no_gradients(ctx)
         saved = ctx.saved_tensors
         parts = len(saved) - ctx.plan.settings.row_scaled
         inputs = restore(ctx.plan, saved[:parts]) + saved[parts:]

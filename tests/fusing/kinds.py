@@ -1,0 +1,59 @@
+"""One small module of each kind that `fuse` takes whole, in float32 and for 16 features."""
+
+import pytest
+import torch
+from torch import nn
+
+from models import build
+from support import DEVICE
+from twins import MLP, with_forward
+
+PROJECTIONS = ["gate_proj", "up_proj", "down_proj"]
+IMPLEMENTATIONS = ["eager", "grouped_mm", "batched_mm"]
+KINDS = ["gated", "not gated", "hooked", "LoRA", "LoRA with dropout", "LoRA on hooked layers"]
+KINDS += ["mixtral eager", "gpt-oss eager", "mixtral grouped_mm"]
+
+
+def with_lora(module, name="default", targets=PROJECTIONS, **options):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=targets, **{"r": 3, "lora_alpha": 5, **options})
+    peft.inject_adapter_in_model(config, module, name)
+    for path, parameter in module.named_parameters():
+        if f".{name}." in path:
+            nn.init.normal_(parameter, std=0.3)
+    return module
+
+
+def lora_layers(module):
+    return [layer for layer in module.modules() if hasattr(layer, "lora_A")]
+
+
+def experts_of(kind="mixtral", implementation="grouped_mm", **changes):
+    model = build(kind, experts_implementation=implementation, num_hidden_layers=1, **changes)
+    return model.model.layers[0].mlp.experts
+
+
+def not_gated(self, x):
+    return self.down_proj(self.act_fn(self.up_proj(x)))
+
+
+def built(kind):
+    if kind.startswith(("mixtral", "gpt-oss")):
+        return experts_of(*kind.split())
+    torch.manual_seed(0)
+    module = with_forward(not_gated, MLP) if kind == "not gated" else MLP()
+    module.gate_proj, module.up_proj = nn.Linear(16, 24), nn.Linear(16, 24)
+    module.down_proj = nn.Linear(24, 16)
+    for name in {"hooked": ["down_proj"], "LoRA on hooked layers": PROJECTIONS}.get(kind, []):
+        getattr(module, name).register_forward_hook(lambda *_: None)
+    if "LoRA" in kind:
+        with_lora(module, r=8, lora_dropout=0.25 * ("dropout" in kind))
+    return module.to(DEVICE, torch.float32)
+
+
+def call(module, x, index, weights):
+    return module(x) if isinstance(module, MLP) else module(x, index, weights)
+
+
+def sources_of(module, inputs):
+    return [x for x in (*inputs, *module.parameters()) if x.requires_grad]
