@@ -12,7 +12,7 @@ from torch.utils.checkpoint import CheckpointError, checkpoint
 
 from kinds import IMPLEMENTATIONS, KINDS, built, call, lora_layers, sources_of, with_lora
 from support import DEVICE, assert_identical, fa, private, randn
-from twins import MLP, example, twins
+from twins import MLP, example, step, twins
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
@@ -194,6 +194,7 @@ SWITCHES = {
     "to one more": lambda layer: layer.set_adapter(["default", "other"]),
     "merged": lambda layer: layer.merge(),
     "disabled": lambda layer: layer.enable_adapters(False),
+    "merged and disabled": lambda layer: (layer.merge(), layer.enable_adapters(False)),
 }
 
 
@@ -217,3 +218,13 @@ def test_a_switch_of_adapters_before_a_checkpoints_backward(switch, layers):
         assert switch != "with every adapter trained"
     else:
         torch.testing.assert_close(actual, torch.autograd.grad(plain(x).sum(), x))
+
+
+def test_a_merged_layer_that_is_disabled_unmerges_itself_under_a_checkpoint():
+    modules, x = twins(with_lora(MLP())), example()
+    for layer in (layer for module in modules for layer in lora_layers(module)):
+        layer.merge()
+        layer.enable_adapters(False)
+    torch.testing.assert_close(
+        *(step(m, x, partial(checkpoint, m, use_reentrant=False)) for m in modules)
+    )

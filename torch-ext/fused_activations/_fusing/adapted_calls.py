@@ -121,8 +121,10 @@ def _read(layer: Any) -> tuple[Tensors, list[Adapter] | None]:
     then, was_merged = repeatable(_read, (now, layer.merged))
     if then is now or _outline(*then) == _outline(*now):
         return now
-    if was_merged != layer.merged:
-        raise CheckpointError("a LoRA layer has been merged or unmerged since its forward")
+    if then[1] is not None and was_merged != layer.merged:
+        if not (layer.merged and layer.disable_adapters):
+            raise CheckpointError("a LoRA layer has been merged or unmerged since its forward")
+        layer.unmerge()  # A disabled layer's own forward does so.
     return then
 
 
