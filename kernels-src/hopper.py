@@ -10,6 +10,7 @@ same 128 columns of each of two. Its warps have two jobs:
   have begun the next tile, which hides most of the rule's time if the product is deep enough.
 
 A low-rank adapter is a second, narrow product, whose operands follow the first's as further steps.
+To scale it, the sum is divided by the scaling before those steps, and multiplied by it afterwards.
 
 Operands and blocks each travel through a ring of slots in shared memory, in numbered turns. A ring
 has two barriers for each slot, which signal that it is full and that it is empty again.
@@ -181,6 +182,7 @@ def multiply(
     blocks: gl.tuple,
     sizes: gl.tuple,
     tiles: gl.tensor,
+    scaling: gl.tuple,
     GROUP: gl.constexpr,
     BIASES: gl.constexpr,
     TRANSPOSED: gl.constexpr,
@@ -191,6 +193,7 @@ def multiply(
     LOADS: gl.constexpr = GROUP == 1
     x_slots, weight_slots, ring = operands
     steps, zero = gl.maximum(gl.cdiv(sizes[2], 64), 1), gl.to_tensor(0)
+    bounds = (0, sizes[3] // 64, steps) if len(scaling) else (0, steps)  # type: gl.tuple
     cursor = (zero, zero) + tile_corner(zero, sizes, WEIGHTS) + (zero,)
     if LOADS:
         for _step in range(SLOTS):
@@ -199,24 +202,28 @@ def multiply(
     held = (blank, blank)
     for index in range(tiles):
         total = gl.zeros((64, 256), gl.float32, ACCUMULATOR)
-        for step in range(steps):
-            slot = wait_until_full(ring, index * steps + step)
-            rows, weight = x_slots.index(slot).slice(64 * GROUP, 64), weight_slots.index(slot)
-            if not TRANSPOSED:
-                weight = weight.permute((1, 0))
-            total = warpgroup_mma(rows, weight, total, use_acc=step > 0, is_async=True)
-            total = warpgroup_mma_wait(1, deps=(total,))  # Now the step before this one is done.
-            if step > 0:
-                release(ring, index * steps + step - 1)
-                if LOADS:
-                    cursor = load_operands(
-                        cursor, sources, operands, sizes, tiles, WEIGHTS, TRANSPOSED
-                    )
-            if (step == steps // 2) & (index > 0):
-                hand_over(held, blocks, 8 * index - 4 + 2 * GROUP)
+        for run in gl.static_range(len(bounds) - 1):
+            if run == 1:
+                total = warpgroup_mma_wait(0, deps=(total,)) * (1 / scaling[0])
+            for step in range(bounds[run], bounds[run + 1]):
+                slot = wait_until_full(ring, index * steps + step)
+                rows, weight = x_slots.index(slot).slice(64 * GROUP, 64), weight_slots.index(slot)
+                if not TRANSPOSED:
+                    weight = weight.permute((1, 0))
+                total = warpgroup_mma(rows, weight, total, use_acc=step > 0, is_async=True)
+                total = warpgroup_mma_wait(1, deps=(total,))  # Now the previous step is done.
+                if step > 0:
+                    release(ring, index * steps + step - 1)
+                    if LOADS:
+                        cursor = load_operands(
+                            cursor, sources, operands, sizes, tiles, WEIGHTS, TRANSPOSED
+                        )
+                if (step == steps // 2) & (index > 0):
+                    hand_over(held, blocks, 8 * index - 4 + 2 * GROUP)
 
         biases = load_biases(inputs, tile_corner(index, sizes, WEIGHTS)[1], sizes[1], BIASES, blank)
-        sums = quarters(warpgroup_mma_wait(0, deps=(total,)))
+        total = warpgroup_mma_wait(0, deps=(total,))
+        sums = quarters(total * scaling[0] if len(scaling) else total)
         done = ()  # type: gl.tuple
         for i in gl.static_range(4):
             done += (rounded(sums[i] + biases[i].to(gl.float32), blank),)
@@ -331,6 +338,7 @@ def multiply_and_apply(
     rank: gl.tensor,
     second_start: gl.tensor,
     stride: gl.tensor,
+    scaling: gl.tensor,
     given_options: gl.tuple,
     OPTIONS_USED: gl.constexpr,
     RULE: gl.constexpr,
@@ -348,7 +356,8 @@ def multiply_and_apply(
     - The descriptors are of x and each weight, and then of any adapters' operands. The rest are
       None. x is [tokens, depth], and a weight is [width, depth], or [depth, width] if TRANSPOSED.
     - The adapters have a left operand of [tokens, rank], and a factor for each weight. The first
-      factor takes its leading columns, and the second those from `second_start` on.
+      factor takes its leading columns, and the second those from `second_start` on. Their term is
+      multiplied by `scaling`, unless that is None.
     - BIASES has, for each weight, the index of its bias among the inputs, or 0 for none.
     - The results are the rule's own, and then its inputs. Output i gets result STORED[i].
     - Each multiplying thread gets REGISTERS, and the finishing threads share what is left.
@@ -376,6 +385,7 @@ def multiply_and_apply(
         )
     all_tiles = gl.cdiv(tokens, 128) * gl.cdiv(width, 256 // WEIGHTS)
     tiles = gl.cdiv(all_tiles - gl.program_id(0), gl.num_programs(0))
+    scalings = () if scaling is None else (scaling,)
     options = options_in_use(given_options, OPTIONS_USED, gl.float32)
 
     x_slots = gl.allocate_shared_memory(x.dtype, [SLOTS, 128, 64], x.layout)
@@ -392,9 +402,9 @@ def multiply_and_apply(
         [
             (finish, (saved, outputs, stride, blocks, sizes, tiles, options,
                       RULE, RULE_ARGUMENT, FORMULA, STORED, PRODUCT, WEIGHTS)),
-            (multiply, (inputs, sources, operands, blocks, sizes, tiles,
+            (multiply, (inputs, sources, operands, blocks, sizes, tiles, scalings,
                         UPPER, BIASES, TRANSPOSED)),
-            (multiply, (inputs, sources, operands, blocks, sizes, tiles,
+            (multiply, (inputs, sources, operands, blocks, sizes, tiles, scalings,
                         LOWER, BIASES, TRANSPOSED)),
         ],
         [4, 4],

@@ -51,7 +51,7 @@ def adapters(kind, inputs, ranks=(8, 72, 16)):
     return [t.to(x.dtype) for t in tensors]
 
 
-def adapted(kind, mask=None, formula=None):
+def adapted(kind, mask=None, formula=None, scaling=1):
     """SiLU with LoRA, of x, the weights and then `adapters`. Only `fuse` offers ours."""
     count, masks = 2 if kind == "gated" else 1, () if mask is None else (mask,)
 
@@ -62,11 +62,12 @@ def adapted(kind, mask=None, formula=None):
                 "silu", layout="gate_last" if kind == "packed" else None
             )
             tensors = (x, *weights, reduced, *expanders, down, expander, reducer, *masks)
-            keep, settings = private("_mlp.settings").Keep.PROJECTIONS, (True, 1, bool(masks))
+            keep = private("_mlp.settings").Keep.PROJECTIONS
+            settings = (True, 1, bool(masks), (*[scaling] * count, 1))
             plan = private("_mlp.whole").plan_mlp(spec, (False,) * count, keep, tensors, settings)
             return plan.call(tensors)[0]
         shares = reduced.split([each.shape[1] for each in expanders], 1)
-        parts = [x @ w.T + share @ e.T for w, share, e in zip(weights, shares, expanders)]
+        parts = [x @ w.T + s @ e.T * scaling for w, s, e in zip(weights, shares, expanders)]
         gate, *up = halves(*parts, "gate_last") if kind == "packed" else parts
         product = formula["silu"](gate) * (up[0] if up else 1)
         return product @ down.T + (product * mask if masks else product) @ reducer.T @ expander.T

@@ -2,6 +2,7 @@
 
 import inspect
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -62,11 +63,14 @@ def test_the_threshold(backend):
 
 
 @triton_only
-def test_the_kernel_stores_in_out_itself(backend, launches):
+def test_the_kernel_stores_in_out_itself_unless_a_mode_watches(backend, launches):
     x, out = randn(3, 8), randn(3, 4)
-    with TensorsMade() as made:
+    with mock.patch.object(torch.Tensor, "copy_", side_effect=out.copy_) as copy:
         activation.silu_and_mul(out, x)
-    assert (made.operations, launches) == ([], {"fused_activation": 1})
+        assert (copy.call_count, launches) == (0, {"fused_activation": 1})
+        with TensorsMade():
+            activation.silu_and_mul(out, x)
+    assert copy.call_count == 1
 
 
 @pytest.mark.parametrize("kind", ["gaps", "transposed", "inside x", "a strided x"])

@@ -97,7 +97,8 @@ def test_the_functions_keep_the_weights_of_their_forward_too(backend, length):
 def test_a_weight_of_zero_3s_is_saved_itself_so_that_its_memory_can_be_freed():
     mlp = twins(MLP())[0]
     mlp.down_proj.weight.ds_id = 0
-    assert mlp(example()).grad_fn.saved_tensors[0] is mlp.down_proj.weight
+    out = mlp(example())
+    assert out.grad_fn.saved_tensors[0] is mlp.down_proj.weight
 
 
 @pytest.mark.parametrize("keep", ["projections", "input"])

@@ -354,13 +354,14 @@ def test_float16_is_finite_wherever_pefts_is(backend, case, target, route):
         assert torch.equal(actual, expected) or relative_error(actual, expected) < 0.05
 
 
-def test_float16_adapters_with_different_scalings_are_called():
+def test_float16_adapters_with_different_scalings():
     module = adapt(adapt(Sized(16, 32).to(DEVICE), r=8), "other", r=8, lora_alpha=20)
     for layer in lora_layers(module):
         layer.set_adapter(["default", "other"])
-    x, autocast = randn(5, 16), torch.autocast(DEVICE, torch.float16)
-    actual, expected = (step(twin, x, autocast(twin)) for twin in twins(module))
-    assert max(map(relative_error, actual, expected)) < 2**-8
+    (fused, plain), x = twins(module), randn(40, 16) / 8
+    exact = varied_step(plain, x)
+    with torch.autocast(DEVICE, torch.float16):
+        assert_as_accurate(varied_step(fused, x), varied_step(plain, x), exact)
 
 
 LAYOUTS = {

@@ -114,7 +114,8 @@ def hopper_steps(kind, activation, dtype, biases=True, transposed=False):
         inputs = [x.t().contiguous().t() if transposed and i else x for i, x in enumerate(inputs)]
         inputs = [x for x in inputs if biases or x.dim() == 2]
         if activation == "LoRA":
-            value_and_grads(adapted(kind), inputs + adapters(kind, inputs))
+            scaling = 1.5 if dtype is torch.float16 else 1
+            value_and_grads(adapted(kind, scaling=scaling), inputs + adapters(kind, inputs))
         else:
             value_and_grads(ours(kind, activation), inputs)
 
@@ -124,7 +125,8 @@ def hopper_steps(kind, activation, dtype, biases=True, transposed=False):
     "kind, activation, dtype, biases, transposed",
     [
         exhaustive("gated", "silu", "bfloat16", False, False),
-        ("gated", "LoRA", "bfloat16", False, False),
+        exhaustive("gated", "LoRA", "bfloat16", False, False),
+        ("gated", "LoRA", "float16", False, False),
         ("unary", "gelu", "bfloat16", True, True),
         exhaustive("packed", "every option", "float16", True, False),
     ],

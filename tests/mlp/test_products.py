@@ -230,13 +230,13 @@ def test_hopper_at_ragged_sizes_with_one_binary(at_any_size, launches, kind, tra
     assert len(binaries) <= 2  # The one without gradients comes with the second size.
 
 
-def check_adapted(kind, sizes, ranks, dtype, masked):
+def check_adapted(kind, sizes, ranks, dtype, masked, scaling=1):
     tokens, hidden, width = sizes
     inputs = operands(kind, tokens, hidden=hidden, width=width, outputs=hidden + 8, dtype=dtype)
     inputs = [x for x in inputs if x.dim() == 2]
     inputs += adapters(kind, inputs, ranks)
     mask = randn(tokens, width) < 1 if masked else None
-    functions = [adapted(kind, mask, formula) for formula in (None, PLAIN, TRUE)]
+    functions = [adapted(kind, mask, formula, scaling) for formula in (None, PLAIN, TRUE)]
     grad = randn(tokens, hidden + 8, dtype=dtype)
     assert_as_accurate_as_plain(*functions, inputs, grad)
     if ON_GPU:
@@ -245,13 +245,14 @@ def check_adapted(kind, sizes, ranks, dtype, masked):
 
 @needs_hopper
 @every_kind
-def test_hopper_adds_adapters_at_ragged_sizes(at_any_size, launches, kind):
+@pytest.mark.parametrize("dtype, scaling", [(torch.bfloat16, 1), (torch.float16, 1.7)], ids=str)
+def test_hopper_adds_adapters_at_ragged_sizes(at_any_size, launches, kind, dtype, scaling):
     for sizes, ranks in [
         ((129, 520, 264), (16, 16, 16)),
         ((300, 64, 72), (8, 72, 136)),
         ((4099, 1032, 1800), (128, 8, 64)),
     ]:
-        check_adapted(kind, sizes, ranks, torch.bfloat16, masked=False)
+        check_adapted(kind, sizes, ranks, dtype, masked=False, scaling=scaling)
     assert set(launches) == {"multiply_and_apply"}
 
 

@@ -35,7 +35,7 @@ def forward(mlp: MLP, keeps: bool, tensors: Tensors, programs: int) -> Run:
     return _launch(
         mlp.activation, tensors, sources, allocated, (), targets, programs,
         width=shape[-1], stored=range(len(targets)), biases=biases,
-        transposed=is_transposed(tensors[1]), adapted=mlp.adapted,
+        transposed=is_transposed(tensors[1]), adapted=mlp.adapted, scaling=mlp.scalings[0],
     )  # fmt: skip
 
 
@@ -80,6 +80,7 @@ def _launch(
     biases: tuple[int, ...],
     transposed: bool,
     adapted: bool,
+    scaling: float = 1,
 ) -> Run:
     """The first sources are the operands of the products, and the last are the saved ones."""
     operands = [tensors[view.tensor] for view in sources[: (1 + len(biases)) * (1 + adapted)]]
@@ -98,6 +99,7 @@ def _launch(
         rank=rank,
         second_start=rank - descriptors[-1].shape[0 if transposed else 1] if adapted else 0,
         stride=2 * width if spec.layout else width,
+        scaling=None if scaling == 1 else float(scaling),
         given_options=tuple(given_options(spec)),
         OPTIONS_USED=options_used(spec),
         RULE=rule,
