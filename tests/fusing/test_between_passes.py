@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.autograd.graph import allow_mutation_on_saved_tensors
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
@@ -155,6 +156,8 @@ class Blocked(torch.autograd.Function):
 @pytest.mark.parametrize("keep", ["projections", "fp8", "input"])
 @every_kind
 def test_no_gradient_stays_none(length, kind, keep, checkpointed):
+    if "grouped_mm" in kind and not hasattr(F, "grouped_mm"):
+        pytest.skip("transformers' substitute for grouped_mm gives zeros")
     for module in twins(built(kind), keep=keep)[::-1]:
         inputs = [randn(6, 16).requires_grad_(), randn(6, 3).topk(2).indices, randn(6, 2)]
         function = partial(checkpoint, call, use_reentrant=False) if checkpointed else call
