@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import Callable
 
@@ -60,7 +61,7 @@ def as_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def as_rows(x: Tensor) -> Tensor:
     """A matrix with a row for each token."""
-    return x if x.dim() == 2 else x.flatten(0, -2) if x.dim() > 2 else x.unsqueeze(0)
+    return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def reduce_to(x: Tensor, grad: Tensor) -> Tensor:
