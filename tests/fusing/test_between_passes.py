@@ -113,8 +113,12 @@ def test_the_inputs_and_biases_of_experts_may_be_written(model, implementation, 
     assert_no_effect(twins(built(f"{model} {implementation}"), keep=keep), written)
 
 
-def test_experts_that_gather_their_weights_may_take_a_step():
-    assert_no_effect(twins(built("mixtral batched_mm")), stepped)
+@pytest.mark.parametrize("frozen", [[], ["gate_up_proj"], ["gate_up_proj", "down_proj"]], ids=str)
+def test_experts_that_gather_their_weights_may_take_a_step(frozen):
+    module = built("mixtral batched_mm")
+    for name in frozen:
+        getattr(module, name).requires_grad_(False)
+    assert_no_effect(twins(module), stepped)
 
 
 @pytest.mark.parametrize("trained", ["gate_up_proj", "down_proj"])

@@ -160,6 +160,8 @@ def run(rng, log):
             # raise or give that gradient. After several changes, there is no right answer.
             is_safe = isinstance(actual, RuntimeError) or agree(actual, right, tolerance)
             if not agree(expected, right, tolerance) and (is_safe or len(changes) > 1):
+                if any("merge" in change for change in changes):
+                    break  # A recomputation that fails can leave peft's weights half unmerged.
                 continue
             compared += isinstance(expected, dict)
         elif method != "forward":

@@ -101,7 +101,7 @@ def _as_their_code_saves(
     x, index, weights, gate_up, down, *biases = tensors
     if x is given and (gate_up.requires_grad or keep is Keep.INPUT):
         x = x.clone()
-    if implementation == "batched_mm" and gate_up.requires_grad:  # It gathers the weights too.
+    if implementation == "batched_mm":  # It gathers the weights too.
         gate_up, down = gate_up.clone(), down.clone()
     index = index.clone() if keep is Keep.INPUT else index
     return x, index, weights.clone(), gate_up, down, *[bias.clone() for bias in biases]
