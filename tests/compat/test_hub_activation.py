@@ -15,6 +15,7 @@ from support import (
     assert_identical,
     compiled,
     fa,
+    private,
     public_names,
     randn,
     triton_only,
@@ -63,7 +64,17 @@ def test_the_threshold(backend):
 
 
 @triton_only
-def test_the_kernel_stores_in_out_itself_unless_a_mode_watches(backend, launches):
+def test_the_kernel_stores_in_out_itself(backend, launches, monkeypatch):
+    # TensorsMade is a dispatch mode, which would otherwise get the copy of the next test.
+    monkeypatch.setattr(private("_pointwise.filling"), "may_be_watched", lambda: False)
+    x, out = randn(3, 8), randn(3, 4)
+    with TensorsMade() as made:
+        activation.silu_and_mul(out, x)
+    assert (made.operations, launches) == ([], {"fused_activation": 1})
+
+
+@triton_only
+def test_under_a_dispatch_mode_torch_does_the_write(backend, launches):
     x, out = randn(3, 8), randn(3, 4)
     with mock.patch.object(torch.Tensor, "copy_", side_effect=out.copy_) as copy:
         activation.silu_and_mul(out, x)
