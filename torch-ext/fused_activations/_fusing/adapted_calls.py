@@ -38,7 +38,7 @@ class _Factors(NamedTuple):
     expander: Tensor
     reducers: Tensors
     masks: Tensors
-    scaling: float = 1  # The part of it that has not been multiplied into the reducers.
+    scaling: float = 1  # LoRA's scaling, or 1 if it has been multiplied into the reducers.
 
 
 def adapted_mlp(call: Call, x: Tensor, layers: tuple[Any, ...], up_first: bool) -> Tensor | None:
@@ -129,6 +129,7 @@ def _read(layer: Any) -> tuple[Tensors, list[Adapter] | None]:
 
 
 def _outline(linear: Tensors, adapters: list[Adapter] | None) -> tuple[int, list[int] | None]:
+    """What decides a layer's path: the number of its base's tensors, and its adapters' ranks."""
     return len(linear), None if adapters is None else [len(each.reducer) for each in adapters]
 
 

@@ -35,7 +35,7 @@ class _State(dict[str, Any]):
     """A fused module's `__dict__`. Our methods can be looked up in it, but are not listed."""
 
     def _listed(self) -> dict[str, Any]:
-        """Dynamo must see it all, and accelerate needs the method that it has put aside."""
+        """The entries without our methods, except for Dynamo and as accelerate's saved forward."""
         return {
             name: value
             for name, value in super().items()
@@ -63,7 +63,7 @@ class _State(dict[str, Any]):
         return dict, (), None, None, iter(self.items())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
-        """If the module's class is copying it this way, as a parametrised one does, it is fused."""
+        """A parametrised module deep-copies its own `__dict__`. Such a copy is fused too."""
         attachment, state = _owner(self[_REDUCE]), copy.deepcopy(self._listed(), memo)
         twin = memo.get(id(attachment.module()))
         if twin is None:

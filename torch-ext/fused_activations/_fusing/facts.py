@@ -31,7 +31,7 @@ class Access(Enum):
     ATTRIBUTE = "attribute"
     ITEM = "item"
     TYPE = "type"
-    BOUND = "bound"  # See `bound_by`.
+    BOUND = "bound"  # Which arguments a `functools.partial` has bound.
     GLOBAL = "global"
     CELL = "cell"  # A variable of a function's closure, by its position.
     # The function that may be traced in place of calling a child, or None. The key says whether the

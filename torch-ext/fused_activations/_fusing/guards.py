@@ -67,7 +67,8 @@ def write_guard(
 def write_recheck(function: Any, facts: list[Fact], objects: list[int]) -> Any:
     """A function that says whether a child's call has left the facts as the guard found them.
 
-    It takes the module, and x followed by what the values at the indices `objects` were.
+    `objects` has the indices of the tensors and other objects that the method reads. The function
+    takes the module and a tuple: x, and then each of those as it was when the call began.
     """
     source, lines = Source(function, facts), []
     name, names = source.constant, {MODULE: "self", FUNCTION: source.constant(function)}

@@ -18,14 +18,17 @@ REBINDS = {f"{prefix}{name}_" for name in (*_REBINDING, "detach") for prefix in 
 
 
 def is_row_major(name: str, given: list[Any]) -> bool:
-    """Whether its result is so, whatever its operands are. `given` holds the call's leaves."""
+    """Whether the call's result is always row-major. `given` has its arguments, flattened."""
     if name == "matmul":
         return len(given[1].shape) < 3
     return name in ("linear", "mm") or (name == "contiguous" and len(given) == 1)
 
 
 def may_permute(name: str, args: Any, given: list[Any], trusts_constants: bool) -> bool:
-    """Whether its result may be in another order than row-major, though its jets are not."""
+    """Whether the call's result may not be row-major, even if every jet that it is given is.
+
+    With `trusts_constants`, a plain tensor's strides are known to be those that torch would give.
+    """
     if name == "einsum" or name in PERMUTATIONS or rule_for(name) is None:
         return True
     for x in given:

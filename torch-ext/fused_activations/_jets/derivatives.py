@@ -195,7 +195,10 @@ def _as_tensor(given: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def _summed_first(summed: list[int], count: int, device: torch.device) -> Tensor | None:
-    """A basis's order. It is made on the device, because a copy to it would make the host wait."""
+    """The coordinates with the summed ones first, or None if that is their order already.
+
+    The tensor is made on the device, because a copy to it would make the host wait.
+    """
     if summed == list(range(len(summed))):
         return None
     is_left_out = torch.ones(count, device=device)

@@ -37,7 +37,7 @@ def forward(mlp: MLP, keeps: bool, tensors: Tensors, separately: Run) -> Run:
     tokens, depth, transposed = math.prod(leading), x.shape[-1], is_transposed(weights[0])
     dense = [t.t() if transposed and 1 <= i <= len(weights) else t for i, t in enumerate(tensors)]
     ranks = [expander.shape[1] for expander in tensors[mlp.reduced_index() + 1 :]]
-    scalings = set(mlp.scalings[:-1])  # The Hopper kernel takes one, and divides by it.
+    scalings = set(mlp.scalings[:-1])  # The Hopper kernel has one scaling, and divides by it.
     unserved = spec.layout == "interleaved" or (transposed and mlp.adapted)
     unserved |= len(scalings) > 1 or not 2**-16 < abs(scalings.pop()) < 2**16
     if unserved or not _are_dense_16_bit(dense, width, depth, *ranks):

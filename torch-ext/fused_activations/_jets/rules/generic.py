@@ -27,7 +27,7 @@ from ..spec import Planes
 _located: Cache[list[Points]] = Cache(1024)
 
 _CHOOSE_BY_VALUE = ("sort", "topk", "cummax", "cummin")
-# torch takes the statistics that these have saved for constants from their third derivative on.
+# From their third derivative on, torch treats the saved mean and variance of these as constants.
 _WRONG_AT_THIRD_ORDER = ("batch_norm", "instance_norm", "layer_norm", "rms_norm", "weight_norm")
 
 
