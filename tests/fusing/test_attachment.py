@@ -180,7 +180,7 @@ def test_a_script_may_have_globals_named_like_builtins():
 
 
 def traces_during(function):
-    runner = private("_fusing.runner")
+    runner = private("_fusing.bind.runner")
     with mock.patch.object(runner, "recognise", wraps=runner.recognise) as recognise:
         function()
     return recognise.call_count
@@ -224,7 +224,7 @@ def test_the_work_of_fusing_does_not_double_with_each_line():
     for kept in lines, [*lines[:-1], "return x"]:  # With a gate to find, and with none.
         exec("\n    ".join(["def forward(self, x):", *kept]), namespace)
         module = with_forward(namespace["forward"], MLP, **blocks)
-        kind = private("_fusing.algebra").Polynomial
+        kind = private("_fusing.trace.algebra").Polynomial
         with mock.patch.object(kind, "__init__", autospec=True, side_effect=kind.__init__) as made:
             assert ("" in fa.fuse(module).fused) == (kept is lines)
         assert made.call_count < 20000

@@ -28,7 +28,7 @@ both_kinds = pytest.mark.parametrize("kind", ["mixtral", "gpt-oss"])
 @pytest.fixture
 def whole_calls(monkeypatch):
     """Counts the calls that run as one operation."""
-    module = private("_fusing.experts")
+    module = private("_fusing.peers.experts")
     monkeypatch.setattr(module, "plan_experts", spy := mock.Mock(wraps=module.plan_experts))
     return spy
 
@@ -167,7 +167,7 @@ def test_lora_on_the_experts_parameters(whole_calls, kind, first):
     model = adapted(model)
     if first == "peft":
         fa.fuse(model)
-    with mock.patch.object(private("_fusing.trials"), "run") as trial:
+    with mock.patch.object(private("_fusing.peers.trials"), "run") as trial:
         for _ in range(10):  # Each call gives the experts a new class.
             assert_same(results(model), expected)
     assert whole_calls.call_count == 10 and not trial.called
@@ -302,7 +302,7 @@ def test_a_later_change_is_noticed(whole_calls, change):
 
 
 def test_layers_share_their_trials_and_a_restless_setting_ends_them(monkeypatch):
-    module = private("_fusing.experts_trial")
+    module = private("_fusing.peers.experts_trial")
     monkeypatch.setattr(module, "_try", trials := mock.Mock())
     first = with_feature(gain=0)
     trials.side_effect = lambda *arguments: arguments[-1].add("gain") or ""

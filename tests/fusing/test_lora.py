@@ -27,7 +27,7 @@ WHOLE = "gated silu with all the projections and their LoRA; keeps gate and up"
 @pytest.fixture(autouse=True)
 def no_input_is_brief(monkeypatch):
     """These short inputs stand for long ones, without gradients too."""
-    monkeypatch.setattr(private("_fusing.adapted_calls"), "BRIEF_TOKENS", 0)
+    monkeypatch.setattr(private("_fusing.bind.adapted_calls"), "BRIEF_TOKENS", 0)
 
 
 def pair(module=None, keep=None, **options):
@@ -513,7 +513,7 @@ def test_mixed_batches_and_merging_a_whole_model():
 
 def test_a_trial_draws_no_random_number_and_does_not_import_peft():
     fused, plain = pair(lora_dropout=0.3)
-    private("_fusing.lora")._verdicts.entries.clear()
+    private("_fusing.peers.lora")._verdicts.entries.clear()
     with mock.patch.dict(sys.modules, peft=None):
         assert_alike(fused, plain)
         assert wide_tensors(fused) == 2

@@ -179,7 +179,7 @@ def run(rng, log):
 def test_random_programs(monkeypatch, programs, seed):
     """The odd seeds take the paths for long inputs."""
     if seed % 2:
-        monkeypatch.setattr(private("_fusing.adapted_calls"), "BRIEF_TOKENS", 0)
+        monkeypatch.setattr(private("_fusing.bind.adapted_calls"), "BRIEF_TOKENS", 0)
         monkeypatch.setattr(private("_mlp.whole"), "is_short", lambda *tensors: False)
     numbers, compared = programs(30), 0
     for number in numbers:

@@ -277,7 +277,7 @@ def test_shape_churn_causes_no_new_trace():
     operations = private("_runtime.operation").OPERATIONS.values()
     caches = [op.plans for op in operations]
     with contextlib.ExitStack() as stack:
-        traced = stack.enter_context(mock.patch.object(private("_fusing.runner"), "recognise"))
+        traced = stack.enter_context(mock.patch.object(private("_fusing.bind.runner"), "recognise"))
         for cache in caches:
             cache.entries.clear()
             stack.enter_context(mock.patch.object(cache, "limit", 4))

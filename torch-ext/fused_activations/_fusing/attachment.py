@@ -22,11 +22,11 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from .._host import modules
-from .experts import ExpertsRunner
-from .methods import FEED_FORWARD, GATE
-from .outlining import outline
-from .recognition import Refusal
-from .runner import Runner
+from .bind.recognition import Refusal
+from .bind.runner import Runner
+from .peers.experts import ExpertsRunner
+from .trace.methods import FEED_FORWARD, GATE
+from .trace.outlining import outline
 
 _REDUCE = "__reduce_ex__"  # `copy` and `pickle` both look this up on the instance.
 

@@ -14,14 +14,16 @@ from .._core import checks
 from .._core.ownership import is_ours
 from .._host import modules
 from .._mlp.settings import Keep, read_keep
-from . import experts, methods, reasons
+from . import reasons
 from .attachment import Attachment, attachment_of
+from .bind.program import Program
+from .bind.recognition import FusingOptions, Outcome, Refusal, examine, recognise
+from .bind.runner import Runner
 from .layers import adopted_forward
-from .outlining import outline
-from .program import Program
-from .recognition import FusingOptions, Outcome, Refusal, examine, recognise
+from .peers import experts
 from .report import Report
-from .runner import Runner
+from .trace import methods
+from .trace.outlining import outline
 
 _NOT_APPLIED = "it could be fused, but `fuse` has not been applied to it"
 

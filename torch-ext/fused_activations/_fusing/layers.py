@@ -18,8 +18,8 @@ from .._core.spec import Spec
 from .._pointwise.autograd import ACTIVATE
 from .._pointwise.scriptable import is_for_torch
 from .attachment import disguised
-from .recognition import FusingOptions
-from .runner import Runner, choose_under_dynamo
+from .bind.recognition import FusingOptions
+from .bind.runner import Runner, choose_under_dynamo
 
 __all__ = [
     "FastGELU",

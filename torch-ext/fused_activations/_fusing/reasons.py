@@ -13,8 +13,8 @@ from typing import Any
 from torch import nn
 
 from .._host import modules
-from .facts import traceable_forward, why_it_must_be_called
-from .recognition import FusingOptions, Refusal, examine
+from .bind.recognition import FusingOptions, Refusal, examine
+from .trace.facts import traceable_forward, why_it_must_be_called
 
 LIGER = "it runs Liger's kernel. Turn that off with swiglu=False (for GeGLU, geglu=False)"
 _ACTIVATION_WORDS = {"act", "activation", "activations"}

@@ -8,7 +8,7 @@ from typing import Any, Callable, NamedTuple, NoReturn
 
 from torch import Tensor
 
-from .._core.spec import GELU_NAMES
+from ..._core.spec import GELU_NAMES
 
 
 class Unproven(Exception):

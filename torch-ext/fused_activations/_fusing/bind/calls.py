@@ -16,15 +16,15 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
-from .._core.spec import Spec
-from .._core.tensors import Tensors, autocast_dtype, linear_dtype
-from .._host.distributed import are_dtensors, is_pending
-from .._mlp import whole
-from .._mlp.gated_linear import plan_gated_linear
-from .._mlp.settings import Keep
-from .._pointwise.autograd import RELU_SAVING_OUTPUT
-from .._pointwise.forms import Flags
-from .._quantized.fp8_cache import activate_operation
+from ..._core.spec import Spec
+from ..._core.tensors import Tensors, autocast_dtype, linear_dtype
+from ..._host.distributed import are_dtensors, is_pending
+from ..._mlp import whole
+from ..._mlp.gated_linear import plan_gated_linear
+from ..._mlp.settings import Keep
+from ..._pointwise.autograd import RELU_SAVING_OUTPUT
+from ..._pointwise.forms import Flags
+from ..._quantized.fp8_cache import activate_operation
 
 
 class Saves(Enum):

@@ -9,13 +9,13 @@ from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function
 
-from .._core.tensors import are_plain
-from .._host.checkpointing import as_in_forward, saved_tensor_hooks
-from .._host.modules import CAN_INSPECT, GLOBAL_HOOKS
-from .._host.torch_state import dispatch_mode_intercepts, function_mode_intercepts, may_be_watched
-from .._runtime.modes import KERNEL_MODES, Mode, describe
+from ..._core.tensors import are_plain
+from ..._host.checkpointing import as_in_forward, saved_tensor_hooks
+from ..._host.modules import CAN_INSPECT, GLOBAL_HOOKS
+from ..._host.torch_state import dispatch_mode_intercepts, function_mode_intercepts, may_be_watched
+from ..._runtime.modes import KERNEL_MODES, Mode, describe
+from ..reasons import in_users_words
 from .program import Program
-from .reasons import in_users_words
 from .recognition import (
     FusingOptions,
     Outcome,

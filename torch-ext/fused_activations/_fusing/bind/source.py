@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .facts import FUNCTION, MODULE, Access, Fact, FactKind, bound_by
+from ..trace.facts import FUNCTION, MODULE, Access, Fact, FactKind, bound_by
 
 
 class Source:

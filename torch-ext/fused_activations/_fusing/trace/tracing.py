@@ -15,7 +15,7 @@ from typing import Any, Callable
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._pointwise.functional import activate
+from ..._pointwise.functional import activate
 from .conv1d import operands_of_conv1d
 from .facts import FUNCTION, LITERALS, MODULE, Access, Fact, FactKind, Finding, Read
 from .methods import FEED_FORWARD

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._core.ownership import is_ours
-from .._core.tensors import are_plain
-from .._host import modules
-from .._host.dynamo import specialized
-from .._pointwise.modules import Activation, activate_as
+from ..._core.ownership import is_ours
+from ..._core.tensors import are_plain
+from ..._host import modules
+from ..._host.dynamo import specialized
+from ..._pointwise.modules import Activation, activate_as
 
 # Every value that has been read has an index. These two are given, and each fact adds one more.
 MODULE, FUNCTION = 0, 1

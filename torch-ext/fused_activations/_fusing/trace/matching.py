@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 from typing import Any, NamedTuple
 
-from .._core.gating import Gating, gating_spec, named_spec
-from .._core.spec import Spec
+from ..._core.gating import Gating, gating_spec, named_spec
+from ..._core.spec import Spec
 from . import algebra, named
 from .algebra import Polynomial
 from .symbols import Slot, Step, Unproven

@@ -11,9 +11,9 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from .._core.tensors import are_plain
-from .._host import modules
-from .facts import FUNCTION, MISSING, MODULE, Access, Fact, FactKind, traceable_forward
+from ..._core.tensors import are_plain
+from ..._host import modules
+from ..trace.facts import FUNCTION, MISSING, MODULE, Access, Fact, FactKind, traceable_forward
 from .source import Source
 
 Guard = Callable[[nn.Module, bool], bool]  # It takes the module, and whether autograd is on.

@@ -5,13 +5,13 @@ from __future__ import annotations
 import torch.nn.functional as F
 from torch import nn
 
-from .._mlp.settings import Keep
-from . import lora
+from ..._mlp.settings import Keep
+from ..peers import lora
+from ..trace.facts import Access, FactKind
+from ..trace.matching import Group, Matcher
+from ..trace.symbols import Slot, Step
+from ..trace.tracing import Tracer
 from .calls import Call, Saves
-from .facts import Access, FactKind
-from .matching import Group, Matcher
-from .symbols import Slot, Step
-from .tracing import Tracer
 
 _SAVE_THEIR_OPERANDS = {"silu", "gelu", "gelu_tanh", "pow", "square", "erf", "activate"}
 _SAVE_THEIR_OPERANDS |= {"softplus", "leaky_relu", "threshold", "sin", "cos"}

@@ -12,16 +12,16 @@ from typing import Any
 from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 
-from .._core.tensors import Tensors, are_plain, as_dtype, linear_dtype, without_autocast
-from .._experts.whole import plan_experts
-from .._host.checkpointing import repeatable
-from .._mlp.settings import Keep
-from .._runtime.modes import EAGER, Mode, describe
-from .calls import Call
+from ..._core.tensors import Tensors, are_plain, as_dtype, linear_dtype, without_autocast
+from ..._experts.whole import plan_experts
+from ..._host.checkpointing import repeatable
+from ..._mlp.settings import Keep
+from ..._runtime.modes import EAGER, Mode, describe
+from ..bind.calls import Call
+from ..bind.program import Program
+from ..bind.runner import Runner
+from ..trace.methods import GATE, implementation_of
 from .experts_trial import Verdict, parameters_of, verdict_for
-from .methods import GATE, implementation_of
-from .program import Program
-from .runner import Runner
 
 _KEPT = {
     Keep.PROJECTIONS: "the packed projection",

@@ -31,18 +31,18 @@ from typing import Any, Callable, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._core.spec import Options, Spec
-from .._host.checkpointing import repeatable
-from .._mlp.settings import Keep
+from ..._core.spec import Options, Spec
+from ..._host.checkpointing import repeatable
+from ..._mlp.settings import Keep
+from ..trace.facts import MODULE, Access
+from ..trace.symbols import Slot, Step, Unproven
+from ..trace.tracing import Tracer
 from . import adapted_calls, calls
 from .calls import Call
-from .facts import MODULE, Access
 from .guards import write_recheck
 from .placement import Placement
 from .resumption import objects_among, resumer
 from .source import Source
-from .symbols import Slot, Step, Unproven
-from .tracing import Tracer
 
 
 class Program(NamedTuple):

@@ -10,13 +10,13 @@ from typing import Any, Callable, NamedTuple, Union
 import torch
 from torch import Tensor, nn
 
-from .._host.dynamo import constant
-from .._mlp.settings import Keep
-from .facts import Access, Finding, is_torchs, look_up
+from ..._host.dynamo import constant
+from ..._mlp.settings import Keep
+from ..trace.facts import Access, Finding, is_torchs, look_up
+from ..trace.symbols import Unproven
+from ..trace.tracing import MissingFact, Tracer
 from .guards import Guard, write_guard
 from .program import Program, write_program
-from .symbols import Unproven
-from .tracing import MissingFact, Tracer
 
 
 class FusingOptions(NamedTuple):

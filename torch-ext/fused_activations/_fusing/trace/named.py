@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._core.gating import named_spec
-from .._core.spec import Spec
+from ..._core.gating import named_spec
+from ..._core.spec import Spec
 from .symbols import Slot, Step
 
 # For each of torch's functions, our name and keyword, and its own arguments with their defaults.

@@ -16,9 +16,9 @@ from typing import Any, Callable, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .._core.tensors import Tensors
-from .._runtime.backends import use_backend
-from .symbols import Unproven
+from ..._core.tensors import Tensors
+from ..._runtime.backends import use_backend
+from ..trace.symbols import Unproven
 
 T = TypeVar("T")
 

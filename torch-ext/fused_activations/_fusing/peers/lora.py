@@ -13,13 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._core.tensors import Tensors, are_plain
-from .._host.dynamo import constant
-from .._host.modules import children, is_bare, parameters
-from .._runtime.cache import Cache
+from ..._core.tensors import Tensors, are_plain
+from ..._host.dynamo import constant
+from ..._host.modules import children, is_bare, parameters
+from ..._runtime.cache import Cache
+from ..trace.facts import is_torchs
+from ..trace.symbols import Unproven
 from . import trials
-from .facts import is_torchs
-from .symbols import Unproven
 
 
 class Adapter(NamedTuple):

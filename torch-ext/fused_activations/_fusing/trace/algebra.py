@@ -12,7 +12,7 @@ from collections import Counter
 from functools import lru_cache
 from typing import Any, Callable, NamedTuple
 
-from .._core.activations import ACTIVATIONS, DEFAULT, parameter_value
+from ..._core.activations import ACTIVATIONS, DEFAULT, parameter_value
 from .symbols import Unproven
 
 # Some models round the constants of the tanh GELU to eight or nine digits. Only float64 can tell.

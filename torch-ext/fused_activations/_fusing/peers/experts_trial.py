@@ -11,13 +11,13 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from .._core.spec import Spec
-from .._core.tensors import Tensors
-from .._runtime.cache import Cache
+from ..._core.spec import Spec
+from ..._core.tensors import Tensors
+from ..._runtime.cache import Cache
+from ..trace.facts import LITERALS, MISSING
+from ..trace.methods import GATE, implementation_of
+from ..trace.symbols import Unproven
 from . import trials
-from .facts import LITERALS, MISSING
-from .methods import GATE, implementation_of
-from .symbols import Unproven
 
 IMPLEMENTATIONS = ("eager", "grouped_mm", "batched_mm", "auto")
 

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .facts import Access, Fact, FactKind, Finding, look_up
-from .symbols import Slot, Step, Unproven
-from .tracing import Tracer
+from ..trace.facts import Access, Fact, FactKind, Finding, look_up
+from ..trace.symbols import Slot, Step, Unproven
+from ..trace.tracing import Tracer
 
 Reads = dict[tuple[int, Access, Any], tuple[Finding, Any]]  # By the parent's id, access and key.
 

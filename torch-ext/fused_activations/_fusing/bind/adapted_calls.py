@@ -15,15 +15,16 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.utils.checkpoint import CheckpointError
 
-from .._core.tensors import Tensors, are_plain, as_dtype, as_rows, linear_dtype
-from .._host.checkpointing import repeatable
-from .._mlp import low_rank, recomputation, whole
-from .._mlp.adapted_linear import ACTIVATE_AND_REDUCE
-from .._mlp.settings import Keep
-from .._runtime.modes import EAGER, Mode, describe
-from . import calls, lora
+from ..._core.tensors import Tensors, are_plain, as_dtype, as_rows, linear_dtype
+from ..._host.checkpointing import repeatable
+from ..._mlp import low_rank, recomputation, whole
+from ..._mlp.adapted_linear import ACTIVATE_AND_REDUCE
+from ..._mlp.settings import Keep
+from ..._runtime.modes import EAGER, Mode, describe
+from ..peers import lora
+from ..peers.lora import Adapter
+from . import calls
 from .calls import Call
-from .lora import Adapter
 
 _RANK_STEP = 8  # Ranks are padded to a multiple of this, which aligns rows for the fast kernels.
 
