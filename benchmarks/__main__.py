@@ -24,10 +24,11 @@ MEASURED_BY = {
         "speed": ["one_token", "large", "activations", "gates", "other_cases", "cpu"],
         "errors": ["accuracy", "cache"],
         "pinn": ["training", "derivatives"],
-        "mlps": ["mlp_training", "mlp_decoding", "mlp_prefill", "mlp_sizes"],
+        "mlps": ["mlp_training", "mlp_decoding", "mlp_prefill"],
         "serving": ["fp8", "block_formats", "graphs"],
         "models": ["layer", "generation", "capacity"],
-        "finetuning": ["lora", "lora_sizes", "experts", "finetuned_layers", "experts_decoding"],
+        "finetuning": ["lora", "experts", "finetuned_layers", "experts_decoding"],
+        "floor": ["floor", "floor_with_new_lengths", "floor_without_hopper"],
         "whole_models": ["whole_models"],  # Last, because it needs the most memory.
     }.items()
     for part in parts
@@ -38,9 +39,10 @@ PARTS = list(MEASURED_BY)
 def setting(part: str) -> str:
     if part == "cpu":
         return f"{torch.get_num_threads()} {platform.machine()} threads, torch {torch.__version__}"
-    has_lora = MEASURED_BY[part] in ("finetuning", "whole_models")
+    has_lora = MEASURED_BY[part] in ("finetuning", "floor", "whole_models")
     has_models = has_lora or MEASURED_BY[part] in ("models", "mlps")
     peers = ["liger-kernel"] + ["transformers"] * has_models + ["peft"] * has_lora
+    peers += ["bitsandbytes"] * (MEASURED_BY[part] == "floor")
     peers += ["torchao"] * (part == "block_formats")
     versions = [f"torch {torch.__version__}", f"Triton {version('triton')}"]
     versions += [f"{peer} {version(peer)}" for peer in peers]

@@ -18,7 +18,7 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBl
 
 from tests.oracles import fa
 
-from .mlps import SIZES, Forward, llama_mlp, wall_times
+from .mlps import SIZES, Forward, llama_mlp
 from .models import PEERS, TOKENS, Row, Variant, llama, variant
 from .serving import captured
 from .speed import randn
@@ -106,21 +106,6 @@ def lora() -> Iterator[Row]:
         mlp = with_lora(llama_mlp(hidden, width), dropout)
         case = f"{hidden}×{width}" + f", dropout {dropout}" * (dropout > 0)
         yield steps(case, (tokens, hidden), mlp, {n: variant(mlp, n) for n in PEERS})
-
-
-def lora_sizes() -> Iterator[Row]:
-    """Wall time, so that the host's share counts. x is not a leaf, as in a model."""
-    _, hidden, width = SIZES[1]
-    setups = {"autocast": (0.0, True), "with dropout": (0.05, True), "no autocast": (0.0, False)}
-    for case, (dropout, autocasts) in setups.items():
-        mlp = with_lora(llama_mlp(hidden, width), dropout)
-        forwards = {name: variant(mlp, name) for name in ("eager", "ours")}
-        for tokens in 1, 1024, 2048, 4096, 8192:
-            x, grad = randn(1, tokens, hidden).requires_grad_(), randn(1, tokens, hidden)
-            sources = [x, *(parameter for parameter in mlp.parameters() if parameter.requires_grad)]
-            context = torch.autocast("cuda", torch.bfloat16, enabled=autocasts)
-            calls = {n: partial(context(f), x.view_as(x)) for n, f in forwards.items()}
-            yield {"case": case, "tokens": tokens} | wall_times(calls, sources, grad)
 
 
 def experts() -> Iterator[Row]:

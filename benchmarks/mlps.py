@@ -107,36 +107,3 @@ def mlp_prefill() -> Iterator[Row]:
             "ours": partial(first_half_of(mlp), x),
         }
         yield {"shape": size} | interleaved({n: gpu_time(always(c)) for n, c in calls.items()}, 20)
-
-
-def wall_times(
-    forwards: Mapping[str, Callable[[], Tensor]], sources: list[Tensor], grad: Tensor
-) -> Row:
-    """Each contender's µs for "inference", and for "training" with the gradients of `sources`."""
-
-    def train(forward: Callable[[], Tensor]) -> None:
-        torch.autograd.grad(forward(), sources, grad)
-
-    with torch.no_grad():
-        inference = interleaved({n: wall_time(f, 8) for n, f in forwards.items()}, 11)
-    training = interleaved({n: wall_time(partial(train, f), 8) for n, f in forwards.items()}, 11)
-    return {"inference": inference, "training": training}
-
-
-def mlp_sizes() -> Iterator[Row]:
-    """Wall time, so that the host's share counts. "Separate" is cuBLAS and then our activation."""
-    for _, hidden, width in SIZES:
-        mlp = llama_mlp(hidden, width)
-        ours, weights = variant(mlp, "ours"), list(mlp.parameters())
-
-        def separate(x: Tensor, mlp: Any = mlp) -> Tensor:
-            linear = torch.nn.functional.linear
-            gate, up = linear(x, mlp.gate_proj.weight), linear(x, mlp.up_proj.weight)
-            return fa.gated_linear(gate, up, mlp.down_proj.weight)
-
-        for tokens in 1, 8, 64, 128, 256, 512, 1024, 2048, 4096:
-            x, grad = randn(1, tokens, hidden).requires_grad_(), randn(1, tokens, hidden)
-            forwards: dict[str, Forward] = {"eager": mlp, "separate": separate, "ours": ours}
-            calls = {name: partial(forward, x) for name, forward in forwards.items()}
-            row = {"case": f"{hidden}×{width}", "tokens": tokens}
-            yield row | wall_times(calls, [x, *weights], grad)

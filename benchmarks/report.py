@@ -20,9 +20,9 @@ PAGES: dict[str, dict[str, Callable[[Rows], str]]] = {
         "lora": partial(tables.finetuning_table, "An MLP with LoRA"),
         "experts": partial(tables.finetuning_table, "A block of experts"),
         "finetuned_layers": partial(tables.finetuning_table, "A layer with LoRA or experts"),
-        "lora_sizes": partial(
-            tables.sizes_table, "LoRA on fewer tokens: speed against eager's", "eager"
-        ),
+        "floor": partial(tables.sizes_table, "At every size"),
+        "floor_with_new_lengths": partial(tables.sizes_table, "With a new length on every step"),
+        "floor_without_hopper": partial(tables.sizes_table, "With the Hopper-only kernels off"),
     },
     "serving.md": {
         "mlp_decoding": tables.mlp_decoding_table,
@@ -36,9 +36,6 @@ PAGES: dict[str, dict[str, Callable[[Rows], str]]] = {
     "pinns.md": {"training": tables.training_tables},
     "mlps.md": {
         "mlp_prefill": tables.mlp_prefill_table,
-        "mlp_sizes": partial(
-            tables.sizes_table, "Fewer tokens: speed against separate calls", "separate"
-        ),
     },
     "accuracy.md": {"accuracy": tables.accuracy_tables, "cache": tables.cache_table},
     "benchmarks.md": {

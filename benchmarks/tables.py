@@ -265,13 +265,14 @@ def mlp_prefill_table(rows: Rows) -> str:
     return table("The two projections without gradients: µs", heading, cells)
 
 
-def sizes_table(title: str, peer: str, rows: Rows) -> str:
+def sizes_table(title: str, rows: Rows) -> str:
     def cell(row: dict[str, Any]) -> str:
-        return " / ".join(f"{row[m][peer] / row[m]['ours']:.2f}" for m in ("inference", "training"))
+        modes = row["inference"], row["training"]
+        return " / ".join(f"{times['eager'] / times['ours']:.2f}" for times in modes)
 
     counts, cases = (dict.fromkeys(row[key] for row in rows) for key in ("tokens", "case"))
     cells = ([f"{n:,}", *(cell(row) for row in rows if row["tokens"] == n)] for n in counts)
-    return table(f"{title}, inference / training", ["tokens", *cases], cells)
+    return table(f"{title}: speed against eager's, inference / training", ["tokens", *cases], cells)
 
 
 def finetuning_table(title: str, rows: Rows) -> str:

@@ -16,7 +16,7 @@ def add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def multiply_groups(
+def grouped_gemm(
     inputs: tl.tuple,
     outputs: tl.tuple,
     CHOICES: tl.constexpr,
@@ -68,7 +68,7 @@ def multiply_groups(
 
 
 @triton.jit
-def correlate_groups(
+def grouped_weight_grad(
     inputs: tl.tuple,
     outputs: tl.tuple,
     HEIGHT: tl.constexpr,

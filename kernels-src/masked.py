@@ -8,7 +8,7 @@ import triton.language as tl
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def multiply_masked(
+def masked_gemm(
     inputs: tl.tuple,
     outputs: tl.tuple,
     tokens: tl.tensor,
@@ -51,7 +51,7 @@ def multiply_masked(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def expand_masked(
+def masked_input_grad(
     inputs: tl.tuple,
     outputs: tl.tuple,
     tokens: tl.tensor,

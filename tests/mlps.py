@@ -31,20 +31,18 @@ def ours(kind, activation="silu", keep="projections", layout="gate_last"):
     def packed(x, both, down, bias=None, down_bias=None):
         """Only `fuse` offers this."""
         spec = private("_core.gating").gating_spec(activation)._replace(layout=layout)
-        tensors = tuple(t for t in (x, both, bias, down, down_bias) if t is not None)
-        kept = private("_mlp.settings").read_keep(keep)
-        plan = private("_mlp.whole").plan_mlp(spec, (bias is not None,), kept, tensors)
-        return plan.call(tensors)[0]
+        kept, layers = private("_mlp.settings").read_keep(keep), ((both, bias), (down, down_bias))
+        return private("_mlp.functional").call(spec, kept, (x,), layers)
 
     return {"gated": gated, "unary": unary, "packed": packed}[kind]
 
 
 def adapters(kind, inputs, ranks=(8, 72, 16)):
-    """For `adapted`: the reduced input, each projection's expander, and down's two factors."""
+    """For `adapted`: the first layers' lora_A, each one's lora_B, and the down layer's B and A."""
     x, count = inputs[0], 2 if kind == "gated" else 1
     ranks, (outputs, width) = ranks[2 - count :], inputs[count + 1].shape
     tensors = [
-        randn(len(x), sum(ranks[:-1])),
+        randn(sum(ranks[:-1]), x.shape[1]) / x.shape[1] ** 0.5,
         *(randn(len(inputs[1]), n) / n**0.5 for n in ranks[:-1]),
     ]
     tensors += [randn(outputs, ranks[-1]) / ranks[-1] ** 0.5, randn(ranks[-1], width) / width**0.5]
@@ -56,21 +54,26 @@ def adapted(kind, mask=None, formula=None, scaling=1):
     count, masks = 2 if kind == "gated" else 1, () if mask is None else (mask,)
 
     def compute(x, *tensors):
-        weights, (down, reduced, *expanders, expander, reducer) = tensors[:count], tensors[count:]
+        weights, (down, A, *Bs, down_B, down_A) = tensors[:count], tensors[count:]
         if formula is None:
+            settings, last = private("_mlp.settings"), len(tensors)
+            layers = [settings.Linear(i, 0, i + count + 2, scaling) for i in range(1, 1 + count)]
             spec = private("_core.spec").Spec(
                 "silu", layout="gate_last" if kind == "packed" else None
             )
-            tensors = (x, *weights, reduced, *expanders, down, expander, reducer, *masks)
-            keep = private("_mlp.settings").Keep.PROJECTIONS
-            settings = (True, 1, bool(masks), (*[scaling] * count, 1))
-            plan = private("_mlp.whole").plan_mlp(spec, (False,) * count, keep, tensors, settings)
-            return plan.call(tensors)[0]
-        shares = reduced.split([each.shape[1] for each in expanders], 1)
-        parts = [x @ w.T + s @ e.T * scaling for w, s, e in zip(weights, shares, expanders)]
+            mlp = settings.lay_out(spec, settings.Keep.PROJECTIONS, 0, [1] * count, [1])._replace(
+                first=settings.Group(tuple(layers), (count + 2,)),
+                down=settings.Group(
+                    (settings.Linear(count + 1, 0, last - 1),), (last,), (last + 1,) * len(masks)
+                ),
+            )
+            operands = (x, *tensors, *masks)
+            return private("_mlp.passes").WHOLE_MLP.bind(mlp, operands, False)(operands)[0]
+        shares = (x @ A.T).split([B.shape[1] for B in Bs], 1)
+        parts = [x @ w.T + share @ B.T * scaling for w, share, B in zip(weights, shares, Bs)]
         gate, *up = halves(*parts, "gate_last") if kind == "packed" else parts
-        product = formula["silu"](gate) * (up[0] if up else 1)
-        return product @ down.T + (product * mask if masks else product) @ reducer.T @ expander.T
+        hidden = formula["silu"](gate) * (up[0] if up else 1)
+        return hidden @ down.T + (hidden * mask if masks else hidden) @ down_A.T @ down_B.T
 
     return compute
 

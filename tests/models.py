@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-from unittest import mock
 
 import pytest
 import torch
@@ -85,20 +84,22 @@ def wide_tensors_kept(mlp, dtype=torch.bfloat16):
 @contextlib.contextmanager
 def our_calls():
     """Lists the `Spec` of each call of the package."""
-    specs, operation = [], private("_runtime.operation").Operation
-    make_plan = operation.plan
+    specs, passes = [], private("_mlp.function").Passes.run.__code__
+    activate = private("_runtime.operation").Operation.plan.__code__
 
-    def spy(self, request, tensors):
-        plan = make_plan(self, request, tensors)
-        callers = [sys._getframe(depth).f_code.co_name for depth in (1, 2)]
-        if "expression" not in callers:  # That would be a part of a call that is listed already.
-            specs.append(request[0] if self.is_composite else request)
-        return plan
+    def spy(frame, event, _):
+        """Bound routes hold on to our methods, so a patch of those would miss calls."""
+        if event == "call" and frame.f_code is passes:
+            specs.append(frame.f_locals["self"].plan.settings.activation.spec)
+        elif event == "call" and frame.f_code is activate:
+            if not frame.f_locals["self"].is_composite:
+                specs.append(frame.f_locals["request"])
 
-    # Without the shortcut for a repeated call, every call asks for its plan.
-    forgetful = mock.patch.object(private("_mlp.whole")._last, "recall", return_value=None)
-    with mock.patch.object(operation, "plan", spy), forgetful:
+    sys.setprofile(spy)
+    try:
         yield specs
+    finally:
+        sys.setprofile(None)
 
 
 def assert_ran_and_same(model, expected, calls=2):

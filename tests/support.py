@@ -48,7 +48,12 @@ def public_names(module):
 def forget_plans():
     for operation in private("_runtime.operation").OPERATIONS.values():
         operation.plans.entries.clear()
-    private("_mlp.whole")._last.forget()
+    private("_runtime.backends").FAILURES.entries.clear()
+    private("_runtime.backends").FALLEN_BACK.clear()
+    binding = private("_runtime.binding")
+    binding.BINDINGS.entries.clear()
+    for name in "_mlp.functional", "_experts.functional":
+        private(name)._binder._last = binding._UNBOUND
 
 
 ACTIVATIONS = list(private("_core.activations").ACTIVATIONS)

@@ -59,7 +59,7 @@ def test_an_mlp_trains_as_before(way):
         with use_kernel_mapping(fa.kernel_mapping()):
             kernelize(mlp, mode=Mode.TRAINING)
     out = mlp(x)
-    assert type(out.grad_fn).__name__ == "GatedLinearForwardBackward"
+    assert type(out.grad_fn).__name__ == "FusedBackward"
     torch.testing.assert_close(
         torch.autograd.grad(out.square().sum(), list(mlp.parameters())), expected
     )

@@ -22,7 +22,7 @@ from support import (
 pytestmark = [needs_triton, pytest.mark.parametrize("backend", ["triton"], indirect=True)]
 DTYPES = [torch.float16, torch.float32, *[torch.bfloat16] * ON_GPU]
 KERNELS = {"sort_slots", "gather_rows", "combine_rows", "activate_rows"}
-KERNELS |= {"multiply_groups", "correlate_groups"}
+KERNELS |= {"grouped_gemm", "grouped_weight_grad"}
 
 
 @pytest.mark.parametrize("slots", [1, 128, 129, 4097, *[2**15] * ON_GPU])

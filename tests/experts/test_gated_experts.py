@@ -111,7 +111,7 @@ def test_no_gradient_holds_memory_that_nothing_has_written(backend, monkeypatch)
 @pytest.mark.filterwarnings("ignore:fused-activations is doing without grouped_mm")
 @each_backend_on_a_gpu
 def test_a_grouped_mm_that_raises_is_not_called_again(backend, monkeypatch):
-    monkeypatch.setattr(private("_experts.grouped"), "_failed", set())
+    forget_plans()
     monkeypatch.setattr(F, "grouped_mm", broken := mock.Mock(side_effect=RuntimeError("not built")))
     for tokens in 70, 70, 80:
         index, inputs = problem(tokens, width=32, hidden=32, dtype=torch.bfloat16)
@@ -133,8 +133,8 @@ def test_blackwell_gets_grouped_mm_only_where_it_writes_an_idle_experts_gradient
     monkeypatch.setattr(F, "grouped_mm", None, raising=False)
     monkeypatch.setattr(torch, "__version__", version)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, 0))
-    has_grouped_product = private("_host.devices").has_grouped_product
-    assert has_grouped_product(torch.device("cuda", 0), torch.bfloat16) is served
+    has_grouped_gemm = private("_host.devices").has_grouped_gemm
+    assert has_grouped_gemm(torch.device("cuda", 0), torch.bfloat16) is served
 
 
 @pytest.mark.parametrize("empty", ["tokens", "choices", "hidden", "width"])
@@ -229,11 +229,14 @@ def test_checkpointing_and_a_second_backward(backend, keep, options):
     assert_close([x.grad / passes for x in leaves], value_and_grads(plain(index), inputs)[1:])
 
 
-def test_checkpointing_does_not_repeat_the_down_product():
-    (index, inputs), step = problem(6), private("_experts.grouped").MULTIPLY
-    with mock.patch.object(step, "step", wraps=step.step) as products:
+@pytest.mark.parametrize("backend", ["torch"], indirect=True)
+def test_checkpointing_does_not_repeat_the_down_gemm(backend):
+    (index, inputs), step = problem(6), private("_experts.grouped").GroupedGemm
+    forget_plans()
+    with mock.patch.object(step, "expression", autospec=True, side_effect=step.expression) as gemms:
         value_and_grads(partial(checkpoint, ours(index), use_reentrant=False), inputs)
-    assert products.call_count == 5  # Two in forward, one of them again, and two in backward.
+    forget_plans()
+    assert gemms.call_count == 5  # Two in forward, one of them again, and two in backward.
 
 
 def test_autocast_applies_as_in_linear(backend, keep):

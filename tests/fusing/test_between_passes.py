@@ -12,15 +12,10 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.utils.checkpoint import CheckpointError, checkpoint
 
 from kinds import IMPLEMENTATIONS, KINDS, built, call, lora_layers, sources_of, with_lora
-from support import DEVICE, assert_identical, fa, private, randn
+from support import DEVICE, assert_identical, fa, randn
 from twins import MLP, example, step, twins
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
-
-
-@pytest.fixture(params=[False, True], ids=["long", "short"])
-def length(request, monkeypatch):
-    monkeypatch.setattr(private("_mlp.whole"), "is_short", lambda *tensors: request.param)
 
 
 def gradients(module, between=None, autocast=False):
@@ -70,17 +65,17 @@ def inputs_written(module, inputs):
 @pytest.mark.parametrize("keep", ["projections", "fp8", "input"])
 @pytest.mark.parametrize("change", [doubled_through_data, stepped])
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if "grouped" not in kind])
-def test_under_autocast_the_weights_may_be_written(length, kind, change, keep):
+def test_under_autocast_the_weights_may_be_written(kind, change, keep):
     assert_no_effect(twins(built(kind), keep=keep), change, autocast=True)
 
 
 @pytest.mark.parametrize("keep", ["projections", "fp8", "input"])
 @every_kind
-def test_the_weights_data_may_be_replaced(length, kind, keep):
+def test_the_weights_data_may_be_replaced(kind, keep):
     assert_no_effect(twins(built(kind), keep=keep), replaced)
 
 
-def test_the_functions_keep_the_weights_of_their_forward_too(backend, length):
+def test_the_functions_keep_the_weights_of_their_forward_too(backend):
     weights = nn.ParameterList(
         [randn(8, 4), randn(8, 4), randn(4, 8), randn(3, 16, 4), randn(3, 4, 8)]
     )
@@ -99,7 +94,7 @@ def test_a_weight_of_zero_3s_is_saved_itself_so_that_its_memory_can_be_freed():
     mlp = twins(MLP())[0]
     mlp.down_proj.weight.ds_id = 0
     out = mlp(example())
-    assert out.grad_fn.saved_tensors[0] is mlp.down_proj.weight
+    assert out.grad_fn.saved_tensors[-1] is mlp.down_proj.weight
 
 
 @pytest.mark.parametrize("keep", ["projections", "input"])
@@ -159,7 +154,7 @@ class Blocked(torch.autograd.Function):
 @pytest.mark.parametrize("checkpointed", [False, True])
 @pytest.mark.parametrize("keep", ["projections", "fp8", "input"])
 @every_kind
-def test_no_gradient_stays_none(length, kind, keep, checkpointed):
+def test_no_gradient_stays_none(kind, keep, checkpointed):
     if "grouped_mm" in kind and not hasattr(F, "grouped_mm"):
         pytest.skip("transformers' substitute for grouped_mm gives zeros")
     for module in twins(built(kind), keep=keep)[::-1]:

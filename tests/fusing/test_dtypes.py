@@ -28,7 +28,7 @@ def autocast():
 
 
 def test_of_all_that_is_recognised_cudas_own_autocast_widens_only_powers(request):
-    algebra, calls = private("_fusing.trace.algebra"), private("_fusing.bind.calls")
+    algebra, calls = private("_fusing.trace.algebra"), private("_fusing.bind.routes")
     special = {"gelu_tanh": partial(F.gelu, approximate="tanh"), "gelu": F.gelu, "silu": F.silu}
     # Without a GPU, `torch.autocast` declines to turn on. Its rules do apply to fake tensors.
     torch.set_autocast_enabled("cuda", True)

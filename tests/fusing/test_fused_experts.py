@@ -16,7 +16,17 @@ from torch.utils.checkpoint import checkpoint
 from kinds import experts_of
 from models import assert_same, build, results, transformers
 from reference import relative_error
-from support import DEVICE, bytes_of, compiled, fa, in_fresh_process, private, randn, tensors_kept
+from support import (
+    DEVICE,
+    bytes_of,
+    compiled,
+    fa,
+    forget_plans,
+    in_fresh_process,
+    private,
+    randn,
+    tensors_kept,
+)
 
 moe = pytest.importorskip("transformers.integrations.moe")
 REGISTRY = moe.ALL_EXPERTS_FUNCTIONS
@@ -29,8 +39,10 @@ both_kinds = pytest.mark.parametrize("kind", ["mixtral", "gpt-oss"])
 def whole_calls(monkeypatch):
     """Counts the calls that run as one operation."""
     module = private("_fusing.peers.experts")
-    monkeypatch.setattr(module, "plan_experts", spy := mock.Mock(wraps=module.plan_experts))
-    return spy
+    forget_plans()
+    monkeypatch.setattr(module, "_run", spy := mock.Mock(wraps=module._run))
+    yield spy
+    forget_plans()
 
 
 def step(experts, call=None, index=None, hidden=16):

@@ -110,7 +110,7 @@ def test_kernelize_in_every_mode(kind, mode):
     assert [spec.layout for spec in specs] == ["gate_first" if kind == "phi3" else None]
     if kind in HOOKS:
         mlp, x = model.model.layers[0].mlp, randn(2, 16)
-        assert mlp(x).grad_fn.name() == "GatedLinearForwardBackward"
+        assert mlp(x).grad_fn.name() == "FusedBackward"
         if Mode.TORCH_COMPILE in mode:
             torch.testing.assert_close(compiled(mlp)(x), mlp(x))
 

@@ -24,12 +24,6 @@ peft = pytest.importorskip("peft")
 WHOLE = "gated silu with all the projections and their LoRA; keeps gate and up"
 
 
-@pytest.fixture(autouse=True)
-def no_input_is_brief(monkeypatch):
-    """These short inputs stand for long ones, without gradients too."""
-    monkeypatch.setattr(private("_fusing.bind.adapted_calls"), "BRIEF_TOKENS", 0)
-
-
 def pair(module=None, keep=None, **options):
     """The module with adapters, fused and unfused."""
     module = adapt(module or MLP(), **options)
@@ -246,22 +240,6 @@ def test_a_trained_base_and_an_input_that_is_written_to(requires_grad):
 
     torch.testing.assert_close(grads(fused), grads(plain))
     assert_alike(fused.requires_grad_(), plain.requires_grad_())
-
-
-def test_brief_inference_calls_the_layers_unless_they_are_merged(monkeypatch):
-    monkeypatch.undo()
-    (fused, plain), whole = pair(lora_dropout=0.3), private("_mlp.whole")
-
-    def is_one_operation(tokens):
-        assert_alike(fused, plain, example(tokens, 4))
-        with mock.patch.object(whole, "plan_mlp", wraps=whole.plan_mlp) as spy, torch.no_grad():
-            fused(example(tokens, 4))
-        return spy.called
-
-    assert is_one_operation(2048) and not is_one_operation(2047)
-    for layer in lora_layers(fused) + lora_layers(plain):
-        layer.merge()
-    assert is_one_operation(1)
 
 
 def test_no_tokens(backend):

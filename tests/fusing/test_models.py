@@ -196,7 +196,7 @@ def test_our_own_layers_and_a_later_kernelize_are_no_obstacle():
         assert fa.fuse(model).fused == LLAMA
         kernels.kernelize(model, mode=kernels.Mode.INFERENCE)
     assert_ran_and_same(model, expected)
-    assert model.model.layers[0].mlp(randn(2, 16)).grad_fn.name() == "GatedLinearForwardBackward"
+    assert model.model.layers[0].mlp(randn(2, 16)).grad_fn.name() == "FusedBackward"
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt-oss", "gpt2"])

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from kinds import IMPLEMENTATIONS, KINDS, built, call, lora_layers, with_lora
 from reference import relative_error
-from support import DEVICE, fa, private, randn, stops_fusing
+from support import DEVICE, fa, randn, stops_fusing
 
 pytestmark = stops_fusing
 
@@ -176,11 +176,7 @@ def run(rng, log):
 
 @pytest.mark.filterwarnings("ignore:.*(merged|requires_grad=True|peft_config)")
 @pytest.mark.parametrize("seed", range(4))
-def test_random_programs(monkeypatch, programs, seed):
-    """The odd seeds take the paths for long inputs."""
-    if seed % 2:
-        monkeypatch.setattr(private("_fusing.bind.adapted_calls"), "BRIEF_TOKENS", 0)
-        monkeypatch.setattr(private("_mlp.whole"), "is_short", lambda *tensors: False)
+def test_random_programs(programs, seed):
     numbers, compared = programs(30), 0
     for number in numbers:
         try:

@@ -271,23 +271,6 @@ def test_an_attribute_may_be_a_member_of_an_enum():
     assert report.fused == [""] and spec.options.gate_high == 2
 
 
-def test_shape_churn_causes_no_new_trace():
-    module = module_with(usual)
-    fa.fuse(module)
-    operations = private("_runtime.operation").OPERATIONS.values()
-    caches = [op.plans for op in operations]
-    with contextlib.ExitStack() as stack:
-        traced = stack.enter_context(mock.patch.object(private("_fusing.bind.runner"), "recognise"))
-        for cache in caches:
-            cache.entries.clear()
-            stack.enter_context(mock.patch.object(cache, "limit", 4))
-        for tokens in range(1, 20):
-            step(module, x := randn(tokens, 4, dtype=torch.float64))
-            torch.no_grad()(module)(x)
-            assert max(len(cache.entries) for cache in caches) in range(1, 5)
-    traced.assert_not_called()
-
-
 def test_projections_are_called_in_their_order_and_by_keyword_too():
     module, order = module_with(up_first), []
     for name in "gate_proj", "up_proj":
@@ -326,7 +309,7 @@ def test_the_first_call_may_be_an_export():
     module.forward = MethodType(fa.layers.GatedMLP.forward, module)
     exported = torch.export.export(module, (x,)).module()
     torch.testing.assert_close(exported(x), interleaved(module, x))
-    assert type(module(x).grad_fn).__name__ == "GatedLinearForwardBackward"
+    assert type(module(x).grad_fn).__name__ == "FusedBackward"
 
 
 def test_a_fused_module_can_be_freed():

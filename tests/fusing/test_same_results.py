@@ -293,7 +293,7 @@ def test_whatever_intercepts_a_call_is_honoured(backend, kind, when):
 def test_selective_checkpointing_sees_the_fused_module():
     contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
     out = checkpoint(twins(MLP())[0], example(), use_reentrant=False, context_fn=contexts)
-    assert type(out.grad_fn).__name__ == "DeferredResultBackward"
+    assert type(out.grad_fn).__name__ == "StandInBackward"
 
 
 PATCHED_BELOW = {

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from models import assert_same, build, our_calls, results, transformers
-from support import DEVICE, bytes_of, compiled, fa, private, randn, stops_fusing, tensors_kept
+from support import DEVICE, bytes_of, compiled, fa, randn, stops_fusing, tensors_kept
 from twins import MLP, WIDTH, assert_alike, example, step, twins, wide_tensors, with_forward
 
 SIZES = {"hidden_size": 4, "intermediate_size": WIDTH, "num_attention_heads": 2}
@@ -64,13 +64,8 @@ def wide(module, x):
     return bytes_of(tensors) / (x[..., 0].nbytes * WIDTH)
 
 
-@pytest.fixture(params=[False, True], ids=["long", "short"])
-def length(request, monkeypatch):
-    monkeypatch.setattr(private("_mlp.whole"), "is_short", lambda *tensors: request.param)
-
-
 @pytest.mark.parametrize("name", CLASSES)
-def test_transformers_mlps_run_as_one_operation(length, name):
+def test_transformers_mlps_run_as_one_operation(name):
     x, (fused, plain) = example(1, 7, 4), twins(built(name))
     if name == "ViT" and not hasattr(plain.inner, "mlp"):
         pytest.skip("this release of transformers splits ViT's MLP over two modules")
@@ -234,7 +229,7 @@ def test_other_activations_of_a_module_stay_fused():
     assert fa.fuse(with_forward(forward, MLP, last=nn.GELU())).fused == ["act_fn", "last"]
 
 
-def test_a_projection_waits_only_if_its_input_cannot_change(length):
+def test_a_projection_waits_only_if_its_input_cannot_change():
     def doubling(module, inputs):
         inputs[0].mul_(2)
 
@@ -249,7 +244,7 @@ def test_a_projection_waits_only_if_its_input_cannot_change(length):
 
 
 @pytest.mark.parametrize("keep", ["projections", "input"])
-def test_the_caller_may_write_the_input_wherever_it_could_before(length, keep):
+def test_the_caller_may_write_the_input_wherever_it_could_before(keep):
     def residual(module, x):
         hidden = x.transpose(0, 1) if module.up_proj.weight.requires_grad else x
         return hidden.add_(module(hidden))
@@ -259,7 +254,7 @@ def test_the_caller_may_write_the_input_wherever_it_could_before(length, keep):
         torch.testing.assert_close(*(step(m, x, functools.partial(residual, m)) for m in modules))
 
 
-def test_where_the_product_is_kept_the_projections_still_run_fused(backend, length):
+def test_where_the_product_is_kept_the_projections_still_run_fused(backend):
     for keep, kept in ("projections", 3), ("input", 3), ("fp8", 1.25):
         fused, plain = twins(MLP(), keep=keep)
         for module in fused, plain:

@@ -76,13 +76,13 @@ def test_the_experts_kernels_compile_once_for_short_runs_and_once_for_long(targe
 @compiling
 def test_the_masked_kernels_compile_once():
     gpu = StandInGPU("sm_80", shared_memory=2**16)
-    private("_mlp.whole").is_short = lambda *tensors: False
+    private("_mlp.epilogues").is_host_bound = lambda *tensors: False
     for tokens in 80, 2001:
         inputs = operands("unary", tokens, hidden=8, width=528, outputs=8, dtype=torch.bfloat16)[:3]
         mask = torch.ones(tokens, 528, dtype=torch.bool)
         value_and_grads(adapted("unary", mask), inputs + adapters("unary", inputs))
     kernels = private("_kernels.masked")
-    compiled = binaries(kernels.multiply_masked) + binaries(kernels.expand_masked)
+    compiled = binaries(kernels.masked_gemm) + binaries(kernels.masked_input_grad)
     assert len(compiled) == 3 and len(gpu.binaries) == 5
     for binary in compiled:
         assert re.search(r"ld\.global\S*\.v4|cp\.async\.cg", binary.asm["ptx"])
@@ -107,8 +107,8 @@ def hopper_steps(kind, activation, dtype, biases=True, transposed=False):
     """Two training steps at different sizes, with the trial that only a GPU can run left out."""
     trial = private("_mlp.hopper_trial")
     trial._after_trial = lambda prepare, problem, tensors, binary: prepare(tensors, 132)
-    private("_mlp.on_triton")._suits_hopper = lambda *sizes: True
-    private("_mlp.whole").is_short = lambda *tensors: False
+    private("_mlp.epilogues").hopper_wins = lambda *sizes: True
+    private("_mlp.epilogues").is_host_bound = lambda *tensors: False
     for tokens, width in (128, 16), (131, 24):
         inputs = operands(kind, tokens, hidden=8, width=width, outputs=8, dtype=dtype)
         inputs = [x.t().contiguous().t() if transposed and i else x for i, x in enumerate(inputs)]

@@ -46,8 +46,8 @@ def on_triton():
 @pytest.fixture
 def at_any_size(monkeypatch, launches):
     """The Hopper kernel runs even where the vendor's product would be faster."""
-    monkeypatch.setattr(private("_mlp.on_triton"), "_suits_hopper", lambda *sizes: ON_HOPPER)
-    monkeypatch.setattr(private("_mlp.whole"), "is_short", lambda *tensors: False)
+    monkeypatch.setattr(private("_mlp.epilogues"), "hopper_wins", lambda *sizes: ON_HOPPER)
+    monkeypatch.setattr(private("_mlp.epilogues"), "is_host_bound", lambda *tensors: False)
 
 
 def kinds_for(activation):
@@ -101,7 +101,7 @@ def test_few_tokens_at_ragged_sizes(launches, kind, tokens, hidden, width):
 @pytest.mark.parametrize("tokens", [65, 200])
 def test_few_tokens_in_several_blocks(launches, monkeypatch, tokens):
     if not ON_HOPPER:  # There the rule chooses this itself.
-        monkeypatch.setattr(private("_mlp.on_triton"), "_are_few", lambda *sizes: True)
+        monkeypatch.setattr(private("_mlp.epilogues"), "is_decode_size", lambda *sizes: True)
     assert_accurate(
         "gated", "silu", operands("gated", tokens, hidden=72, width=136, dtype=HALVES[0])
     )
@@ -138,10 +138,9 @@ def test_other_tensors_get_the_vendors_product(launches, change):
 
 
 def test_a_kernel_that_fails_is_given_up_with_one_warning(launches, monkeypatch):
-    monkeypatch.setattr(private("_mlp.on_triton"), "_failures", private("_runtime.cache").Cache(9))
     monkeypatch.setattr(private("_runtime.backends"), "_warned", set())
-    broken = mock.patch.object(private("_mlp.few_tokens"), "forward", side_effect=OSError("no"))
-    with broken as prepare, one_warning(r"vendor's matrix product.*\(OSError: no\)"):
+    broken = mock.patch.object(private("_mlp.few_tokens"), "project", side_effect=OSError("no"))
+    with broken as prepare, one_warning(r"without its own GEMM.*\(OSError: no\)"):
         for tokens in 3, 3, 4:
             inputs = operands("gated", tokens, hidden=16, outputs=64, dtype=torch.float16)
             assert_accurate("gated", "silu", inputs)
@@ -262,7 +261,7 @@ def test_hopper_adds_adapters_at_ragged_sizes(at_any_size, launches, kind, dtype
 )
 def test_masked_products_at_ragged_sizes(launches, sizes, rank, dtype):
     check_adapted("gated", sizes, (8, 8, rank), dtype, masked=True)
-    assert {"multiply_masked", "expand_masked"} <= set(launches)
+    assert {"masked_gemm", "masked_input_grad"} <= set(launches)
 
 
 @needs_hopper
@@ -362,7 +361,6 @@ def test_hopper_beyond_2_to_the_31_elements(at_any_size):
 def untried(monkeypatch, at_any_size):
     cache = private("_runtime.cache").Cache
     monkeypatch.setattr(private("_mlp.hopper_trial"), "_passed", cache(9))
-    monkeypatch.setattr(private("_mlp.on_triton"), "_failures", cache(9))
     monkeypatch.setattr(private("_runtime.backends"), "_warned", set())
     return operands("gated", 300, hidden=72, width=264, outputs=72, dtype=torch.bfloat16)
 

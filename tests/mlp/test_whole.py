@@ -41,28 +41,20 @@ each_backend_on_a_gpu = pytest.mark.parametrize(
 
 
 @pytest.fixture
-def limits(monkeypatch):
-    """Sets whether inputs count as short, and the tokens in a tile."""
-
-    def set_limits(short, tile):
-        monkeypatch.setattr(private("_mlp.whole"), "is_short", lambda *tensors: short)
-        monkeypatch.setattr(private("_mlp.recomputation"), "TILE_TOKENS", tile)
-
-    forget_plans()
-    yield set_limits
-    forget_plans()
+def tile(monkeypatch):
+    """Sets the tokens in a tile."""
+    return partial(monkeypatch.setattr, private("_mlp.function"), "TILE_TOKENS")
 
 
-@pytest.fixture(params=["short", "long", "tiled"])
-def keep(request, limits):
-    """Makes a few tokens take each of the three ways, and gives the `keep` for it."""
-    limits(request.param == "short", 4)
-    return "input" if request.param == "tiled" else "projections"
+@pytest.fixture(params=["projections", "input"])
+def keep(request, tile):
+    tile(4)
+    return request.param
 
 
 @pytest.mark.parametrize("activation", [*ACTIVATIONS, EVERY_OPTION, CAPPED], ids=str)
-def test_it_computes_its_formula(backend, limits, activation):
-    limits(False, 4)
+def test_it_computes_its_formula(backend, tile, activation):
+    tile(4)
     for kind in ["gated"] + ["unary"] * isinstance(activation, str):
         inputs, grad = operands(kind, 2, 3), randn(2, 3, 5, dtype=torch.float64)
         actual = value_and_grads(ours(kind, activation), inputs, grad)
@@ -139,10 +131,9 @@ def test_a_weight_may_serve_twice_and_in_two_layers(keep, create_graph):
 
 
 @every_kind
-@pytest.mark.parametrize("short", [False, True], ids=["long", "short"])
 @pytest.mark.parametrize("keep, share", [("projections", 1), ("fp8", 0.5), ("input", 0)])
-def test_what_it_keeps(backend, limits, short, kind, keep, share):
-    limits(short, 16)
+def test_what_it_keeps(backend, tile, kind, keep, share):
+    tile(16)
     inputs = [x.requires_grad_() for x in operands(kind, 32, width=256, dtype=torch.float16)]
     with tensors_kept() as kept:
         ours(kind, keep=keep)(*inputs)
@@ -150,8 +141,8 @@ def test_what_it_keeps(backend, limits, short, kind, keep, share):
     assert wide == pytest.approx(share * (1 if kind == "unary" else 2), rel=0.02)
 
 
-def test_with_frozen_weights_x_may_be_written_afterwards(limits):
-    limits(False, 4)
+def test_with_frozen_weights_x_may_be_written_afterwards(tile):
+    tile(4)
     x, *parameters = operands("gated", 6, outputs=4)
 
     def residual(function, x):
@@ -163,18 +154,14 @@ def test_with_frozen_weights_x_may_be_written_afterwards(limits):
 
 
 @every_kind
-def test_the_fp8_cache_changes_only_the_gradients_and_little(backend, limits, kind):
+def test_the_fp8_cache_changes_only_the_gradients_and_little(backend, tile, kind):
     inputs = operands(kind, 64, width=128, dtype=torch.float32)
-    for short in False, True:
-        limits(short, 4)
-        actual, exact = (
-            value_and_grads(ours(kind, keep=k), inputs) for k in ("fp8", "projections")
-        )
-        assert_identical(actual[0], exact[0])
-        assert all(0 < relative_error(*pair) < 2**-4 for pair in zip(actual[1:4], exact[1:4]))
-        out = ours(kind, keep="fp8")(inputs[0].requires_grad_(), *inputs[1:])
-        with pytest.raises(RuntimeError, match='create_graph=True .*keep="fp8"'):
-            torch.autograd.grad(out.sum(), inputs[0], create_graph=True)
+    actual, exact = (value_and_grads(ours(kind, keep=k), inputs) for k in ("fp8", "projections"))
+    assert_identical(actual[0], exact[0])
+    assert all(0 < relative_error(*pair) < 2**-4 for pair in zip(actual[1:4], exact[1:4]))
+    out = ours(kind, keep="fp8")(inputs[0].requires_grad_(), *inputs[1:])
+    with pytest.raises(RuntimeError, match='create_graph=True .*keep="fp8"'):
+        torch.autograd.grad(out.sum(), inputs[0], create_graph=True)
 
 
 @every_kind
@@ -258,8 +245,8 @@ def test_higher_derivatives_in_every_mode(backend, keep, kind):
 
 @pytest.mark.parametrize("kind, dynamic", [("gated", True), ("unary", False)])
 @pytest.mark.parametrize("keep", ["projections", "input"])
-def test_it_compiles_and_keeps_as_little(backend, limits, keep, kind, dynamic):
-    limits(True, 4)
+def test_it_compiles_and_keeps_as_little(backend, tile, keep, kind, dynamic):
+    tile(4)
     function = compiled(ours(kind, keep=keep), dynamic=dynamic)
     for tokens in (7, 11) if dynamic else (7,):
         inputs = [x.requires_grad_() for x in operands(kind, tokens, width=64)]
@@ -288,16 +275,16 @@ def test_it_compiles_under_autocast(backend, keep):
 @every_kind
 @torch_only
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_many_tiles_lose_no_accuracy(backend, limits, kind, dtype):
-    limits(False, 8)
+def test_many_tiles_lose_no_accuracy(backend, tile, kind, dtype):
+    tile(8)
     inputs, grad = operands(kind, 2048, hidden=16, width=32, dtype=dtype), randn(2048, 5).to(dtype)
     assert_as_accurate_as_plain(ours(kind, keep="input"), plain(kind), true(kind), inputs, grad)
 
 
 @pytest.mark.parametrize("keep", ["projections", "input"])
-def test_float16_may_be_accumulated_in_float16(monkeypatch, limits, keep):
+def test_float16_may_be_accumulated_in_float16(monkeypatch, tile, keep):
     """cuBLAS then refuses a float32 result, and the CPU always does."""
-    limits(False, 4096)
+    tile(4096)
     monkeypatch.setattr(private("_mlp.linear"), "multiplies_into_float32", lambda device: True)
     inputs, grad = (
         operands("gated", 8192, hidden=8, outputs=8, dtype=torch.float16),
@@ -325,8 +312,8 @@ class LargestTensor(TorchDispatchMode):
 
 
 @every_kind
-def test_a_long_input_makes_no_whole_wide_tensor(backend, limits, kind):
-    limits(False, 16)
+def test_a_long_input_makes_no_whole_wide_tensor(backend, tile, kind):
+    tile(16)
     inputs = operands(kind, 2, 50, width=64)
     with LargestTensor() as peak:
         value_and_grads(ours(kind, keep="input"), inputs)
@@ -340,8 +327,8 @@ def no_garbage(monkeypatch):
     launch = private("_runtime.launch").Launch
     run = launch._run_ordinarily
 
-    def collecting(self, inputs):
-        outputs = run(self, inputs)
+    def collecting(self, *arguments):
+        outputs = run(self, *arguments)
         gc.collect(0)  # With the collector off, every new object is in this generation.
         return outputs
 
@@ -352,21 +339,28 @@ def no_garbage(monkeypatch):
 
 
 def saved_projections(out):
-    return out.grad_fn.saved_tensors[1:]
+    return out.grad_fn.saved_tensors[:2]
 
 
 @pytest.fixture
-def backprojections(monkeypatch, no_garbage):
+def backprojections(request, monkeypatch, no_garbage):
     """For each backward of a down projection, whether it wrote the gradients over its inputs."""
-    module, overwritten = private("_mlp.gated_linear"), []
-    original = module.backproject
+    module, overwritten = private("_mlp.epilogues").DOWN_BACKWARD, []
+    prepare = module.prepare
 
-    def spy(activation, inputs, *options):
-        grads, product = original(activation, inputs, *options)
-        overwritten.append([g.data_ptr() for g in grads] == [x.data_ptr() for x in inputs])
-        return grads, product
+    def spying(plan, tensors):
+        run, count = prepare(plan, tensors), len(plan.settings.needed)
 
-    monkeypatch.setattr(module, "backproject", spy)
+        def spy(tensors):
+            results = run(tensors)
+            overwritten.append(all(map(torch.Tensor.is_set_to, results[:count], tensors)))
+            return results
+
+        return spy
+
+    forget_plans()
+    monkeypatch.setattr(module, "prepare", spying)
+    request.addfinalizer(forget_plans)
     return overwritten
 
 
@@ -377,9 +371,8 @@ def large_operands(kind, backend):
 
 
 @every_kind
-@pytest.mark.parametrize("short", [False, True], ids=["long", "short"])
-def test_gradients_overwrite_the_projections(backend, limits, backprojections, short, kind):
-    limits(short, 4)
+def test_gradients_overwrite_the_projections(backend, tile, backprojections, kind):
+    tile(4)
     inputs = large_operands(kind, backend)
     expected = value_and_grads(plain(kind), inputs)
     for function in ours(kind), partial(checkpoint, ours(kind), use_reentrant=False):
@@ -475,48 +468,3 @@ def test_mlp_names_its_own_arguments_and_takes_no_gating():
         fa.mlp(x, up_weight.T, down_weight)
     with pytest.raises(TypeError, match="activation must be one of"):
         fa.mlp(x, up_weight, down_weight, fa.Gating())
-
-
-def misaligned(x):
-    return torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape)
-
-
-CHANGES = {
-    "fewer rows": lambda x: x[1:].clone(),
-    "strides": lambda x: x.t().contiguous().t(),
-    "alignment": misaligned,
-    "a lazy sign": torch._neg_view,
-    "the dtype": torch.Tensor.float,
-    "the device": lambda x: x.to("meta"),
-    "a subclass": lambda x: x.as_subclass(type("Other", (torch.Tensor,), {})),
-    "no tensor": torch.Tensor.tolist,
-}
-
-
-@pytest.fixture
-def repeated():
-    """Operands whose plan is the last one, and a function that asks for that."""
-    whole, inputs = private("_mlp.whole"), operands("unary", 4, dtype=torch.float16)[:3]
-    request = (private("_core.spec").Spec("silu"), (False,), whole.Keep.PROJECTIONS, ())
-    for _ in range(2):
-        ours("unary")(*inputs)
-    return inputs, lambda *tensors: whole._last.recall(request, tensors)
-
-
-@pytest.mark.parametrize("change", CHANGES)
-def test_the_last_plan_is_not_taken_for_other_tensors(repeated, change):
-    inputs, recall = repeated
-    assert recall(*[x.clone() for x in inputs]) and not recall(*inputs, inputs[0][0])
-    for i, x in enumerate(inputs):
-        assert not recall(*inputs[:i], CHANGES[change](x), *inputs[i + 1 :])
-
-
-def test_the_last_plan_is_not_taken_in_another_state(repeated):
-    inputs, recall = repeated
-    states = torch.autocast(DEVICE), fa.use_backend("torch"), torch.autograd.forward_ad.dual_level()
-    for state in *states, FlopCounterMode(display=False):
-        with state:
-            assert not recall(*inputs)
-    assert recall(*inputs)
-    inputs[1].untyped_storage().resize_(0)  # FSDP frees a parameter so.
-    assert not recall(*inputs)

@@ -162,6 +162,7 @@ def round_trip(request):
     @torch.no_grad()
     def through_the_cache(x):
         plan = private("_pointwise.autograd").ACTIVATE.plan(fa.te.SiLU._spec, (x,))
+        plan = private("_runtime.step").Steps(plan, False)
         return cache.restore(plan, cache.compress(plan, (x,)))[0]
 
     with (

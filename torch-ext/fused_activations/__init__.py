@@ -10,8 +10,7 @@ from ._fusing.fuse import explain, fuse, unfuse
 from ._fusing.hub import kernel_mapping
 from ._fusing.report import Report
 from ._jets.derivatives import hessian, laplacian
-from ._mlp.functional import gated_mlp, mlp
-from ._mlp.gated_linear import gated_linear
+from ._mlp.functional import gated_linear, gated_mlp, mlp
 from ._pointwise.functional import (
     activate,
     derivative,

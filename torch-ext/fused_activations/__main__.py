@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ._host.devices import npu_obstacle, triton_obstacle
 from ._host.private import MISSING
-from ._mlp.gated_linear import gated_linear
+from ._mlp.functional import gated_linear
 from ._ops import add_op_namespace_prefix
 from ._pointwise.functional import gelu, silu_mul
 from ._runtime.backends import VARIABLE, backend, forced

@@ -33,6 +33,16 @@ def integers_as_floats(x: Tensor) -> Tensor:
     return x
 
 
+def is_floating(x: object) -> bool:
+    """Whether `floating` accepts it."""
+    is_strided = isinstance(x, Tensor) and x.layout is torch.strided and not x.is_nested
+    return is_strided and x.dtype in _FLOATS  # type: ignore[attr-defined]
+
+
+def can_broadcast(x: Tensor, y: Tensor) -> bool:
+    return all([m == n or m == 1 or n == 1 for m, n in zip(reversed(x.shape), reversed(y.shape))])
+
+
 def floating(name: str, x: Tensor) -> None:
     tensor(name, x)
     if x.dtype not in _FLOATS:
@@ -56,12 +66,11 @@ def operands(names: tuple[str, ...], inputs: tuple[Tensor, ...]) -> None:
             f"{gate_name} and {up_name} must be on the same device, "
             f"got {gate.device} and {up.device}"
         )
-    for left, right in zip(reversed(gate.shape), reversed(up.shape)):
-        if left != right and left != 1 and right != 1:
-            raise ValueError(
-                f"{gate_name} and {up_name} must have shapes that broadcast, "
-                f"got {tuple(gate.shape)} and {tuple(up.shape)}"
-            )
+    if not can_broadcast(gate, up):
+        raise ValueError(
+            f"{gate_name} and {up_name} must have shapes that broadcast, "
+            f"got {tuple(gate.shape)} and {tuple(up.shape)}"
+        )
 
 
 def packed(name: str, x: Tensor, dim: int, block: int = 1) -> None:

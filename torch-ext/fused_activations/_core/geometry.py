@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from functools import reduce
 from itertools import zip_longest
@@ -16,7 +15,7 @@ Dims = tuple[int, ...]
 
 
 class Layout(NamedTuple):
-    """A tensor that is still to be allocated."""
+    """A tensor that is still to be allocated. The fast allocator takes no `torch.Size`."""
 
     shape: Dims
     strides: Dims
@@ -25,6 +24,16 @@ class Layout(NamedTuple):
     def allocate_like(self, x: Tensor) -> Tensor:
         """An empty tensor on x's device, which is fake if x is."""
         return x.new_empty_strided(self.shape, self.strides, dtype=self.dtype)
+
+
+class Sized(NamedTuple):
+    """The parts of a launch that depend on the sizes of its inputs."""
+
+    programs: int
+    arguments: Sequence[object]
+    allocated: Sequence[Layout]  # The outputs that each run allocates.
+    variant: object = None  # Sizes that need different binaries must differ in this.
+    descriptor_shapes: Sequence[list[int]] = ()
 
 
 class View(NamedTuple):
@@ -84,7 +93,11 @@ def _innermost_first(shape: Dims, strides: Dims) -> list[int]:
 
 def row_major(shape: Dims, dtype: dtype) -> Layout:
     """A contiguous layout. Unlike `dense_strides` it compares no sizes, so they may be symbolic."""
-    return Layout(shape, tuple([math.prod(shape[dim + 1 :]) for dim in range(len(shape))]), dtype)
+    strides: Dims = ()
+    step = 1
+    for size in reversed(shape):
+        strides, step = (step, *strides), step * size
+    return Layout(tuple(shape), strides, dtype)
 
 
 def dense_strides(shape: Dims, examples: Sequence[Dims]) -> Dims:

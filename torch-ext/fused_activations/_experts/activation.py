@@ -1,4 +1,4 @@
-"""The pass between the experts' products: the bias, the gated activation and the routing weight.
+"""The pass between the experts' GEMMs: the bias, the gated activation and the routing weight.
 
 Weighting a row here, and not after the down projection, means that backward needs no expert's
 output. A routing weight's gradient is the dot product of the activation with its incoming gradient.
@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 import torch
 
-from .._core.geometry import Layout, row_major
+from .._core.geometry import Dims, Layout, Sized, row_major
 from .._core.portable import portable
 from .._core.tensors import Run, Tensors, widened
 from .._pointwise import forms, on_torch
 from .._pointwise.forms import Form
 from .._runtime.step import Step
 from .routing import row_block
+from .settings import Experts
 
 
 @portable
@@ -33,6 +34,9 @@ class ActivateRows(Step[RowSettings]):
     In backward the result's gradient follows, and the results are the gradients of the routing
     weights and of the projection, and then the result itself once more.
     """
+
+    def settings_for(self, parent: Experts, *options: bool) -> RowSettings:
+        return RowSettings(parent.activation, parent.biased[0], *options)
 
     def expression(self, settings: RowSettings, tensors: Tensors) -> Tensors:
         (projection, weights, order, owners), form = tensors[:4], settings.activation
@@ -54,14 +58,15 @@ class ActivateRows(Step[RowSettings]):
 
     def layouts(self, settings: RowSettings, tensors: Tensors) -> list[Layout]:
         projection, weights = tensors[:2]
-        product = row_major(forms.value_shape(settings.activation, (projection,)), projection.dtype)
-        grads = [row_major(tuple(x.shape), x.dtype) for x in (weights, projection)]
-        return [*grads, product] if settings.is_backward else [product]
+        return _layouts(
+            settings, weights.shape, weights.dtype, projection.shape[1], projection.dtype
+        )
 
     def on_triton(self, settings: RowSettings, tensors: Tensors) -> Run:
         from .._kernels.routing import activate_rows
         from .._pointwise.on_triton import up_is_clamped
         from .._runtime.kernel_arguments import formula_for, given_options, options_used
+        from .._runtime.launch import Launch
 
         projection, spec = tensors[0], settings.activation.spec
         if projection.dtype is torch.float64:  # The kernel takes the options as float32.
@@ -78,9 +83,24 @@ class ActivateRows(Step[RowSettings]):
             BLOCK=row_block(width),
         )
         overwritten = (0, len(tensors) - 1) if settings.overwrites else ()
-        return self.launch(
-            activate_rows, len(projection), [*arguments.values()], settings, tensors, overwritten
-        )
+        like = tensors[1].dtype, 2 * width, projection.dtype
+
+        def sized(slots: torch.Size) -> Sized:
+            allocated = _layouts(settings, slots, *like)[: 1 if overwritten else None]
+            return Sized(slots.numel(), [*arguments.values()], allocated)
+
+        return Launch(activate_rows, sized, tensors, overwritten, counted=1).run
+
+
+def _layouts(
+    settings: RowSettings, slots: Dims, weights_dtype: torch.dtype, packed: int, dtype: torch.dtype
+) -> list[Layout]:
+    """`slots` is the shape of the routing weights, and `packed` the projection's width."""
+    rows = slots[0] * slots[1]
+    hidden = row_major((rows, packed // 2), dtype)
+    if not settings.is_backward:
+        return [hidden]
+    return [row_major(slots, weights_dtype), row_major((rows, packed), dtype), hidden]
 
 
 ACTIVATE_ROWS = ActivateRows("activate_rows")

@@ -7,8 +7,12 @@ from torch import Tensor
 from .._core import checks
 from .._core.gating import Gating, gating_spec
 from .._core.spec import PACKINGS, Spec
-from .._mlp.settings import read_keep
-from .whole import plan_experts
+from .._core.tensors import Run, Tensors
+from .._mlp.settings import Keep, read_keep
+from .._pointwise import forms
+from .._runtime.binding import Binder
+from .passes import WHOLE_EXPERTS
+from .settings import Experts, misfit
 
 
 def gated_experts(
@@ -51,4 +55,17 @@ def gated_experts(
     biases = [bias for bias in (gate_up_bias, down_bias) if bias is not None]
     tensors = (x, index, weights, gate_up_weight, down_weight, *biases)
     biased = (gate_up_bias is not None, down_bias is not None)
-    return plan_experts(spec, biased, read_keep(keep), tensors).call(tensors)[0]
+    return _binder.route((spec, biased, read_keep(keep)), tensors, 3)(tensors)[0]
+
+
+def _bind(request: tuple[Spec, tuple[bool, bool], Keep], tensors: Tensors, is_bound: bool) -> Run:
+    spec, biased, keep = request
+    experts = Experts(forms.initial(spec, 1), biased, keep)
+    for name, tensor in zip(experts.names(), tensors):
+        (checks.tensor if name == "index" else checks.floating)(name, tensor)
+    if (error := misfit(experts, tensors)) is not None:
+        raise error
+    return WHOLE_EXPERTS.bind(experts, tensors, is_bound)
+
+
+_binder = Binder(_bind)

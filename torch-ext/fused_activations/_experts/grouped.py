@@ -1,4 +1,4 @@
-"""The experts' matrix products, in which each expert has a run of the rows.
+"""The experts' grouped GEMMs, in which each expert has a run of the rows.
 
 torch's `grouped_mm` is the faster on long runs, but only bfloat16 on some GPUs has a kernel for it.
 Ours takes the rest on Triton. Where the torch backend cannot use it either, it loops over the runs.
@@ -8,41 +8,29 @@ The rows after the last run belong to no expert, and may hold anything.
 from __future__ import annotations
 
 import math
-from typing import Any, Callable
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._core.geometry import Layout, row_major
+from .._core.geometry import Layout, Sized, row_major
 from .._core.tensors import Run, Tensors
 from .._host import devices
-from .._runtime.backends import warn_once
-from .._runtime.operation import Plan
-from .._runtime.step import Step
-from .routing import GATHER, Routing
+from .._runtime.step import BySize, Kernel, Step
+from .routing import GATHER
 
 _SHORT_RUN = 16  # With at most so many rows for each expert, the time is all in reading weights.
-
-_failed: set[tuple[torch.device, torch.dtype]] = set()  # Where `grouped_mm` has raised.
-
-
-def multiply(plan: Plan[Any], rows: Tensor, weight: Tensor, routing: Routing) -> Tensor:
-    """`F.linear` of each row with its expert's weight."""
-    return MULTIPLY.step(plan, rows, weight, routing.ends)[0]
+_OURS = "its own grouped GEMM"
 
 
-def multiply_tokens(plan: Plan[Any], x: Tensor, weight: Tensor, routing: Routing) -> Tensor:
-    """The same, for rows that are still to be gathered from their tokens."""
-    return MULTIPLY.step(plan, x, weight, routing.ends, routing.order, routing.position)[0]
+class GroupedGemm(Step[None]):
+    """From the rows, a stack of weights and `ends` to `F.linear` of each row with its expert's.
 
+    If `order` and `position` follow, the first tensor has the tokens, which it gathers into rows.
+    """
 
-def correlate(plan: Plan[Any], left: Tensor, right: Tensor, routing: Routing) -> Tensor:
-    """`left.T @ right` over each expert's rows. It is zero for an expert that has none."""
-    return CORRELATE.step(plan, left, right, routing.ends)[0]
-
-
-class Multiply(Step[None]):
     def expression(self, settings: None, tensors: Tensors) -> Tensors:
         rows, weight, ends, *gathering = tensors
         rows = GATHER.expression(None, (rows, *gathering))[0] if gathering else rows
@@ -57,75 +45,96 @@ class Multiply(Step[None]):
         return [row_major((rows, tensors[1].shape[1]), tensors[0].dtype)]
 
     def on_torch(self, settings: None, tensors: Tensors) -> Run:
-        if not _vendor_takes(tensors[2], tensors[0], tensors[1]):
-            return super().on_torch(settings, tensors)
-        return _unless_it_fails(_with_vendor(GATHER.on_torch(None, tensors)), self.on_torch)
+        vendor = _vendor(tensors, partial(_gather_and_multiply, GATHER.on_torch))
+        return BySize(lambda shape: vendor, super().on_torch(settings, tensors))
 
     def on_triton(self, settings: None, tensors: Tensors) -> Run:
-        from .._kernels.grouped import multiply_groups
-
-        x, weight, ends, *gathering = tensors
-        (experts, width, depth), rows = weight.shape, len(gathering[0] if gathering else x)
-        is_short = rows <= _SHORT_RUN * experts
+        x, weight, _, *gathering = tensors
         if not devices.dot_accepts(x.dtype):
             return self.on_torch(settings, tensors)
-        if x.is_cuda and not is_short and _vendor_takes(ends, x, weight):
-            gather = gathering and GATHER.on_triton(None, (x, *gathering))
-            return _unless_it_fails(_with_vendor(gather), self.on_triton)
-        tile, options = _tile(x, is_short)
-        # Each expert's last tile may have a single row.
-        tiles = (rows + min(experts, rows) * (tile[0] - 1)) // tile[0]
-        arguments = [rows // len(x), weight.stride(), 1 << (experts - 1).bit_length()]
-        arguments += [experts, width, depth, _accumulator(tensors[0]), *tile]
-        programs = tiles * math.ceil(width / tile[1])
-        return self.launch(multiply_groups, programs, arguments, settings, tensors, **options)
+        vendor = _vendor(tensors, partial(_gather_and_multiply, GATHER.on_triton)) * x.is_cuda
+        short, long = (Kernel(_OURS, flag, partial(_launch_gemm, flag)) for flag in (True, False))
+        choices, most = gathering[1].shape[1] if gathering else 1, _SHORT_RUN * len(weight)
+        return BySize(
+            lambda shape: [short] if shape[0] * choices <= most else [*vendor, long],
+            super().on_torch(settings, tensors),
+        )
 
 
-def _with_vendor(gather: Any) -> Run:
+def _gather_and_multiply(prepare_gather: Any, tensors: Tensors) -> Run:
+    gather = tensors[3:] and prepare_gather(None, (tensors[0], *tensors[3:]))
+
     def run(tensors: Tensors) -> Tensors:
-        rows, weight, ends, *gathering = tensors
-        rows = gather((rows, *gathering))[0] if gathering else rows
-        return (F.grouped_mm(rows, weight.mT, offs=ends),)
+        rows = gather((tensors[0], *tensors[3:]))[0] if gather else tensors[0]
+        return (F.grouped_mm(rows, tensors[1].mT, offs=tensors[2]),)
 
     return run
 
 
-class Correlate(Step[None]):
+def _launch_gemm(is_short: bool, tensors: Tensors) -> Run:
+    from .._kernels.grouped import grouped_gemm
+    from .._runtime.launch import Launch
+
+    x, weight, _, *gathering = tensors
+    (experts, width, depth), dtype = weight.shape, x.dtype
+    choices, (tile, options) = gathering[1].shape[1] if gathering else 1, _tile(x, is_short)
+    arguments = [choices, weight.stride(), 1 << (experts - 1).bit_length()]
+    arguments += [experts, width, depth, _accumulator(x), *tile]
+
+    def sized(shape: torch.Size) -> Sized:
+        rows = shape[0] * choices  # Each expert's last tile may have a single one.
+        tiles = (rows + min(experts, rows) * (tile[0] - 1)) // tile[0]
+        return Sized(
+            tiles * math.ceil(width / tile[1]), arguments, [row_major((rows, width), dtype)]
+        )
+
+    return Launch(grouped_gemm, sized, tensors, **options).run
+
+
+class GroupedWeightGrad(Step[None]):
+    """From dy, x and `ends` to dyᵀ·x over each expert's rows. That is zero for one without any."""
+
     def expression(self, settings: None, tensors: Tensors) -> Tensors:
-        left, right, ends = tensors
-        pairs = zip(_runs(left, ends)[:-1], _runs(right, ends))
+        dy, x, ends = tensors
+        pairs = zip(_runs(dy, ends)[:-1], _runs(x, ends))
         return (torch.stack([a.t().mm(b) for a, b in pairs]),)
 
     def layouts(self, settings: None, tensors: Tensors) -> list[Layout]:
-        left, right, ends = tensors
-        return [row_major((ends.shape[0], left.shape[1], right.shape[1]), left.dtype)]
+        dy, x, ends = tensors
+        return [row_major((ends.shape[0], dy.shape[1], x.shape[1]), dy.dtype)]
 
     def on_torch(self, settings: None, tensors: Tensors) -> Run:
-        if not _vendor_takes(tensors[2], tensors[0], tensors[1]):
-            return super().on_torch(settings, tensors)
-        return _unless_it_fails(_correlate_with_vendor, self.on_torch)
+        vendor = _vendor(tensors, lambda tensors: _vendors_weight_grad)
+        return BySize(lambda shape: vendor, super().on_torch(settings, tensors))
 
     def on_triton(self, settings: None, tensors: Tensors) -> Run:
-        from .._kernels.grouped import correlate_groups
-
-        left, right, ends = tensors
-        height, width = left.shape[1], right.shape[1]
-        is_short = height <= _SHORT_RUN
-        if not devices.dot_accepts(left.dtype):
+        dy = tensors[0]
+        if not devices.dot_accepts(dy.dtype):
             return self.on_torch(settings, tensors)
-        if left.is_cuda and not is_short and _vendor_takes(ends, left, right):
-            return _unless_it_fails(_correlate_with_vendor, self.on_triton)
-        tile, options = _tile(left, is_short)
-        programs = len(ends) * math.ceil(height / tile[0]) * math.ceil(width / tile[1])
-        arguments = [height, width, _accumulator(tensors[0]), *tile]
-        return self.launch(correlate_groups, programs, arguments, settings, tensors, **options)
+        is_short = dy.shape[1] <= _SHORT_RUN
+        kernels = _vendor(tensors, lambda tensors: _vendors_weight_grad) * (
+            dy.is_cuda and not is_short
+        )
+        kernels.append(Kernel(_OURS, (self.name, is_short), partial(self._launch, is_short)))
+        return BySize(lambda shape: kernels, super().on_torch(settings, tensors))
+
+    def _launch(self, is_short: bool, tensors: Tensors) -> Run:
+        from .._kernels.grouped import grouped_weight_grad
+        from .._runtime.launch import Launch
+
+        (output,), (tile, options) = self.layouts(None, tensors), _tile(tensors[0], is_short)
+        experts, height, width = output.shape
+        programs = experts * math.ceil(height / tile[0]) * math.ceil(width / tile[1])
+        sized = Sized(programs, [height, width, _accumulator(tensors[0]), *tile], [output])
+        return Launch(grouped_weight_grad, sized, tensors, counted=2, **options).run
 
 
-def _correlate_with_vendor(tensors: Tensors) -> Tensors:
+def _vendors_weight_grad(tensors: Tensors) -> Tensors:
     return (F.grouped_mm(tensors[0].t(), tensors[1], offs=tensors[2]),)
 
 
-MULTIPLY, CORRELATE = Multiply("multiply_groups"), Correlate("correlate_groups")
+GROUPED_GEMM = GroupedGemm("grouped_gemm")
+GROUPED_WEIGHT_GRAD = GroupedWeightGrad("grouped_weight_grad")
 
 
 def _runs(rows: Tensor, ends: Tensor) -> Tensors:
@@ -133,37 +142,21 @@ def _runs(rows: Tensor, ends: Tensor) -> Tensors:
     return tuple(rows.tensor_split(ends.tolist()))
 
 
-def _unless_it_fails(vendor: Run, prepare: Callable[[None, Tensors], Run]) -> Run:
-    """Some builds of torch have a `grouped_mm` that only raises. `prepare` then does without it."""
-    instead: list[Run] = []
+def _vendor(tensors: Tensors, prepare: Any) -> list[Kernel]:
+    """`grouped_mm`, if it takes the first two tensors, and on a GPU without waiting for it.
 
-    def run(tensors: Tensors) -> Tensors:
-        if not instead:
-            try:
-                return vendor(tensors)
-            except torch.OutOfMemoryError:
-                raise
-            except RuntimeError as error:
-                _failed.add((tensors[0].device, tensors[0].dtype))
-                if not tensors[0].is_cpu:
-                    warn_once(f"fused-activations is doing without grouped_mm ({error})")
-                instead.append(prepare(None, tensors))
-        return instead[0](tensors)
-
-    return run
-
-
-def _vendor_takes(ends: Tensor, *operands: Tensor) -> bool:
-    """Whether `grouped_mm` can multiply them, and on a GPU without waiting for it."""
-    kind = ends.device, operands[0].dtype
-    is_served = devices.has_grouped_product(*kind) and kind not in _failed and len(ends) < 1024
-    return is_served and all(
+    Some builds of torch have one that only raises.
+    """
+    operands, ends = tensors[:2], tensors[2]
+    is_served = devices.has_grouped_gemm(ends.device, operands[0].dtype) and len(ends) < 1024
+    is_served = is_served and all(
         x.dtype is operands[0].dtype
         and x.data_ptr() % 16 == 0
         and x.shape[-1] % 8 == x.shape[1] % 8 == 0
         and (x.is_contiguous() or x.mT.is_contiguous())
         for x in operands
     )
+    return [Kernel("grouped_mm", None, prepare)] if is_served else []
 
 
 def _accumulator(x: Tensor) -> Any:

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.geometry import Layout, row_major
+from .._core.geometry import Dims, Layout, Sized, row_major
 from .._core.tensors import Run, Tensors, widened
-from .._runtime.operation import Plan
-from .._runtime.step import Step
+from .._runtime.step import BySize, Kernel, Step
 
 # Our sort is one launch where torch's is a dozen, but its work grows with experts × slots.
 _MOST_SLOTS = 2**15
@@ -27,16 +26,9 @@ class Routing(NamedTuple):
     ends: Tensor  # For each expert, where its rows end.
 
 
-def route(plan: Plan[Any], index: Tensor, weight: Tensor) -> Routing:
-    """`weight` is only there to say how many experts exist."""
-    return Routing(*SORT.step(plan, index, weight.detach()))
-
-
-def gather(plan: Plan[Any], x: Tensor, routing: Routing) -> Tensor:
-    return GATHER.step(plan, x, routing.order, routing.position)[0]
-
-
 class Sort(Step[None]):
+    """From the index to the `Routing`. A stack of weights follows, to say how many experts exist."""
+
     def expression(self, settings: None, tensors: Tensors) -> Tensors:
         index, experts = tensors[0], tensors[1].shape[0]
         keys = torch.where((index >= 0) & (index < experts), index, experts).flatten()
@@ -51,18 +43,31 @@ class Sort(Step[None]):
         return order.int(), torch.where(exists, owners, -1).int(), position.view(index.shape), ends
 
     def layouts(self, settings: None, tensors: Tensors) -> list[Layout]:
-        index, rows = tensors[0], (tensors[0].numel(),)
-        shapes = rows, rows, tuple(index.shape), (tensors[1].shape[0],)
-        return [row_major(shape, torch.int32) for shape in shapes]
+        return _routing_layouts(tensors[0].shape, tensors[1].shape[0])
 
     def on_triton(self, settings: None, tensors: Tensors) -> Run:
-        from .._kernels.routing import sort_slots
+        ours = [Kernel("its own sort", None, _launch_sort)]
+        return BySize(
+            lambda shape: ours * (shape.numel() <= _MOST_SLOTS), self.on_torch(None, tensors)
+        )
 
-        slots, experts = tensors[0].numel(), len(tensors[1])
-        if slots > _MOST_SLOTS:
-            return self.on_torch(settings, tensors)
-        arguments = [slots, experts, 128 if slots <= 128 else 4096]
-        return self.launch(sort_slots, experts + 1, arguments, settings, tensors, num_warps=8)
+
+def _launch_sort(tensors: Tensors) -> Run:
+    from .._kernels.routing import sort_slots
+    from .._runtime.launch import Launch
+
+    experts = len(tensors[1])
+
+    def sized(shape: torch.Size) -> Sized:
+        slots, block = shape.numel(), 128 if shape.numel() <= 128 else 4096
+        return Sized(experts + 1, [slots, experts, block], _routing_layouts(shape, experts), block)
+
+    return Launch(sort_slots, sized, tensors, num_warps=8).run
+
+
+def _routing_layouts(index: Dims, experts: int) -> list[Layout]:
+    rows = (index[0] * index[1],)
+    return [row_major(shape, torch.int32) for shape in (rows, rows, index, (experts,))]
 
 
 class Gather(Step[None]):
@@ -79,7 +84,7 @@ class Gather(Step[None]):
     def on_triton(self, settings: None, tensors: Tensors) -> Run:
         from .._kernels.routing import gather_rows
 
-        return self.launch(gather_rows, *_by_token(tensors[0], tensors[2]), settings, tensors)
+        return _launch_by_token(gather_rows, tensors, 2, gathers=True)
 
 
 class Combine(Step[None]):
@@ -109,7 +114,7 @@ class Combine(Step[None]):
 
         if tensors[0].dtype is torch.float64:
             return self.on_torch(settings, tensors)
-        return self.launch(combine_rows, *_by_token(*tensors[:2]), settings, tensors)
+        return _launch_by_token(combine_rows, tensors, 1, gathers=False)
 
 
 SORT, GATHER, COMBINE = Sort("sort_slots"), Gather("gather_rows"), Combine("combine_rows")
@@ -120,7 +125,16 @@ def row_block(width: int) -> int:
     return min(1024, 1 << (width - 1).bit_length())
 
 
-def _by_token(x: Tensor, position: Tensor) -> tuple[int, list[int]]:
-    """The programs and arguments of a kernel that takes one block of one token's rows in each."""
-    (tokens, choices), width = position.shape, x.shape[1]
-    return tokens * math.ceil(width / row_block(width)), [choices, width, row_block(width)]
+def _launch_by_token(kernel: Any, tensors: Tensors, position: int, gathers: bool) -> Run:
+    """Each program takes one block of one token's rows. `position` is that tensor's index."""
+    from .._runtime.launch import Launch
+
+    width, dtype = tensors[0].shape[1], tensors[0].dtype
+    block = row_block(width)
+
+    def sized(shape: torch.Size) -> Sized:
+        tokens, choices = shape
+        output = row_major((tokens * choices if gathers else tokens, width), dtype)
+        return Sized(tokens * math.ceil(width / block), [choices, width, block], [output])
+
+    return Launch(kernel, sized, tensors, counted=position).run

@@ -270,9 +270,7 @@ def _experts_entry(original: Any) -> FunctionType:
     def entry(attachment: Any, /, *args: Any, **kwargs: Any) -> Tensor:
         module = attachment.module()
         if length(args) == 3 and not kwargs and attachment.is_in_place():
-            result = attachment.experts.call(module, attachment.runner, *args)
-            if result is not None:
-                return result
+            return attachment.experts.call(module, attachment.runner, *args)
         return type_of(module).forward(module, *args, **kwargs)
 
     return disguised(entry, original, "forward")

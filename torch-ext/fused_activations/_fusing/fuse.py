@@ -18,8 +18,8 @@ from . import reasons
 from .attachment import Attachment, attachment_of
 from .bind.program import Program
 from .bind.recognition import FusingOptions, Outcome, Refusal, examine, recognise
-from .bind.runner import Runner
-from .layers import adopted_forward
+from .bind.runner import OBSERVED, Runner
+from .layers import RUNNER, adopted_forward
 from .peers import experts
 from .report import Report
 from .trace import methods
@@ -106,8 +106,9 @@ def unfuse(model: nn.Module) -> None:
 def explain(model: nn.Module) -> Report:
     """Report on a model as it is now, without changing it.
 
-    `fused` lists only the modules where our code would run on the next call, and `details` says
-    what each one saves for backward. A module that has stopped is under `skipped`, with the reason.
+    `fused` lists only the modules where our code can run, and `details` says what each one saves for
+    backward. Once a module has run, that describes the route which its last call took, even if it was
+    the original forward. A module that has stopped is under `skipped`, with the reason.
 
     Args:
         model: Any module, fused or not.
@@ -195,12 +196,17 @@ def _why_only_the_gate(module: nn.Module, gate: Outcome) -> str:
 
 
 def _details(module: nn.Module, method: str, program: Program, gate_only: str) -> str:
-    if gate_only:
-        return f"{program.details(module)} (only the gate is fused, because {gate_only})"
     attachment = attachment_of(module)
-    if method == methods.GATE and attachment:
-        return experts.details(program, attachment.runner.options.keep)
-    return program.details(module)
+    runner = attachment.runner if attachment else vars(module).get(RUNNER)
+    details = runner.details(module, program) if runner else program.details(module, None)
+    if attachment and attachment.experts and not gate_only:
+        if attachment.experts.ran_whole is False:
+            return (
+                "its last call ran the original forward, whose tensors did not suit our operation"
+            )
+        if details is not OBSERVED:
+            return experts.details(program, attachment.runner.options.keep)
+    return details + f" (only the gate is fused, because {gate_only})" * bool(gate_only)
 
 
 def _examine(module: nn.Module, method: str) -> tuple[Outcome, bool]:
@@ -219,7 +225,8 @@ def _examine(module: nn.Module, method: str) -> tuple[Outcome, bool]:
         function = (
             _function_to_fuse(module, method) if own is None else adopted_forward(module, own)
         )
-        outcome, is_active = examine(module, function, FusingOptions()), own is not None
+        runner = own and vars(module).get(RUNNER) or Runner(FusingOptions())
+        outcome, is_active = runner.outcome(module, function), own is not None
     if is_active and isinstance(outcome, Program) and any(modules.GLOBAL_HOOKS):
         return Refusal("a global module hook is set"), True
     return outcome, is_active

@@ -42,7 +42,7 @@ __all__ = [
 
 Method = Callable[..., Tensor]
 
-_RUNNER = "_fused_activations_runner"  # An MLP layer keeps its runner in this attribute.
+RUNNER = "_fused_activations_runner"  # An MLP layer keeps its runner in this attribute.
 
 
 def _layer_forward(compute: Method, plain: Method) -> Any:
@@ -88,9 +88,9 @@ def _fuses_adopter(default: Method) -> Any:
             return choose_under_dynamo(self, function, FusingOptions(), x)(self, x)
         if is_exporting():  # torch.export gets the module's own code, and forbids new attributes.
             return function(self, x)
-        if self.__dict__.get(_RUNNER) is None:
-            self.__dict__[_RUNNER] = Runner(FusingOptions())
-        return self.__dict__[_RUNNER].call(self, function, x)
+        if self.__dict__.get(RUNNER) is None:
+            self.__dict__[RUNNER] = Runner(FusingOptions())
+        return self.__dict__[RUNNER].call(self, function, x)
 
     forward = _layer_forward(compute, default)
     # TorchScript must not take the default for the adopter's code, so it sees only the signature.

@@ -1,6 +1,8 @@
 """Asks torch which tensors share memory, and keeps a weight's memory for backward."""
 
-from torch import Tensor
+from collections.abc import Iterable
+
+from torch import Tensor, is_grad_enabled
 
 
 def is_view_of(x: Tensor, base: Tensor) -> bool:
@@ -13,10 +15,15 @@ def version_of(x: Tensor) -> int:
     return x._version
 
 
-def with_own_storage(x: Tensor) -> Tensor:
-    """What to save of x for backward: a view, as `F.linear` saves of its weight.
+def with_own_storage(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """What to save of each for backward: an alias, like the view that `F.linear` saves.
 
-    The view keeps today's memory if `x.data` is replaced, as `vector_to_parameters` does. ZeRO-3
-    replaces it to free that memory, and gathers the same values again before backward.
+    It keeps today's memory if `.data` is replaced, as `vector_to_parameters` does. ZeRO-3 replaces
+    that to free the memory, and gathers the same values again before backward.
     """
-    return x[...] if x.is_leaf and not hasattr(x, "ds_id") else x
+    aliases = []
+    for x in parameters:
+        if x.is_leaf and not hasattr(x, "ds_id"):
+            x = x[...] if is_grad_enabled() else x.detach()
+        aliases.append(x)
+    return aliases

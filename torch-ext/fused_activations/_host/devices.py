@@ -149,7 +149,7 @@ def multiplies_into_float32(device: torch.device) -> bool:
     return is_nvidia and torch.cuda.get_device_capability(device) >= _OLDEST_NVIDIA
 
 
-def has_grouped_product(device: torch.device, dtype: torch.dtype) -> bool:
+def has_grouped_gemm(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether `F.grouped_mm`, new in torch 2.10, runs there, and on a GPU as one kernel."""
     if not hasattr(torch.nn.functional, "grouped_mm"):
         return False

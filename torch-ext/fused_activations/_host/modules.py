@@ -26,6 +26,9 @@ if not find("torch.nn:Module._replicate_for_data_parallel"):
     CAN_INSPECT = False
 
 
+CHILDREN = "_modules"
+
+
 def children(module: nn.Module) -> dict[str, Any]:
     """Unlike `named_children`, this also lists a child that is registered a second time."""
     return module._modules

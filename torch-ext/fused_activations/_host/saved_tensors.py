@@ -18,17 +18,6 @@ _CAN_TELL = IS_KNOWN_TORCH and None not in (
 )
 
 
-def take_saved(ctx: Any) -> list[Tensor]:
-    """Aliases of a Function's saved tensors. It lets go of them, unless its graph is retained.
-
-    Whoever else holds a saved tensor then holds another tensor than the alias, and so is counted.
-    """
-    aliases = [x.detach() for x in ctx.saved_tensors]
-    if _CAN_TELL:
-        _release_saved(ctx)
-    return aliases
-
-
 def _references(x: Tensor) -> tuple[int, int, bool]:
     """Memory that torch has only borrowed, from NumPy or another process, cannot be resized."""
     storage = x.untyped_storage()
@@ -41,3 +30,16 @@ _UNSHARED = _references(torch.empty(1, device="cpu")) if _CAN_TELL else None
 def is_unshared(alias: Tensor) -> bool:
     """Whether nothing but this alias can reach its memory: no graph, hook, cache or caller."""
     return _CAN_TELL and _references(alias) == _UNSHARED
+
+
+def take_over(ctx: Any, saved: list[Tensor]) -> bool:
+    """Whether a backward may write over these of its saved tensors, which only the list may hold.
+
+    It replaces each with an alias, and lets the Function's own go, unless the graph is retained.
+    Whoever else holds a saved tensor then holds another tensor than the alias, and so is counted.
+    """
+    if not _CAN_TELL:
+        return False
+    saved[:] = map(Tensor.detach, saved)
+    _release_saved(ctx)
+    return set(map(_references, saved)) == {_UNSHARED}

@@ -1,6 +1,6 @@
 """Asks torch what is watching the current call: a tracer, a transform, or forward mode."""
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -25,6 +25,8 @@ _KNOWS_ORDINARY_CALLS = None not in (
     find("torch.autograd.forward_ad:_current_level"),  # A variable, so each use reads it afresh.
     find("torch.autograd.function:_SingleLevelFunction"),  # torch needs it to apply a Function.
 )
+
+forward_mode_level = partial(getattr, forward_ad, "_current_level", None)
 
 _active_transforms = find("torch._C._functorch:get_interpreter_stack")
 _FUNCTIONALIZE = find("torch._C._functorch:TransformType.Functionalize")

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 import triton
 
-from .._core.geometry import Layout, row_major
+from .._core.geometry import Layout, Sized, row_major
 from .._core.tensors import Run, Tensors, any_float64, as_dtype
 from .._kernels.jets import INSTRUCTIONS, jet_expression
 from .._kernels.recurrences import ORDER_LIMIT
@@ -69,7 +69,8 @@ def prepare(spec: JetSpec, tensors: Tensors, layouts: list[Layout]) -> Run:
         tile_rows,
         tile_width,
     )
-    run = Launch(jet_expression, row_tiles * across, arguments, tensors, layouts, num_warps=4).run
+    sized = Sized(row_tiles * across, arguments, layouts)
+    run = Launch(jet_expression, sized, tensors, num_warps=4).run
     return partial(_run_and_sum, run, dtypes) if counts else run
 
 

@@ -1,14 +1,20 @@
-"""`gated_mlp` and `mlp`."""
+"""`gated_mlp`, `mlp` and `gated_linear`."""
 
 from __future__ import annotations
 
+from typing import Optional
+
 from torch import Tensor
 
+from .._core import checks
 from .._core.gating import Gating, gating_spec, named_spec
 from .._core.spec import Spec
-from .._core.tensors import Tensors
-from .settings import read_keep
-from .whole import plan_mlp
+from .._core.tensors import Run, Tensors
+from .._runtime.binding import Binder
+from .passes import WHOLE_MLP
+from .settings import Keep, lay_out, misfit, named_parameters, read_keep
+
+Layer = tuple[Tensor, Optional[Tensor]]  # A weight and a bias.
 
 
 def gated_mlp(
@@ -44,8 +50,8 @@ def gated_mlp(
         >>> fa.gated_mlp(torch.ones(3, 4), gate_weight, up_weight, torch.ones(4, 8)).shape
         torch.Size([3, 4])
     """
-    spec, weights = gating_spec(activation), (gate_weight, up_weight)
-    return _call(spec, keep, x, weights, (gate_bias, up_bias), down_weight, down_bias)
+    layers = (gate_weight, gate_bias), (up_weight, up_bias), (down_weight, down_bias)
+    return call(gating_spec(activation), read_keep(keep), (x,), layers)
 
 
 def mlp(
@@ -75,20 +81,59 @@ def mlp(
         >>> fa.mlp(torch.ones(3, 4), torch.ones(8, 4), torch.ones(4, 8), keep="input").shape
         torch.Size([3, 4])
     """
-    spec = named_spec("activation", activation)
-    return _call(spec, keep, x, (up_weight,), (up_bias,), down_weight, down_bias)
+    layers = (up_weight, up_bias), (down_weight, down_bias)
+    return call(named_spec("activation", activation), read_keep(keep), (x,), layers)
 
 
-def _call(
-    spec: Spec,
-    keep: str,
-    x: Tensor,
-    weights: Tensors,
-    biases: tuple[Tensor | None, ...],
-    down_weight: Tensor,
-    down_bias: Tensor | None,
+def gated_linear(
+    gate: Tensor,
+    up: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | Gating = "silu",
+    *,
+    cache_quantized_input: bool = False,
 ) -> Tensor:
-    down = (down_weight,) if down_bias is None else (down_weight, down_bias)
-    tensors = (x, *weights, *[bias for bias in biases if bias is not None], *down)
-    biased = tuple([bias is not None for bias in biases])
-    return plan_mlp(spec, biased, read_keep(keep), tensors).call(tensors)[0]
+    """`F.linear(gated(gate, up, activation), weight, bias)`.
+
+    Backward saves gate, up and the weight, and recomputes the product. If neither gate nor up needs
+    a gradient, it saves just their product, which is one tensor instead of two.
+
+    Args:
+        gate: The floating-point tensor to activate, of shape [..., width].
+        up: The other factor, as for `gated`.
+        weight: [outputs, width]. It follows autocast as in `F.linear`.
+        bias: [outputs], or None.
+        activation: A name or a `Gating`, as for `gated`.
+        cache_quantized_input: Whether backward saves scaled FP8 copies of gate and up instead.
+
+    Example:
+        >>> fa.gated_linear(torch.ones(3, 8), torch.ones(3, 8), torch.ones(4, 8)).shape
+        torch.Size([3, 4])
+    """
+    saves_fp8 = checks.flag("cache_quantized_input", cache_quantized_input)
+    keep = Keep.FP8 if saves_fp8 else Keep.PROJECTIONS
+    return call(gating_spec(activation), keep, (gate, up), ((weight, bias),))
+
+
+def call(spec: Spec, keep: Keep, inputs: Tensors, layers: tuple[Layer, ...]) -> Tensor:
+    """The last layer is the down projection. If it is the only one, the inputs are gate and up."""
+    tensors, counts = inputs, ()  # type: Tensors, tuple[int, ...]
+    for weight, bias in layers:
+        own = (weight,) if bias is None else (weight, bias)
+        tensors, counts = tensors + own, (*counts, len(own))
+    return _binder.route((spec, keep, counts), tensors, len(inputs))(tensors)[0]
+
+
+def _bind(request: tuple[Spec, Keep, tuple[int, ...]], tensors: Tensors, is_bound: bool) -> Run:
+    spec, keep, counts = request
+    mlp = lay_out(spec, keep, 2 if len(counts) == 1 else 0, counts[:-1], counts[-1:])
+    checks.operands(("x",) if mlp.first.layers else ("gate", "up"), tensors[: mlp.input_count()])
+    for name, index in named_parameters(mlp).items():
+        checks.floating(name, tensors[index])
+    if (error := misfit(mlp, tensors)) is not None:
+        raise error
+    return WHOLE_MLP.bind(mlp, tensors, is_bound)
+
+
+_binder = Binder(_bind)

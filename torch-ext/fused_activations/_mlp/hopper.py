@@ -6,9 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from .._core.geometry import Layout, View, row_major
+from .._core.geometry import Sized, View, row_major
 from .._core.spec import Spec
 from .._core.tensors import Run, Tensors
 from .._kernels.gluon_names import TensorDescriptor, gl
@@ -18,47 +19,44 @@ from .._pointwise.on_triton import places_of_sums, rule_for
 from .._runtime.kernel_arguments import formula_for, given_options, options_used
 from .._runtime.launch import Launch
 from .linear import is_transposed
-from .settings import MLP
-from .views import projection_views
+from .settings import Projecting
 
 _SHARED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
 
 
-def forward(mlp: MLP, keeps: bool, tensors: Tensors, programs: int) -> Run:
-    """The results are the activation, and then the projections if it `keeps` them."""
-    x, shape, spec = tensors[0], mlp.product_shape(tensors), mlp.activation.spec
-    kept = row_major((*shape[:-1], len(tensors[1])), x.dtype)
-    allocated = [row_major(shape, x.dtype)] + [kept] * (len(mlp.biased) * keeps)
+def forward(settings: Projecting, tensors: Tensors, programs: int) -> Run:
+    """The results are `hidden`, and then the projections if it keeps them."""
+    (form, group, keeps), width = settings, settings.width(tensors)
+    widths = [width] + [len(tensors[1])] * (len(group.layers) * keeps)
     targets = [View(0)]
-    targets += [view for i in range(1, len(allocated)) for view in _columns(spec, i, shape[-1])]
-    sources, biases = projection_views(mlp, tensors)
+    targets += [view for i in range(1, len(widths)) for view in _columns(form.spec, i, width)]
+    sources, biases = settings.views(tensors)
     return _launch(
-        mlp.activation, tensors, sources, allocated, (), targets, programs,
-        width=shape[-1], stored=range(len(targets)), biases=biases,
-        transposed=is_transposed(tensors[1]), adapted=mlp.adapted, scaling=mlp.scalings[0],
+        form, tensors, sources, widths, (), targets, programs,
+        width=width, stored=range(len(targets)), biases=biases, transposed=is_transposed(tensors[1]),
+        adapted=bool(group.lora_A), scaling=group.layers[0].scaling,
     )  # fmt: skip
 
 
 def backward(form: Form, tensors: Tensors, programs: int) -> Run:
-    """The tensors are those of `Backproject`, and the results are those of the form."""
+    """The tensors are those of `DownBackward`, and the results are those of the form."""
     count = len(form.operand_counts) - 1
-    inputs, (rows, weight, *adapter) = tensors[:count], tensors[count:]
-    width, with_product = weight.shape[1], form.kind is Kind.GRADIENTS_AND_VALUE
+    inputs, (_, weight, *lora) = tensors[:count], tensors[count:]
+    width, with_hidden = weight.shape[1], form.kind is Kind.GRADIENTS_AND_VALUE
     gradients = form.gradient_results()
     overwritten = [result.like or 0 for result in gradients if result.overwrites]
-    allocated = [] if overwritten else [row_major(inputs[0].shape, rows.dtype)] * len(gradients)
-    allocated += [row_major((*inputs[0].shape[:-1], width), rows.dtype)] * with_product
-    first = len(allocated) if overwritten else 0  # A launch lists what it overwrites last.
+    widths = ([] if overwritten else [inputs[0].shape[-1]] * len(gradients)) + [width] * with_hidden
+    first = len(widths) if overwritten else 0  # A launch lists what it overwrites last.
     targets = [v for i in range(len(gradients)) for v in _columns(form.spec, first + i, width)]
-    targets += [View(len(allocated) - 1)] * with_product
+    targets += [View(len(widths) - 1)] * with_hidden
     saved = [view for i in range(len(inputs)) for view in _columns(form.spec, i, width)]
     run = _launch(
-        form, tensors, [*map(View, range(count, len(tensors))), *saved], allocated, overwritten,
+        form, tensors, [*map(View, range(count, len(tensors))), *saved], widths, overwritten,
         targets, programs,
         width=width, stored=places_of_sums(form), biases=(0,), transposed=not is_transposed(weight),
-        adapted=bool(adapter),
+        adapted=bool(lora),
     )  # fmt: skip
-    return lambda tensors: (results := run(tensors))[first:] + results[:first]
+    return (lambda tensors: (results := run(tensors))[first:] + results[:first]) if first else run
 
 
 def _columns(spec: Spec, index: int, width: int) -> list[View]:
@@ -70,7 +68,7 @@ def _launch(
     form: Form,
     tensors: Tensors,
     sources: list[View],
-    allocated: list[Layout],
+    widths: list[int],
     overwritten: Sequence[int],
     targets: list[View],
     programs: int,
@@ -82,18 +80,21 @@ def _launch(
     adapted: bool,
     scaling: float = 1,
 ) -> Run:
-    """The first sources are the operands of the products, and the last are the saved ones."""
+    """The first sources are the GEMMs' operands, and the last are the saved projections.
+
+    Each output that it allocates has the tokens of the first tensor, and one of the `widths`.
+    """
     operands = [tensors[view.tensor] for view in sources[: (1 + len(biases)) * (1 + adapted)]]
     main, low_rank = operands[: 1 + len(biases)], operands[1 + len(biases) :]
     descriptors = _descriptors(main, width, transposed)
     descriptors += _descriptors(low_rank, width, transposed) if adapted else []
-    tokens, depth, columns = math.prod(main[0].shape[:-1]), main[0].shape[-1], 256 // len(biases)
+    depth, across, dtype = main[0].shape[-1], -(-width // (256 // len(biases))), main[0].dtype
     rank = low_rank[0].shape[1] if adapted else 0
     is_backward, spec = form.kind is not Kind.VALUE, form.spec
     rule, rule_argument = rule_for(form)
     arguments = dict(  # These are in the order of the kernel's parameters.
         **dict.fromkeys(("third", "fourth", "fifth", "sixth")[len(descriptors) - 2 :]),
-        tokens=tokens,
+        tokens=None,
         width=width,
         depth=depth,
         rank=rank,
@@ -104,7 +105,7 @@ def _launch(
         OPTIONS_USED=options_used(spec),
         RULE=rule,
         RULE_ARGUMENT=rule_argument,
-        FORMULA=formula_for(spec.activation, tensors),
+        FORMULA=formula_for(spec.activation, (main[0],)),
         SAVED=(1 + form.gated) * is_backward,
         STORED=tuple(stored),
         PRODUCT=2 if is_backward else 0,
@@ -112,10 +113,19 @@ def _launch(
         TRANSPOSED=transposed,
         REGISTERS=_multiplying_registers(is_backward, form.gated),
     )
-    tiles = -(-tokens // 128) * -(-width // columns)
+    shapes = [descriptor.shape for descriptor in descriptors]
+
+    def sized(shape: torch.Size) -> Sized:
+        tokens, own_shapes = shape[:-1].numel(), list(shapes)
+        for left in range(0, len(shapes), 1 + len(biases)):  # The left operands have the tokens.
+            own_shapes[left] = [tokens, shapes[left][1]]
+        outputs = [row_major((*shape[:-1], each), dtype) for each in widths]
+        own = [*(arguments | {"tokens": tokens}).values()]
+        return Sized(min(programs, -(-tokens // 128) * across), own, outputs, None, own_shapes)
+
     return Launch(
-        multiply_and_apply, min(programs, tiles), list(arguments.values()),
-        tensors, allocated, overwritten, sources, targets, descriptors, num_warps=4, maxnreg=168,
+        multiply_and_apply, sized, tensors, overwritten, sources, targets, descriptors,
+        num_warps=4, maxnreg=168,
     ).run  # fmt: skip
 
 

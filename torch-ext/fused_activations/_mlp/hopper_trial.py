@@ -11,6 +11,7 @@ from functools import partial
 from typing import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._core.tensors import Run, Tensors
@@ -19,9 +20,8 @@ from .._pointwise import on_torch
 from .._pointwise.forms import Form
 from .._runtime.cache import Cache
 from . import hopper
-from .linear import input_gradient, is_transposed
-from .settings import MLP
-from .vendor import project
+from .linear import is_transposed
+from .settings import Projecting
 
 Draw = Callable[..., Tensor]  # From a shape to a random tensor.
 
@@ -31,22 +31,27 @@ _TOKENS, _WIDTH, _DEPTH, _PROGRAMS, _RANKS = 300, 328, 392, 2, (72, 16)
 _passed: Cache[bool] = Cache(1024)
 
 
-def forward(mlp: MLP, keeps: bool, tensors: Tensors) -> Run | None:
-    rows, transposed = _WIDTH * (2 if mlp.activation.spec.layout else 1), is_transposed(tensors[1])
+def forward(settings: Projecting, tensors: Tensors) -> Run | None:
+    (form, group, keeps), transposed = settings, is_transposed(tensors[1])
+    rows, ranks = _WIDTH * (2 if form.spec.layout else 1), _RANKS[: len(group.layers)]
 
     def problem(draw: Draw) -> tuple[Tensors, Tensors]:
-        weights = [_weight(draw, rows, _DEPTH, transposed) for _ in mlp.biased]
-        biases = [draw(rows) for flag in mlp.biased if flag]
-        given = (draw(_TOKENS, _DEPTH), *weights, *biases)
-        if mlp.adapted:
-            ranks = _RANKS[: len(weights)]
-            given += (draw(_TOKENS, sum(ranks)), *[_weight(draw, rows, n, False) for n in ranks])
-        exact = project(mlp, tuple([x.double() for x in given]))
-        projections = tuple([x.to(given[0].dtype).double() for x in exact])
-        return given, on_torch.expression(mlp.activation, projections) + projections * keeps
+        x, xA = draw(_TOKENS, _DEPTH), draw(_TOKENS, sum(ranks))
+        given, projections = [x] * (len(tensors) - 1) + [xA], []
+        for (weight, bias, lora_B, scaling), share in zip(group.layers, xA.split(ranks, 1)):
+            given[weight] = _weight(draw, rows, _DEPTH, transposed)
+            exact = F.linear(x.double(), given[weight].double())
+            if bias:
+                given[bias] = draw(rows)
+                exact += given[bias]
+            if lora_B:
+                given[lora_B] = _weight(draw, rows, share.shape[1], False)
+                exact += scaling * F.linear(share.double(), given[lora_B].double())
+            projections.append(exact.to(x.dtype).double())
+        hidden = on_torch.expression(form, tuple(projections))
+        return tuple(given), hidden + tuple(projections) * keeps
 
-    prepare = partial(hopper.forward, mlp, keeps)
-    return _after_trial(prepare, problem, tensors, (mlp, keeps, transposed))
+    return _after_trial(partial(hopper.forward, settings), problem, tensors, (settings, transposed))
 
 
 def backward(form: Form, tensors: Tensors) -> Run | None:
@@ -59,7 +64,7 @@ def backward(form: Form, tensors: Tensors) -> Run | None:
     def problem(draw: Draw) -> tuple[Tensors, Tensors]:
         inputs = [draw(_TOKENS, columns) for _ in range(count)]
         pairs = [(draw(_TOKENS, n), _weight(draw, n, _WIDTH, transposed)) for n in depths]
-        exact = input_gradient([(rows.double(), weight.double()) for rows, weight in pairs])
+        exact = torch.stack([left.double() @ right.double() for left, right in pairs]).sum(0)
         operands = tuple([x.to(inputs[0].dtype).double() for x in (*inputs, exact)])
         return (*inputs, *[x for pair in pairs for x in pair]), on_torch.expression(form, operands)
 

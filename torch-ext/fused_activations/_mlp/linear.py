@@ -1,59 +1,203 @@
-"""The arithmetic of a linear layer that both halves of an MLP need. It is all differentiable."""
+"""The forward and backward of a `Group` of linear layers, by the vendor's GEMMs.
+
+With the input x, and for each layer its weight W, its gradient dy, and LoRA's B and scaling s:
+
+    xA  = (x · mask)·Aᵀ               dB  = s·dyᵀ·xA
+    y   = x·Wᵀ + bias + s·xA·Bᵀ       dxA = s·dy·B
+    dW  = dyᵀ·x                       dA  = dxAᵀ·(x · mask)
+    dx  = Σ dy·W + (dxA·A) · mask
+
+Each sum is made inside a GEMM. The adapters may have another dtype than the weights, and are then
+applied in their own, as peft does. With LoRA, and in backward, x and dy are matrices.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled
 
+from .._core.tensors import Tensors, as_dtype
 from .._host.devices import multiplies_into_float32
 from .._host.torch_state import may_be_watched
 from .._runtime.modes import EAGER, describe
+from .._runtime.step import Steps
+from .masked import MASKED_INPUT_GRAD, MASKED_LINEAR, MASKED_WEIGHT_GRAD, unpacked
+from .settings import Group
+
+
+def apply_lora_A(steps: Steps, group: Group, tensors: Sequence[Tensor], x: Tensor) -> Tensor:
+    """xA."""
+    A = tensors[group.lora_A[0]]
+    if x.dtype is not A.dtype:
+        x = x.to(A.dtype)
+    if not group.masks:
+        return F.linear(x, A)
+    parts: list[Tensor] = []
+    for index, mask in zip(group.lora_A, group.masks):
+        if mask:
+            operands = (x, unpacked(tensors[mask], x.shape[1]), tensors[index])
+            parts += steps[MASKED_LINEAR, index](operands)
+        else:
+            parts.append(F.linear(x, tensors[index]))
+    return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+
+
+def forward(group: Group, tensors: Sequence[Tensor], x: Tensor) -> Tensors:
+    """Each layer's y, without LoRA."""
+    results: Tensors = ()
+    for weight, bias, _, _ in group.layers:
+        results += (F.linear(x, tensors[weight], tensors[bias] if bias else None),)
+    return results
+
+
+def forward_with_lora(
+    steps: Steps, group: Group, tensors: Sequence[Tensor], x: Tensor, xA: Tensor
+) -> Tensors:
+    results: Tensors = ()
+    start = 0
+    for weight, bias, lora_B, scaling in group.layers:
+        B, b = tensors[lora_B], tensors[bias] if bias else None
+        share = xA.narrow(1, start, B.shape[1]) if len(group.layers) > 1 else xA
+        start += B.shape[1]
+        if weight and tensors[weight].dtype is not B.dtype:
+            y = F.linear(x, tensors[weight], b)
+            term = F.linear(share, B) if scaling == 1 else _scaled_gemm(share, B.t(), scaling)
+            y = y.add_(term) if steps.is_bound else as_dtype(y + term, y.dtype)
+        else:
+            # The narrow GEMM goes first, since the wide one has time to spare for reading the sum.
+            y = F.linear(share, B, b) if scaling == 1 else _scaled_gemm(share, B.t(), scaling, b)
+            if weight:
+                y = steps.add_gemm(
+                    y, x if x.dtype is y.dtype else x.to(y.dtype), tensors[weight].t()
+                )
+        results += (y,)
+    return results
+
+
+class Backward(NamedTuple):
+    """One backward pass. Its lists have an item for each tensor of the forward."""
+
+    steps: Steps
+    tensors: list[Any]  # None for those that were not saved.
+    needs: Sequence[bool]
+    transposed: Sequence[bool]  # A weight's gradient gets its layout, or autograd would copy it.
+    grads: list[Any]  # The pass fills this in.
+    totals: dict[int, Tensor]  # In a tile, the sums to which weights' gradients are added instead.
+
+
+def through_lora_B(backward: Backward, group: Group, dys: Tensors, xA: Tensor) -> Tensors:
+    """Fill in each dB, and return the columns of dxA that belong to each lora_A."""
+    tensors, start, parts = backward.tensors, 0, []
+    for (_, _, lora_B, scaling), dy in zip(group.layers, dys):
+        B = tensors[lora_B]
+        share = xA.narrow(1, start, B.shape[1]) if len(dys) > 1 else xA
+        start += B.shape[1]
+        if dy.dtype is not B.dtype:
+            dy = dy.to(B.dtype)
+        parts.append(dy.mm(B) if scaling == 1 else _scaled_gemm(dy, B, scaling))
+        if backward.needs[lora_B]:
+            dB = dy.t().mm(share) if scaling == 1 else _scaled_gemm(dy.t(), share, scaling)
+            backward.grads[lora_B] = dB
+    if len(parts) == len(group.lora_A):
+        return tuple(parts)
+    dxA = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+    if not group.masks:
+        return (dxA,)
+    ranks = [tensors[index].shape[0] for index in group.lora_A]
+    return tuple([part.contiguous() for part in dxA.split_with_sizes(ranks, 1)])
+
+
+def parameter_grads(backward: Backward, group: Group, dys: Tensors, x: Any, dxAs: Tensors) -> None:
+    """Fill in each dW, each bias's gradient and each dA. Unless one needs it, x may be None."""
+    steps, tensors, needs, transposed, grads, totals = backward
+    for (weight, bias, _, _), dy in zip(group.layers, dys):
+        if weight and needs[weight]:
+            rows = x if x.dtype is dy.dtype else x.to(dy.dtype)
+            if totals:
+                _accumulate(totals[weight], dy.t(), rows)
+            else:
+                grads[weight] = rows.t().mm(dy).t() if transposed[weight] else dy.t().mm(rows)
+        if bias and needs[bias]:
+            grads[bias] = _bias_grad(dy, totals[bias].dtype if totals else dy.dtype)
+    for index, mask, dxA in zip(group.lora_A, group.masks or (0,), dxAs):
+        if needs[index]:
+            if x.dtype is not dxA.dtype:
+                x = x.to(dxA.dtype)
+            if mask:
+                operands = (x, unpacked(tensors[mask], x.shape[1]), dxA)
+                grads[index] = steps[MASKED_WEIGHT_GRAD, index](operands)[0].t()
+            else:
+                grads[index] = dxA.t().mm(x)
+
+
+def input_grad(
+    backward: Backward, group: Group, dys: Tensors, dxAs: Tensors, total: Any = None
+) -> Tensor:
+    """dx, plus any `total`, which is not written to."""
+    steps, tensors, is_ours = backward.steps, backward.tensors, total is None
+    terms = list(zip(group.lora_A, group.masks or (0,), dxAs))
+    if is_ours and dxAs and not group.masks and dxAs[0].dtype is dys[0].dtype:
+        total = dxAs[0].mm(tensors[terms.pop()[0]])  # As in forward, the narrow GEMM goes first.
+    for (weight, _, _, _), dy in zip(group.layers, dys):
+        if weight:
+            W = tensors[weight]
+            total = dy.mm(W) if total is None else steps.add_gemm(total, dy, W)
+    for index, mask, dxA in terms:
+        A = tensors[index]
+        joins = total is not None and total.dtype is A.dtype
+        if mask:
+            operands = (dxA, A, unpacked(tensors[mask], A.shape[1]), *[total] * joins)
+            (term,) = steps[MASKED_INPUT_GRAD, index](operands)
+        else:
+            term = torch.addmm(total, dxA, A) if joins else dxA.mm(A)
+        if joins or total is None:
+            total = term
+        elif is_ours and steps.is_bound:
+            total = total.add_(term)
+        else:
+            total = total + term.to(total.dtype)
+    return total
 
 
 def is_transposed(weight: Tensor) -> bool:
     """Whether it lies in memory as [inputs, outputs], as the weight of GPT-2's Conv1D does."""
-    return weight.stride(-2) == 1 and weight.stride(-1) != 1
+    return weight.dim() > 1 and weight.stride(-2) == 1 and weight.stride(-1) != 1
 
 
-def weight_gradient(grad_rows: Tensor, input_rows: Tensor, transposed: bool) -> Tensor:
-    """It is laid out like the weight, because autograd would otherwise copy it."""
-    return input_rows.t().mm(grad_rows).t() if transposed else grad_rows.t().mm(input_rows)
+def _scaled_gemm(left: Tensor, right: Tensor, scaling: float, bias: Tensor | None = None) -> Tensor:
+    """`scaling · left @ right`, plus any bias, rounded once."""
+    if bias is None:  # With a beta of 0, the first operand is not read.
+        return torch.addmm(left.new_empty(()), left, right, beta=0, alpha=scaling)
+    return torch.addmm(bias, left, right, alpha=scaling)
 
 
-def bias_gradient(grad_rows: Tensor, dtype: torch.dtype) -> Tensor:
+def _bias_grad(dy: Tensor, dtype: torch.dtype) -> Tensor:
     """The sum of the rows. On many, cuBLAS is faster than `sum`, and needs less scratch space."""
-    if not (
-        can_have_float32_product(grad_rows) and len(grad_rows) >= 4096 and len(grad_rows) % 8 == 0
-    ):
-        return grad_rows.sum(0, dtype=dtype)
-    ones = grad_rows.new_ones(8, len(grad_rows))  # Eight rows are aligned for the fast kernels.
-    return torch.mm(ones, grad_rows, out_dtype=torch.float32)[0].to(dtype, copy=True)
+    tokens = dy.shape[0]
+    if not (_can_multiply_into_float32(dy) and tokens >= 4096 and tokens % 8 == 0):
+        return dy.sum(0, dtype=dtype)
+    ones = dy.new_ones(8, tokens)  # Eight rows are aligned for the fast kernels.
+    return torch.mm(ones, dy, out_dtype=torch.float32)[0].to(dtype, copy=True)
 
 
-def can_have_float32_product(x: Tensor) -> bool:
-    """Whether a product of x can have a float32 result. Few of torch's modes support that."""
+def _accumulate(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right`, where the total may be the wider in dtype."""
+    if is_transposed(total):
+        total, left, right = total.t(), right.t(), left.t()
+    if total.dtype is not left.dtype and _can_multiply_into_float32(left):
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        torch.addmm(total, as_dtype(left, total.dtype), as_dtype(right, total.dtype), out=total)
+
+
+def _can_multiply_into_float32(x: Tensor) -> bool:
+    """Whether a GEMM of x can have a float32 result. Few of torch's modes support that."""
+    if x.element_size() != 2 or is_grad_enabled() or may_be_watched():
+        return False
     if x.dtype is torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation:
-        return False  # cuBLAS then has no such product.
-    return x.element_size() == 2 and _is_unobserved(x) and multiplies_into_float32(x.device)
-
-
-def _is_unobserved(*tensors: Tensor) -> bool:
-    """Whether they are plain, and torch neither traces nor differentiates what we do to them."""
-    return not (is_grad_enabled() or may_be_watched()) and describe(tensors)[0] is EAGER
-
-
-def input_gradient(pairs: Sequence[tuple[Tensor, Tensor]], out: Tensor | None = None) -> Tensor:
-    """The sum of `grad_rows @ weight` over the pairs. Each is added within its matrix product."""
-    total = torch.mm(*pairs[0], out=out)
-    for pair in pairs[1:]:
-        total = add_product(total, *pair) if out is None else torch.addmm(total, *pair, out=out)
-    return total
-
-
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """`total + left @ right`. The caller must own `total`, which is overwritten if that is safe."""
-    alike = total.dtype is left.dtype is right.dtype  # Autocast may have narrowed the total.
-    in_place = alike and _is_unobserved(total, left, right)
-    return torch.addmm(total, left, right, out=total if in_place else None)
+        return False  # cuBLAS then has no such GEMM.
+    return multiplies_into_float32(x.device) and describe((x,))[0] is EAGER

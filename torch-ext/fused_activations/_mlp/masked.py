@@ -1,36 +1,61 @@
-"""The three matrix products of a linear layer whose input goes through a dropout mask.
+"""LoRA's dropout: its masks, and the three GEMMs of a lora_A whose input goes through one.
 
-With x and the mask [tokens, width], a factor [rank, width] and a narrow tensor [tokens, rank]:
+    MASKED_LINEAR       (x, mask, A)      gives xA = (x · mask)·Aᵀ
+    MASKED_WEIGHT_GRAD  (x, mask, dxA)    gives dAᵀ = (x · mask)ᵀ·dxA
+    MASKED_INPUT_GRAD   (dxA, A, mask)    gives (dxA·A) · mask, plus any fourth tensor
 
-    REDUCE     (x, mask, factor)         gives (x · mask) @ factor.T
-    CORRELATE  (x, mask, narrow)         gives (x · mask).T @ narrow
-    EXPAND     (narrow, factor, mask)    gives (narrow @ factor) · mask, plus any fourth tensor
-
-The last two are the gradients of the first. No masked copy of x is saved, and the Triton kernels do
-not even make one.
+No masked copy of x is saved, and the Triton kernels do not even make one. Dropout's factor has been
+multiplied into A.
 """
 
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd import Function
+from torch.compiler import is_dynamo_compiling
 
-from .._core.geometry import Layout, row_major
+from .._core.geometry import Layout, Sized, row_major
 from .._core.tensors import Run, Tensors
 from .._host import devices
-from .._host.autograd import direct_apply
-from .._pointwise.autograd import Gradients, no_gradients
-from .._runtime.operation import Plan
 from .._runtime.step import Step
 
 _PROGRAMS = 512  # A sum is split into parts until there are about this many, which fill a GPU.
 
 
-class MaskedProduct(Step[None]):
+def draw_mask(
+    tokens: int, width: int, p: float, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """The very mask that dropout would draw for a dense input of that size and dtype."""
+    x = torch.empty(tokens, width, dtype=dtype, device=device)
+    return torch.native_dropout(x, p, True)[1] if tokens else x.bool()
+
+
+def draw_packed_mask(
+    tile: int, tokens: int, width: int, p: float, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """A mask with eight columns to a byte. Beyond `tile` tokens it is drawn in tiles."""
+    if not is_dynamo_compiling() and tokens > tile:
+        counts = [min(tile, tokens - start) for start in range(0, tokens, tile)]
+        return torch.cat([draw_packed_mask(tile, n, width, p, dtype, device) for n in counts])
+    mask = draw_mask(tokens, width, p, dtype, device)
+    bits = F.pad(mask.to(torch.uint8), (0, -width % 8)).unflatten(1, (-1, 8))
+    return (bits << _places(mask)).sum(2, dtype=torch.uint8)
+
+
+def unpacked(mask: Tensor, width: int) -> Tensor:
+    if mask.dtype is torch.bool:
+        return mask
+    return (mask.unsqueeze(2) >> _places(mask) & 1).flatten(1)[:, :width].bool().contiguous()
+
+
+def _places(mask: Tensor) -> Tensor:
+    return torch.arange(8, dtype=torch.uint8, device=mask.device)
+
+
+class MaskedGemm(Step[None]):
     def on_triton(self, settings: None, tensors: Tensors) -> Run:
         dtype = tensors[0].dtype
         alike = all([x.dtype in (dtype, torch.bool) and x.numel() for x in tensors])
@@ -41,88 +66,72 @@ class MaskedProduct(Step[None]):
         raise NotImplementedError
 
 
-def _launch_sum(tensors: Tensors, rank: int, over_tokens: bool) -> Run:
-    """The parts are added in a fixed order, so that the result is deterministic."""
-    from .._kernels.masked import multiply_masked
+def _split_k(tensors: Tensors, rank: int, over_tokens: bool) -> Run:
+    """The parts of the sum are added in a fixed order, so that the result is deterministic."""
+    from .._kernels.masked import masked_gemm
     from .._runtime.launch import Launch
 
-    (tokens, width), dtype = tensors[0].shape, tensors[0].dtype
-    length, depth = (width, tokens) if over_tokens else (tokens, width)
+    width, dtype = tensors[0].shape[1], tensors[0].dtype
     ranks, (rows, block) = 16 if rank <= 16 else 64, (128, 64) if over_tokens else (64, 128)
-    tiles = math.ceil(length / rows) * math.ceil(rank / ranks)
-    parts = max(1, min(_PROGRAMS // tiles, depth // (4 * block)))
-    run = Launch(
-        multiply_masked, tiles * parts, [tokens, over_tokens, width, rank, ranks, rows, block],
-        tensors, [row_major((parts, length, rank), torch.float32)], num_warps=4, num_stages=3,
-    ).run  # fmt: skip
+
+    def sized(shape: torch.Size) -> Sized:
+        length, depth = (width, shape[0]) if over_tokens else (shape[0], width)
+        tiles = math.ceil(length / rows) * math.ceil(rank / ranks)
+        parts = max(1, min(_PROGRAMS // tiles, depth // (4 * block)))
+        arguments = [shape[0], over_tokens, width, rank, ranks, rows, block]
+        return Sized(tiles * parts, arguments, [row_major((parts, length, rank), torch.float32)])
+
+    run = Launch(masked_gemm, sized, tensors, num_warps=4, num_stages=3).run
     return lambda tensors: (run(tensors)[0].sum(0).to(dtype),)
 
 
-class Reduce(MaskedProduct):
+class MaskedLinear(MaskedGemm):
     def expression(self, settings: None, tensors: Tensors) -> Tensors:
-        x, mask, factor = tensors
-        return ((x * mask).mm(factor.t()),)
+        x, mask, A = tensors
+        return ((x * mask).mm(A.t()),)
 
     def layouts(self, settings: None, tensors: Tensors) -> list[Layout]:
         return [row_major((tensors[0].shape[0], tensors[2].shape[0]), tensors[0].dtype)]
 
     def kernel(self, tensors: Tensors) -> Run:
-        return _launch_sum(tensors, len(tensors[2]), False)
-
-    def record(self, plan: Plan[None], tensors: Tensors) -> Tensors:
-        return (_apply_reduction(*tensors, plan),)
+        return _split_k(tensors, len(tensors[2]), False)
 
 
-class Correlate(MaskedProduct):
+class MaskedWeightGrad(MaskedGemm):
     def expression(self, settings: None, tensors: Tensors) -> Tensors:
-        x, mask, narrow = tensors
-        return ((x * mask).t().mm(narrow),)
+        x, mask, dxA = tensors
+        return ((x * mask).t().mm(dxA),)
 
     def layouts(self, settings: None, tensors: Tensors) -> list[Layout]:
         return [row_major((tensors[0].shape[1], tensors[2].shape[1]), tensors[0].dtype)]
 
     def kernel(self, tensors: Tensors) -> Run:
-        return _launch_sum(tensors, tensors[2].shape[1], True)
+        return _split_k(tensors, tensors[2].shape[1], True)
 
 
-class Expand(MaskedProduct):
+class MaskedInputGrad(MaskedGemm):
     def expression(self, settings: None, tensors: Tensors) -> Tensors:
-        narrow, factor, mask, *others = tensors
-        product = narrow.mm(factor) * mask
-        return (others[0] + product if others else product,)
+        dxA, A, mask, *others = tensors
+        dx = dxA.mm(A) * mask
+        return (others[0] + dx if others else dx,)
 
     def layouts(self, settings: None, tensors: Tensors) -> list[Layout]:
-        return [row_major(tuple(tensors[2].shape), tensors[0].dtype)]
+        return [row_major(tensors[2].shape, tensors[0].dtype)]
 
     def kernel(self, tensors: Tensors) -> Run:
-        from .._kernels.masked import expand_masked
+        from .._kernels.masked import masked_input_grad
+        from .._runtime.launch import Launch
 
-        (tokens, rank), width, rows, columns = tensors[0].shape, tensors[1].shape[1], 32, 256
-        programs = math.ceil(tokens / rows) * math.ceil(width / columns)
-        arguments = [tokens, width, rank, rows, columns]
-        return self.launch(expand_masked, programs, arguments, None, tensors, num_warps=8)
+        (rank, width), dtype, rows, columns = tensors[1].shape, tensors[0].dtype, 32, 256
 
+        def sized(shape: torch.Size) -> Sized:
+            programs = math.ceil(shape[0] / rows) * math.ceil(width / columns)
+            arguments = [shape[0], width, rank, rows, columns]
+            return Sized(programs, arguments, [row_major((shape[0], width), dtype)])
 
-REDUCE, CORRELATE, EXPAND = Reduce("reduce"), Correlate("correlate"), Expand("expand")
-
-
-class RecordedReduction(Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, mask: Tensor, factor: Tensor, plan: Plan[None]) -> Tensor:
-        ctx.plan = plan
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(x if factor.requires_grad else None, mask, factor)
-        return plan.run((x, mask, factor))[0]
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> Gradients:
-        if grad is None:
-            return no_gradients(ctx)
-        (x, mask, factor), needed = ctx.saved_tensors, ctx.needs_input_grad
-        grad = grad.contiguous()  # Otherwise each step would make its own copy.
-        x_grad = EXPAND.step(ctx.plan, grad, factor, mask)[0] if needed[0] else None
-        factor_grad = CORRELATE.step(ctx.plan, x, mask, grad)[0].t() if needed[2] else None
-        return x_grad, None, factor_grad, None
+        return Launch(masked_input_grad, sized, tensors, num_warps=8).run
 
 
-_apply_reduction = direct_apply(RecordedReduction)
+MASKED_LINEAR = MaskedLinear("masked_linear")
+MASKED_WEIGHT_GRAD = MaskedWeightGrad("masked_weight_grad")
+MASKED_INPUT_GRAD = MaskedInputGrad("masked_input_grad")

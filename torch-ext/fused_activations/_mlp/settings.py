@@ -1,30 +1,22 @@
-"""What an MLP computes, and where each of its tensors is to be found.
+"""What an MLP computes, and where each of its tensors is among those of a call.
 
-The tensors of a call are, in order:
-
-- x, the weights of the projections, and the biases that they have;
-- if the projections have adapters (see low_rank.py), their reduced input and an expander for each;
-- the down weight, and the down bias if there is one;
-- if the down projection has adapters, their expander, their reducers and any masks.
-
-Without a down weight the result is the activation, and `keep` must not be INPUT. With any adapter,
-x must be a matrix.
+The first tensor is x. If the caller has computed the projections, they come first instead. All
+others are found by their indices, where 0 stands for one that does not exist.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import Enum
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
-from .._core import checks
-from .._core.geometry import Dims
+from .._core import checks, geometry
+from .._core.geometry import Dims, View
 from .._core.portable import portable
-from .._core.tensors import Tensors
-from .._pointwise.forms import Flags, Form
-
-T = TypeVar("T")
+from .._core.spec import Spec
+from .._core.tensors import Tensors, linear_dtype
+from .._pointwise import forms
+from .._pointwise.forms import Form
 
 
 @portable
@@ -43,74 +35,181 @@ def read_keep(keep: str) -> Keep:
     return _KEEPS[checks.choice("keep", keep, _KEEPS)]
 
 
-_BIAS_INDICES: dict[Flags, tuple[int, ...]] = {
-    (False,): (0,),
-    (True,): (2,),
-    (False, False): (0, 0),
-    (False, True): (0, 3),
-    (True, False): (3, 0),
-    (True, True): (3, 4),
-}
+@portable
+class Linear(NamedTuple):
+    """x·Wᵀ + bias + scaling·xA·Bᵀ, where xA is this layer's columns of its group's x·Aᵀ."""
+
+    weight: int = 0
+    bias: int = 0
+    lora_B: int = 0
+    scaling: float = 1
 
 
-@dataclass
-class Down(Generic[T]):
-    """The items for the down projection's tensors. The tuples are empty for what it lacks."""
+@portable
+class Group(NamedTuple):
+    """Linear layers that read the same input: gate and up, or down alone.
 
-    weight: T
-    bias: tuple[T, ...]
-    expander: tuple[T, ...]
-    reducers: tuple[T, ...]
-    masks: tuple[T, ...]
-    scaling: float
+    Either all or none of them have a `lora_B`. The results of the `lora_A`s, side by side, have the
+    columns for one layer after another. With dropout, `masks` has an index for each `lora_A`.
+    """
+
+    layers: tuple[Linear, ...] = ()
+    lora_A: tuple[int, ...] = ()
+    masks: tuple[int, ...] = ()
+
+    def weights(self) -> list[int]:
+        return [layer.weight for layer in self.layers if layer.weight]
+
+    def adapters(self) -> list[int]:
+        return [*self.lora_A, *[layer.lora_B for layer in self.layers if layer.lora_B]]
+
+    def parameters(self) -> list[int]:
+        biases = [layer.bias for layer in self.layers if layer.bias]
+        return self.weights() + biases + self.adapters()
 
 
 @portable
 class MLP(NamedTuple):
-    """There is one projection if the activation is packed or not gated, and otherwise two."""
+    """There is one projection if the activation is packed or not gated, and otherwise two.
+
+    Without `first` layers the call is given the projections. Without a `down` layer its result is
+    `hidden`, the activation's value. If that layer has LoRA but no weight, the results are the LoRA
+    term and `hidden`. Only an MLP that has all its weights can keep just its input.
+    """
 
     activation: Form
-    biased: Flags  # For each projection, whether it has a bias.
     keep: Keep
-    adapted: bool = False  # Whether the projections have adapters.
-    down_reducers: int = 0
-    masked: bool = False  # Whether each of those has a mask.
-    # For each projection and then the down projection, the factor of its adapters' term.
-    scalings: tuple[float, ...] = (1, 1, 1)
+    first: Group
+    down: Group
 
-    def reduced_index(self) -> int:
-        return 1 + len(self.biased) + sum(self.biased)
+    def input_count(self) -> int:
+        return 1 if self.first.layers else len(self.activation.operand_counts)
 
-    def down_index(self) -> int:
-        """Where the down weight is among a call's tensors. Those before it make the activation."""
-        return self.reduced_index() + self.adapted * (1 + len(self.biased))
-
-    def down(self, items: Sequence[T]) -> Down[T]:
-        rest, count = tuple(items[self.down_index() :]), self.down_reducers
-        masks = len(rest) - count * self.masked
-        reducers = masks - count
-        expander = reducers - (count > 0)
-        adapter = rest[expander:reducers], rest[reducers:masks], rest[masks:], self.scalings[-1]
-        return Down(rest[0], rest[1:expander], *adapter)
-
-    def token_indices(self, count: int) -> list[int]:
-        """Which of that many tensors have a row for each token."""
-        return [0, *[self.reduced_index()] * self.adapted, *self.down(range(count)).masks]
-
-    def bias_indices(self) -> tuple[int, ...]:
-        """For each projection, where its bias is among the tensors, or 0 if it has none."""
-        return _BIAS_INDICES[self.biased]
-
-    def linears(self, items: Sequence[T]) -> list[tuple[T, ...]]:
-        """For each projection, the items for its weight and any bias."""
-        places = enumerate(_BIAS_INDICES[self.biased], 1)
-        return [(items[i], items[bias]) if bias else (items[i],) for i, bias in places]
-
-    def product_shape(self, tensors: Tensors) -> Dims:
-        rows = tensors[1].shape[0]
+    def hidden_shape(self, tensors: Tensors) -> Dims:
+        if not self.first.layers:
+            return forms.value_shape(self.activation, tensors[: self.input_count()])
+        rows = tensors[self.first.layers[0].weight].shape[0]
         return (*tensors[0].shape[:-1], rows // 2 if self.activation.spec.layout else rows)
 
 
-def activation_of(settings: Any) -> Form:
-    """The rule that derives the pointwise plan from an MLP's or a `gated_linear`'s."""
-    return settings.activation
+@portable
+class Projecting(NamedTuple):
+    """The first half of an MLP. Its tensors are the MLP's, and then any xA."""
+
+    activation: Form
+    group: Group
+    keeps: bool  # Whether the projections are results too, after `hidden`.
+
+    def width(self, tensors: Tensors) -> int:
+        rows = tensors[self.group.layers[0].weight].shape[0]
+        return rows // 2 if self.activation.spec.layout else rows
+
+    def views(self, tensors: Tensors) -> tuple[list[View], tuple[int, ...]]:
+        """What a kernel reads, and for gate and for up its bias's place among that, or 0.
+
+        It reads x and the weights, then any xA and the lora_Bs, and then the biases. A packed layer
+        gives a view of each half.
+        """
+        spec, layers = self.activation.spec._replace(dim=0), self.group.layers
+
+        def halves(indices: list[int]) -> list[View]:
+            if not spec.layout:
+                return [View(i) for i in indices if i]
+            pairs = [
+                geometry.halves(spec, i, tensors[i].shape, tensors[i].stride())[1]
+                for i in indices
+                if i
+            ]
+            return [view for pair in pairs for view in pair]
+
+        views = [View(0), *halves(self.group.weights())]
+        if self.group.lora_A:
+            views += [View(len(tensors) - 1), *halves([layer.lora_B for layer in layers])]
+        biased = [layer.bias > 0 for layer in layers] * (2 if spec.layout else 1)
+        places = [len(views) + sum(biased[:i]) if flag else 0 for i, flag in enumerate(biased)]
+        return views + halves([layer.bias for layer in layers]), tuple(places)
+
+
+def lay_out(spec: Spec, keep: Keep, given: int, first: Sequence[int], down: Sequence[int]) -> MLP:
+    """An MLP without LoRA, whose tensors are the inputs and then each layer's weight and any bias.
+
+    Args:
+        given: The number of projections that the call is given, or 0 if it is given x.
+        first: For each layer before the activation, how many tensors it has.
+        down: The same for the layer after it, if there is one.
+    """
+    index, layers = max(given, 1), []
+    for count in (*first, *down):
+        layers.append(Linear(index if count else 0, index + 1 if count == 2 else 0))
+        index += count
+    if keep is Keep.INPUT and not (first and any(down)):
+        keep = Keep.PROJECTIONS
+    groups = Group(tuple(layers[: len(first)])), Group(tuple(layers[len(first) :]))
+    return MLP(forms.initial(spec, given or len(first)), keep, *groups)
+
+
+def named_parameters(mlp: MLP) -> dict[str, int]:
+    """The index of each weight and bias, by the name that it has in the public calls."""
+    prefixes = ["gate_", "up_"][-len(mlp.first.layers) :] + ["down_"] if mlp.first.layers else [""]
+    layers = list(zip(prefixes, mlp.first.layers + mlp.down.layers))
+    weights = {f"{prefix}weight": layer.weight for prefix, layer in layers if layer.weight}
+    return weights | {f"{prefix}bias": layer.bias for prefix, layer in layers if layer.bias}
+
+
+def misfit(mlp: MLP, tensors: Tensors) -> Exception | None:
+    """The error to raise if the weights and biases do not suit the inputs and each other.
+
+    All must be floating-point tensors, and any projections must be valid inputs of the activation.
+    """
+    x, indices = tensors[0], named_parameters(mlp)
+    source, dtype = "x", x.dtype
+    if not mlp.first.layers:
+        source, dtype = "gate · up", mlp.activation.product_dtype(tensors)
+    for name, index in indices.items():
+        tensor = tensors[index]
+        if tensor.device != x.device:
+            return ValueError(
+                f"{name} must be on {source}'s device, {x.device}, got {tensor.device}"
+            )
+        if linear_dtype(tensor.dtype, x.device) is not linear_dtype(dtype, x.device):
+            return TypeError(f"{name} must have the dtype of {source}, {dtype}, got {tensor.dtype}")
+    return (_misshapen_layers if mlp.first.layers else _misshapen_down)(mlp, tensors, indices)
+
+
+def _misshapen_layers(mlp: MLP, tensors: Tensors, indices: dict[str, int]) -> ValueError | None:
+    x, first = tensors[0], next(iter(indices))
+    for name, index in indices.items():
+        if name.endswith("weight") and tensors[index].dim() != 2:
+            return ValueError(f"{name} must be a matrix, got shape {tuple(tensors[index].shape)}")
+    if x.dim() == 0:
+        return ValueError("x must have at least one dimension, got a 0-d tensor")
+    rows = tensors[1].shape[0]
+    if mlp.activation.spec.layout and rows % 2:
+        return ValueError(f"{first} must have an even number of rows, got {rows}")
+    for name, index in indices.items():
+        shape: Dims = (rows, x.shape[-1])
+        source = "x" if name == first else first
+        if name == "down_weight":
+            shape = (tensors[index].shape[0], mlp.hidden_shape(tensors)[-1])
+        elif name.endswith("bias"):
+            shape, source = (tensors[index - 1].shape[0],), name.replace("bias", "weight")
+        if tensors[index].shape != shape:
+            return ValueError(
+                f"{name} must have shape {shape}, to match {source} of shape "
+                f"{tuple(tensors[indices.get(source, 0)].shape)}, got {tuple(tensors[index].shape)}"
+            )
+    return None
+
+
+def _misshapen_down(mlp: MLP, tensors: Tensors, indices: dict[str, int]) -> ValueError | None:
+    if not indices:
+        return None
+    shape, (weight, *bias) = mlp.hidden_shape(tensors), [tensors[i] for i in indices.values()]
+    if not shape or weight.dim() != 2 or weight.shape[1] != shape[-1]:
+        return ValueError(
+            f"weight must have shape [outputs, the last size of gate · up], "
+            f"got {tuple(weight.shape)} for a product of shape {shape}"
+        )
+    if bias and bias[0].shape != weight.shape[:1]:
+        return ValueError(f"bias must have shape ({weight.shape[0]},), got {tuple(bias[0].shape)}")
+    return None

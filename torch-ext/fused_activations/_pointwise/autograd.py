@@ -6,6 +6,7 @@ The derivative of a form is another form, so the same few rules serve at every d
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Optional
 
 from torch import Tensor
@@ -16,7 +17,7 @@ from .._core.carried import Carried
 from .._core.geometry import Dims
 from .._core.recurrences import scaled
 from .._core.spec import Options, Spec
-from .._core.tensors import Tensors, as_dtype
+from .._core.tensors import Run, Tensors, as_dtype
 from .._host.autograd import apply_under_transforms, direct_apply
 from .._host.torch_state import unwrap_if_dead
 from .._runtime.modes import EAGER
@@ -37,6 +38,19 @@ class Derivative(Pointwise):
 
     def transform(self, plan: Plan[Form], tensors: Tensors) -> Tensors:
         return _apply_transformed(*tensors, plan)
+
+
+class Rowwise(Derivative):
+    """A step of an MLP. On dense tensors of the same tokens, it serves any number of those."""
+
+    def on_triton(self, form: Form, tensors: Tensors) -> Run:
+        from . import on_triton  # This imports Triton, which may not be installed.
+
+        shapes = {forms.value_shape(form, tensors[:1])} if form.spec.layout else set()
+        shapes |= {tuple(x.shape) for x, n in zip(tensors, form.operand_counts) if n == 1}
+        is_dense = all([x.dim() and x.numel() and x.is_contiguous() for x in tensors])
+        has_rows = is_dense and len(shapes) == 1
+        return (on_triton.prepare_rows if has_rows else on_triton.prepare)(form, tensors)
 
 
 class Activate(Derivative):
@@ -127,7 +141,7 @@ def no_gradients(ctx: Any) -> Gradients:
     return (None,) * len(ctx.needs_input_grad)
 
 
-def spread(results: Tensors, needed: Flags) -> Gradients:
+def spread(results: Sequence[Tensor], needed: Flags) -> Gradients:
     """Put the results in the places that are needed, and None in the others."""
     remaining = iter(results)
     return tuple([next(remaining) if flag else None for flag in needed])

@@ -148,17 +148,19 @@ def forward(form: Form, given: Flags) -> Form:
     return form.derived(Kind.GENERAL, counts, tangents)
 
 
-def reverse_overwriting(form: Form, needed: Flags, with_value: bool, over_inputs: bool) -> Form:
-    """A value's gradients, for a caller who owns the incoming gradient.
+def reverse_overwriting(
+    form: Form, needed: Flags, with_value: bool, over_inputs: bool, over_gradient: bool
+) -> Form:
+    """A value's gradients, and `with_value` then the value itself.
 
-    With `with_value`, the last result is the value itself, which may overwrite that gradient. With
-    `over_inputs`, each gradient may overwrite its input, which must have its shape and dtype.
+    With `over_inputs`, each gradient may overwrite its input, which must have its shape and dtype.
+    With `over_gradient`, the value may overwrite the incoming gradient.
     """
     gradients, (value,) = reverse(form, (True,), needed), form.results
     results = tuple([result._replace(overwrites=over_inputs) for result in gradients.results])
     if not with_value:
         return gradients._replace(results=results)
-    value = value._replace(like=len(form.operand_counts), overwrites=True)
+    value = value._replace(like=len(form.operand_counts), overwrites=over_gradient)
     return gradients._replace(kind=Kind.GRADIENTS_AND_VALUE, results=(*results, value))
 
 

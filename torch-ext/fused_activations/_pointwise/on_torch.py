@@ -53,14 +53,15 @@ def in_pieces(prepare: Callable[[Form, Tensors], Run], form: Form, tensors: Tens
     A piece must be large enough to hide the cost of calling torch. Below that, nothing is written.
     """
     results = tuple([result._replace(overwrites=False) for result in form.results])
-    run, grad = prepare(form._replace(results=results), tensors), tensors[-1]
-    pieces = min(8, grad.numel() >> (15 if grad.is_cpu else 22))
-    if pieces < 2 or not all(x.is_contiguous() for x in tensors):
+    run = prepare(form._replace(results=results), tensors)
+    if not all(x.is_contiguous() for x in tensors):
         return run
-
-    targets = [result.like or 0 for result in results]
+    targets, shift = [result.like or 0 for result in results], 15 if tensors[0].is_cpu else 22
 
     def run_in_pieces(tensors: Tensors) -> Tensors:
+        pieces = min(8, tensors[-1].numel() >> shift)
+        if pieces < 2:
+            return run(tensors)
         for piece in zip(*[x.view(-1, x.shape[-1]).chunk(pieces) for x in tensors]):
             for target, values in zip(targets, run(piece)):
                 piece[target].copy_(values)
@@ -76,7 +77,8 @@ def in_two_steps(prepare: Callable[[Form, Tensors], Run], form: Form, tensors: T
     )
     inputs = form.operand_counts[:-1]
     value = prepare(form._replace(kind=Kind.VALUE, operand_counts=inputs), tensors[:-1])
-    return lambda tensors: gradients(tensors) + value(tensors[:-1])
+    dtype = tensors[-1].dtype  # The value takes the place of its gradient.
+    return lambda tensors: (*gradients(tensors), as_dtype(value(tensors[:-1])[0], dtype))
 
 
 def expression(form: Form, tensors: Tensors) -> Tensors:

@@ -3,12 +3,12 @@
 import math
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .._core import geometry
-from .._core.geometry import Dims, Layout, View
+from .._core.geometry import Dims, Layout, Sized, View
 from .._core.spec import NO_OPTIONS, Options
 from .._core.tensors import Run, Tensors, any_float64, reduce_to
 from .._kernels import rules
@@ -35,6 +35,30 @@ def prepare(form: Form, tensors: Tensors) -> Run:
     if all(tensors[i].shape == shape or form.operand_counts[i] == 2 for i in likes):
         return run
     return partial(_run_and_reduce, run, form)
+
+
+class _TwoRows(NamedTuple):
+    """Stands for a dense tensor. With two rows, its strides are those of any larger number."""
+
+    shape: Dims
+    dtype: torch.dtype
+
+    def stride(self) -> Dims:
+        return self.shape[1], 1
+
+    def dim(self) -> int:
+        return 2
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+def prepare_rows(form: Form, tensors: Tensors) -> Run:
+    """For dense tensors whose rows correspond. It serves any number of rows."""
+    pairs: Any = tuple([_TwoRows((2, x.shape[-1]), x.dtype) for x in tensors])
+    shape, sources = _sources(form, pairs)
+    allocated, overwritten, targets = _targets(form, pairs, shape, sources)
+    return _launch(form, tensors, shape, sources, targets, allocated, overwritten, True).run
 
 
 def prepare_filling(form: Form, tensors: Tensors) -> Run:
@@ -78,7 +102,7 @@ def _targets(
             views += [sources[operand]._replace(tensor=i) for operand in form.operands(like)]
         elif len(result.sums) == 2:
             strides = geometry.dense_strides(x.shape, [x.stride()])
-            allocated.append(Layout(x.shape, strides, x.dtype))
+            allocated.append(Layout(tuple(x.shape), strides, x.dtype))
             views += geometry.halves(form.spec, i, x.shape, strides)[1]
         else:
             dtype = form.product_dtype(tensors) if result.like is None else x.dtype
@@ -86,7 +110,7 @@ def _targets(
                 # A broadcast tensor's gradient is rounded only after it has been summed.
                 dtype = torch.float64 if any_float64(tensors) else torch.float32
             strides = geometry.dense_strides(shape, [view.strides for view in (source, *sources)])
-            allocated.append(Layout(shape, strides, dtype))
+            allocated.append(Layout(tuple(shape), strides, dtype))
             views.append(View(i, 0, strides))
     return allocated, overwritten, views
 
@@ -99,6 +123,7 @@ def _launch(
     targets: list[View],
     allocated: list[Layout],
     overwritten: list[int],
+    any_rows: bool = False,
 ) -> Launch:
     spec, count, operands = form.spec, math.prod(shape), len(sources)
     walked, views = shape, sources + targets
@@ -119,7 +144,7 @@ def _launch(
     arguments = dict(  # These are in the order of the kernel's parameters.
         sizes=(*sizes[:-1], 1),
         strides=tuple(view.strides for view in sources + targets),
-        count=count,
+        count=None,
         **given_options(spec)._asdict(),
         OPTIONS_USED=options_used(spec),
         RULE=rule,
@@ -129,14 +154,23 @@ def _launch(
         COMPUTE=compute_type(tensors),
         LANES=lanes,
         RUNS=tuple(view.run for view in sources + targets),
-        INT64=max(reach + block, (count + block) * max(lanes)) >= 2**31,
+        INT64=None,
         OVERWRITES=any(result.overwrites for result in form.results),
         BLOCK=block,
     )
-    return Launch(
-        fused_activation, -(-count // block), list(arguments.values()),
-        tensors, allocated, overwritten, sources, targets, num_warps=warps,
-    )  # fmt: skip
+    widest = max([x.shape[-1] for x in tensors]) if any_rows else 0
+
+    def sized(first: torch.Size) -> Sized:
+        elements, furthest, outputs = count, reach, allocated
+        if any_rows:
+            leading = first[:-1]
+            elements, furthest = leading.numel() * shape[-1], leading.numel() * widest
+            outputs = [geometry.row_major((*leading, y.shape[-1]), y.dtype) for y in allocated]
+        is_wide = max(furthest + block, (elements + block) * max(lanes)) >= 2**31
+        own = arguments | {"count": elements, "INT64": is_wide}
+        return Sized(-(-elements // block), [*own.values()], outputs, (is_wide, elements >= 2**31))
+
+    return Launch(fused_activation, sized, tensors, overwritten, sources, targets, num_warps=warps)
 
 
 def _share_rows(form: Form, run: int, views: list[View], allocated: list[Layout]) -> None:

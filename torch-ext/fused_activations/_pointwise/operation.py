@@ -53,7 +53,7 @@ class Pointwise(Operation[Form]):
     def on_npu(self, form: Form, tensors: Tensors) -> Run:
         return on_npu.prepare(form, tensors)
 
-    def for_compiler(self, form: Form) -> Run:
+    def for_compiler(self, form: Form) -> Run | None:
         return partial(on_torch.traced, form)
 
     def empty_results(self, form: Form, tensors: Tensors) -> list[Tensor]:

@@ -6,7 +6,6 @@ import math
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from .._core.geometry import Dims, Layout, row_major
 from .._core.portable import portable
@@ -110,12 +109,12 @@ def padded(rows: int, groups: int) -> Dims:
     return tuple([(n + tile - 1) // tile * tile for n, tile in zip((rows, groups), SWIZZLED_TILE)])
 
 
-def has_row_scales(x: Tensor) -> bool:
-    return x.dim() > 0 and x.shape[-1] >= _SHORTEST_ROW
+def has_row_scales(shape: Dims) -> bool:
+    return len(shape) > 0 and shape[-1] >= _SHORTEST_ROW
 
 
-def cache_layouts(x: Tensor) -> list[Layout]:
-    """The FP8 copy of x and its scales, whose dtype records x's own."""
-    scales = (*x.shape[:-1], 1) if has_row_scales(x) else (1,) * x.dim()
-    values = torch.float8_e4m3fn if has_float8(x.device) else torch.uint8
-    return [row_major(tuple(x.shape), values), row_major(scales, x.dtype)]
+def cache_layouts(dtype: torch.dtype, device: torch.device, shape: Dims) -> list[Layout]:
+    """The FP8 copy of such a tensor and its scales, whose dtype records the tensor's own."""
+    scales = (*shape[:-1], 1) if has_row_scales(shape) else (1,) * len(shape)
+    values = torch.float8_e4m3fn if has_float8(device) else torch.uint8
+    return [row_major(shape, values), row_major(scales, dtype)]

@@ -11,7 +11,8 @@ from torch.autograd import Function
 from .._core.geometry import row_major
 from .._core.tensors import Run, Tensors
 from .._pointwise.autograd import ACTIVATE, Activate, Gradients, gradients, no_gradients
-from .._runtime.operation import Operation, Plan
+from .._runtime.operation import Operation
+from .._runtime.step import Steps
 from . import on_torch
 from .formats import cache_layouts
 
@@ -36,26 +37,28 @@ class Conversion(Operation[None]):
 
     def empty_results(self, settings: None, tensors: Tensors) -> list[Tensor]:
         x = tensors[0]
-        layouts = [row_major(x.shape, tensors[1].dtype)] if self.restores else cache_layouts(x)
-        return [layout.allocate_like(x) for layout in layouts]
+        if self.restores:
+            return [row_major(x.shape, tensors[1].dtype).allocate_like(x)]
+        return [layout.allocate_like(x) for layout in cache_layouts(x.dtype, x.device, x.shape)]
 
 
 QUANTIZE, DEQUANTIZE = Conversion("quantize", False), Conversion("dequantize", True)
 
 
-def compress(plan: Plan[Any], inputs: Tensors) -> list[Tensor]:
-    """What the plan's Function should save: the values and the scales of each input."""
-    return [part for x in inputs for part in QUANTIZE.step(plan, x)]
+def compress(steps: Steps, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """What a Function should save: the values and the scales of each input."""
+    return [part for i, x in enumerate(inputs) for part in steps[QUANTIZE, i]((x,))]
 
 
-def restore(plan: Plan[Any], saved: Sequence[Tensor]) -> Tensors:
+def restore(steps: Steps, saved: Sequence[Tensor]) -> Tensors:
     """Undo `compress`, in a backward."""
     if is_grad_enabled():
         raise RuntimeError(
             'create_graph=True needs the exact input, but cache_quantized_input=True or keep="fp8" '
             "kept only an FP8 copy: turn the cache off to take higher derivatives"
         )
-    return tuple([DEQUANTIZE.step(plan, *pair)[0] for pair in zip(saved[::2], saved[1::2])])
+    pairs = enumerate(zip(saved[::2], saved[1::2]))
+    return tuple([steps[DEQUANTIZE, i](pair)[0] for i, pair in pairs])
 
 
 class QuantizedCache(Function):
@@ -66,7 +69,7 @@ class QuantizedCache(Function):
         inputs, ctx.plan = args[:-1], args[-1]
         wide = len(inputs) - ctx.plan.settings.row_scaled
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*compress(ctx.plan, inputs[:wide]), *inputs[wide:])
+        ctx.save_for_backward(*compress(Steps(ctx.plan, False), inputs[:wide]), *inputs[wide:])
         return ctx.plan.run(inputs)[0]
 
     @staticmethod
@@ -75,7 +78,7 @@ class QuantizedCache(Function):
             return no_gradients(ctx)
         saved = ctx.saved_tensors
         parts = len(saved) - ctx.plan.settings.row_scaled
-        inputs = restore(ctx.plan, saved[:parts]) + saved[parts:]
+        inputs = restore(Steps(ctx.plan, False), saved[:parts]) + saved[parts:]
         return gradients(ctx.plan, inputs, ctx.needs_input_grad, (True,), (grad,))
 
 

@@ -75,9 +75,9 @@ def quantize(tensors: Tensors) -> Tensors:
     """The cache's copy of one tensor, and its scales. An inf or NaN spoils its scale."""
     (x,) = tensors
     if not x.numel():
-        scale = x.new_ones(formats.cache_layouts(x)[1].shape)
+        scale = x.new_ones(formats.cache_layouts(x.dtype, x.device, x.shape)[1].shape)
     else:
-        dim = -1 if formats.has_row_scales(x) else None
+        dim = -1 if formats.has_row_scales(x.shape) else None
         peak = torch.linalg.vector_norm(x, math.inf, dim, keepdim=True)
         peak = peak.to(x.dtype)  # CUDA's autocast takes a norm to float32.
         scale = (peak / formats.CACHE_PEAK).clamp(min=torch.finfo(x.dtype).tiny)

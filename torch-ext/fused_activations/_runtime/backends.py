@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
 from enum import Enum
+from typing import Callable
 
 import torch
 from torch import Tensor
@@ -16,9 +17,10 @@ from torch.compiler import is_dynamo_compiling
 
 from .._core import checks
 from .._core.portable import portable
-from .._core.tensors import Tensors
+from .._core.tensors import Run, Tensors
 from .._host.devices import npu_obstacle, triton_obstacle
 from .._host.dynamo import constant
+from .cache import Cache
 from .modes import KERNEL_MODES, Mode, describe, reason
 
 
@@ -37,6 +39,9 @@ _forced: ContextVar[str | None] = ContextVar(
 )
 forced = _forced.get  # It returns the name that the user has forced, or None.
 _warned: set[str] = set()
+
+FAILURES: Cache[bool] = Cache(1024)  # Such a kernel would fail again, and compiling it is slow.
+FALLEN_BACK: set[tuple[torch.device, torch.dtype]] = set()  # Here the torch backend has stepped in.
 
 
 class _ForcedForDynamo(threading.local):
@@ -90,6 +95,26 @@ def announce_fallback(device: torch.device, forced_name: str | None, obstacle: s
         )
 
 
+def first_run(
+    kernel: object,
+    prepare: Callable[[Tensors], Run | None],
+    tensors: Tensors,
+    report: Callable[[str], None],
+) -> tuple[Run, Tensors] | None:
+    """A kernel's `run` and its results for the tensors, or None if it fails, now or earlier."""
+    if FAILURES.get(kernel):
+        return None
+    try:
+        run = prepare(tensors)
+        return (run, run(tensors)) if run else None
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Compilers and drivers raise errors of many kinds.
+        report(f"{type(error).__name__}: {error}")
+        FAILURES.put(kernel, True)
+        return None
+
+
 def warn_once(message: str) -> None:
     kind = message.partition(" (")[0]  # A quoted error follows in brackets, and varies.
     if kind not in _warned:
@@ -100,6 +125,8 @@ def warn_once(message: str) -> None:
 def backend(x: Tensor) -> str:
     """The name of the backend that would run for a tensor: "triton", "torch" or "npu".
 
+    It is "torch" once a kernel has failed on that device and dtype, and plain PyTorch has taken over.
+
     Args:
         x: A tensor on the device in question. Nothing is computed from it, or saved.
 
@@ -108,6 +135,8 @@ def backend(x: Tensor) -> str:
         'torch'
     """
     checks.tensor("x", x)
+    if (x.device, x.dtype) in FALLEN_BACK and not forced():
+        return Backend.TORCH.value
     return select_backend(describe((x,))[0], (x,)).value
 
 

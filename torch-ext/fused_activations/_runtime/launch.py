@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Callable
 
 import torch
 
-from .._core.geometry import Layout, View
+from .._core.geometry import Sized, View
 from .._core.tensors import Tensors
 from .._host.devices import allocator
 from .._host.direct_launch import DirectLaunch, learn_direct_launch
@@ -18,59 +18,67 @@ _ordinary_launch = threading.Lock()
 
 
 class Launch:
-    """Repeats `kernel[(programs,)](sources, targets, *arguments, **options)`.
+    """Repeats `kernel[(programs,)](sources, targets, *descriptors, *arguments, **options)`.
 
     The first run takes Triton's ordinary launch, which finds or compiles the right binary. Later
-    runs go straight to that binary, so their inputs must have the key of the `examples`.
+    runs go straight to that binary, so their inputs must be laid out like the `examples`.
 
     Args:
-        allocated: The outputs that each run allocates.
+        sized: What depends on the inputs' sizes. To serve any number of tokens, give a function of
+            the shape of the input at index `counted`. It is called whenever that shape changes.
         overwritten: The indices of the inputs that are written over. They are the last outputs.
         sources: The pointers into the inputs. By default there is one to the start of each.
         targets: The pointers into the outputs, with the same default.
-        descriptors: Triton's tensor descriptors of the first sources. They come before `arguments`.
+        descriptors: Triton's tensor descriptors of the first sources.
     """
 
     def __init__(
         self,
         kernel: Any,
-        programs: int,
-        arguments: Sequence[object],
+        sized: Sized | Callable[[torch.Size], Sized],
         examples: Tensors,
-        allocated: Sequence[Layout],
         overwritten: Sequence[int] = (),
         sources: Sequence[View] = (),
         targets: Sequence[View] = (),
         descriptors: Sequence[Any] = (),
-        **options: object,
+        counted: int = 0,
+        **options: Any,
     ) -> None:
-        self._kernel, self._programs, self._arguments = kernel, programs, tuple(arguments)
+        self._kernel, self._counted = kernel, counted
+        self._sized = sized if callable(sized) else lambda shape: sized
         # Left to itself, the compiler fuses multiplications and additions differently from one
         # tiling to the next, and an element's bits would depend on its tensor's layout.
         self._options = {"enable_fp_fusion": False, **options}
         self._device = examples[0].device
         self._allocate = allocator(self._device)
-        self._allocated = [(tuple(shape), strides, dtype) for shape, strides, dtype in allocated]
+        self._direct: dict[object, DirectLaunch | None] = {}  # For each variant that has run.
         self._overwritten = overwritten
-        dtypes = [x.dtype for x in examples]
+        dtypes, first = [x.dtype for x in examples], self._resize(examples[counted].shape)[1]
         self._sources = _in_bytes(sources, dtypes)
         self._targets = _in_bytes(
-            targets, [layout.dtype for layout in allocated] + [dtypes[i] for i in overwritten]
+            targets, [dtype for *_, dtype in first.allocated] + [dtypes[i] for i in overwritten]
         )
         # A descriptor would keep its example alive, so only its other fields are kept.
         self._descriptors = [(type(d), {**vars(d), "base": None}) for d in descriptors]
-        self._direct: DirectLaunch | None = None
+
+    def _resize(self, shape: torch.Size) -> tuple[torch.Size, Sized, DirectLaunch | None]:
+        sized = self._sized(shape)
+        self._last = last = shape, sized, self._direct.get(sized.variant)
+        return last
 
     def run(self, inputs: Tensors) -> Tensors:
-        if self._direct is None:
-            return self._run_ordinarily(inputs)
-        launch, leading_arguments, takes_one_tuple, _ = self._direct
-        if (leading := leading_arguments()) is None:
-            return self._run_ordinarily(inputs)
+        shape, sized, direct = self._last
+        if inputs[self._counted].shape != shape:
+            shape, sized, direct = self._resize(inputs[self._counted].shape)
+        if direct is None:
+            return self._run_ordinarily(inputs, sized)
+        launch, unchanging, takes_one_tuple, index, current_device, current_stream, hook, _ = direct
+        if getattr(profiler := hook(), "calls", profiler) or current_device() != index:
+            return self._run_ordinarily(inputs, sized)
         # These loops take less time than comprehensions or a helper would.
         outputs: Tensors = ()
-        for shape, strides, dtype in self._allocated:
-            outputs += (self._allocate(shape, strides, dtype),)
+        for sizes, strides, dtype in sized.allocated:
+            outputs += (self._allocate(sizes, strides, dtype),)
         for i in self._overwritten:
             outputs += (inputs[i],)
         sources: tuple[int, ...] = ()
@@ -79,32 +87,36 @@ class Launch:
         targets: tuple[int, ...] = ()
         for i, offset in self._targets:
             targets += (outputs[i].data_ptr() + offset,)
-        own = self._describe(inputs) + self._arguments if self._descriptors else self._arguments
-        arguments = (sources, targets) + own
+        descriptors = self._describe(inputs, sized) if self._descriptors else ()
+        arguments = (sources, targets, *descriptors, *sized.arguments)
+        leading = (sized.programs, 1, 1, current_stream(index)) + unchanging
         launch(*leading + ((arguments,) if takes_one_tuple else arguments))
         return outputs
 
-    def _describe(self, inputs: Tensors) -> tuple[object, ...]:
+    def _describe(self, inputs: Tensors, sized: Sized) -> list[object]:
         """This skips the constructor's checks, which the examples have passed."""
-        described: tuple[object, ...] = ()
-        for (kind, fields), (i, offset) in zip(self._descriptors, self._sources):
-            descriptor = object.__new__(kind)
-            vars(descriptor).update(fields, base=_advance(inputs[i], offset))
-            described += (descriptor,)
+        described = []
+        for (kind, fields), (i, offset), shape in zip(
+            self._descriptors, self._sources, sized.descriptor_shapes
+        ):
+            described.append(descriptor := object.__new__(kind))
+            base = _advance(inputs[i], offset) if offset else inputs[i]
+            vars(descriptor).update(fields, base=base, shape=shape)
         return described
 
-    def _run_ordinarily(self, inputs: Tensors) -> Tensors:
+    def _run_ordinarily(self, inputs: Tensors, sized: Sized) -> Tensors:
         with _ordinary_launch, torch.accelerator.device_index(self._device.index):
-            outputs = tuple(self._allocate(*layout) for layout in self._allocated)
+            outputs = tuple(self._allocate(*layout) for layout in sized.allocated)
             outputs += tuple(inputs[i] for i in self._overwritten)
-            if self._programs:
-                launch = self._kernel[(self._programs,)]
+            if sized.programs:
+                launch = self._kernel[(sized.programs,)]
                 sources = tuple(_advance(inputs[i], offset) for i, offset in self._sources)
                 targets = tuple(_advance(outputs[i], offset) for i, offset in self._targets)
-                arguments = self._describe(inputs) + self._arguments
+                arguments = (*self._describe(inputs, sized), *sized.arguments)
                 compiled = launch(sources, targets, *arguments, **self._options)
-                if self._direct is None:
-                    self._direct = learn_direct_launch(compiled, self._programs, self._device)
+                if sized.variant not in self._direct:
+                    self._direct[sized.variant] = learn_direct_launch(compiled, self._device)
+                    self._resize(inputs[self._counted].shape)
         return outputs
 
 

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Callable, Generic, TypeVar
 
-import torch
 from torch import Tensor, is_grad_enabled
 
 from .._core.carried import any_carried, examples
@@ -18,7 +17,7 @@ from .._core.portable import to_text
 from .._core.tensors import Run, Tensors, is_lazy
 from .._host.distributed import are_dtensors, arrived
 from .._ops import ops
-from .backends import Backend, announce_fallback, forced, select_backend
+from .backends import FALLEN_BACK, Backend, announce_fallback, first_run, forced, select_backend
 from .cache import Cache
 from .modes import EAGER, KERNEL_MODES, Mode, describe
 
@@ -64,10 +63,6 @@ def _unchanged(settings: Settings) -> Settings:
     return settings
 
 
-def _no_settings(settings: object) -> None:
-    """The rule for a step that takes only the backend from the plan that it serves."""
-
-
 class Operation(Generic[Settings]):
     """A function from tensors to tensors. Its settings are all else that the results depend on.
 
@@ -84,7 +79,6 @@ class Operation(Generic[Settings]):
     def __init__(self, name: str) -> None:
         self.name = name
         self.plans: Cache[Plan[Settings]] = Cache(8192)  # Every new shape adds a few.
-        self._failures: Cache[bool] = Cache(1024)
         OPERATIONS[name] = self
 
     # What a subclass says about itself.
@@ -92,6 +86,9 @@ class Operation(Generic[Settings]):
     def check(self, request: Any, tensors: Tensors) -> Settings:
         """Validate a call, and turn its hashable arguments into settings."""
         return request
+
+    def settings_for(self, parent: Any, *options: Any) -> Any:
+        """Its settings as one of the `Steps` of a plan that has the settings `parent`."""
 
     def expression(self, settings: Settings, tensors: Tensors) -> Tensors:
         """The results in plain PyTorch, which torch can trace and differentiate."""
@@ -179,10 +176,6 @@ class Operation(Generic[Settings]):
         self.route(plan, tensors)
         return self.plans.put(key, plan) if key else plan
 
-    def step(self, parent: Plan[Any], *tensors: Tensor) -> Tensors:
-        """Derive a plan and call it, for an operation that has no settings."""
-        return self.derive(parent, tensors, _no_settings).call(tensors)
-
     def route(self, plan: Plan[Settings], tensors: Tensors) -> Plan[Settings]:
         """Give a new plan its `run`. This is the one place that decides what runs in each mode."""
         sharded = are_dtensors(tensors[:1])
@@ -205,7 +198,7 @@ class Operation(Generic[Settings]):
         """The `run` of a plan for plain tensors. A composite builds its own from other plans."""
         if plan.in_graph:
             fusable = self.for_compiler(plan.settings) if plan.backend is Backend.TORCH else None
-            return fusable or partial(_launch_in_graph, _task(plan))
+            return fusable or partial(launch_in_graph, plan)
         if any(map(is_lazy, tensors)):  # A copy has its values in memory, where a kernel looks.
             return lambda tensors: plan.run_on_others(tuple([x.clone() for x in tensors]))
         return partial(self._run_first_time, plan)
@@ -213,20 +206,18 @@ class Operation(Generic[Settings]):
     def _run_first_time(self, plan: Plan[Settings], tensors: Tensors) -> Tensors:
         """Prepare the backend's code and try it. If that fails, use the torch backend for good."""
         settings, device = plan.settings, tensors[0].device
-        # A kernel that has failed would fail again for each new shape, and compiling it is slow.
-        kernel = (settings, device, *[x.dtype for x in tensors])
-        if plan.backend is not Backend.TORCH and (forced() or not self._failures.get(kernel)):
-            try:
-                prepare = self.on_triton if plan.backend is Backend.TRITON else self.on_npu
-                run = prepare(settings, tensors)
-                results, plan.run = run(tensors), run
+
+        def report(error: str) -> None:
+            what = f"a kernel of the {plan.backend.value} backend failed"
+            announce_fallback(device, forced(), f"{what} ({error})")
+            FALLEN_BACK.add((device, tensors[0].dtype))
+
+        if plan.backend is not Backend.TORCH:
+            prepare = self.on_triton if plan.backend is Backend.TRITON else self.on_npu
+            kernel = (self.name, settings, forced(), device, *[x.dtype for x in tensors])
+            if first := first_run(kernel, partial(prepare, settings), tensors, report):
+                plan.run, results = first
                 return results
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:  # Compilers and drivers raise errors of many kinds.
-                what = f"a kernel of the {plan.backend.value} backend failed"
-                announce_fallback(device, forced(), f"{what} ({type(error).__name__}: {error})")
-                self._failures.put(kernel, True)
         plan.run = self.on_torch(settings, tensors)
         return plan.run(tensors)
 
@@ -248,5 +239,5 @@ def _call_in_graph(task: str, tensors: Tensors) -> Tensors:
     return tuple(ops.call.default(list(tensors), task))
 
 
-def _launch_in_graph(task: str, tensors: Tensors) -> Tensors:
-    return tuple(ops.launch.default([x.detach() for x in tensors], task))
+def launch_in_graph(plan: Plan[Any], tensors: Tensors) -> Tensors:
+    return tuple(ops.launch.default([x.detach() for x in tensors], _task(plan)))

@@ -1,19 +1,55 @@
-"""`Step`, an operation that only other operations call, and that is one launch on Triton."""
+"""The steps that make up a larger operation, and the choice among a step's kernels."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Callable
 
+import torch
 from torch import Tensor
 
 from .._core.geometry import Layout
 from .._core.tensors import Run, Tensors
+from .._host.torch_state import may_be_watched
+from .backends import FAILURES, first_run, warn_once
+from .binding import is_linear_intercepted
 from .operation import Operation, Plan, Settings
 
 
+class Steps(dict[tuple[Any, ...], Run]):
+    """The steps of a plan's work. Run one as `steps[operation, *options](tensors)`.
+
+    The operation's `settings_for` reads the options. They also tell apart its uses in one pass.
+
+    If the steps are bound, each is prepared on its first run, and from then on is called directly.
+    It must then serve dense tensors with any number of tokens. Otherwise each run looks its plan
+    up, and so is right in every mode, and differentiable.
+    """
+
+    def __init__(self, plan: Plan[Any], is_bound: bool) -> None:
+        self.plan, self.is_bound = plan, is_bound
+        # Selective checkpointing, FLOP counters and fake quantisation must see every GEMM.
+        is_watched = not (is_bound or plan.in_graph)
+        self.shows_gemms = is_watched and (may_be_watched() or is_linear_intercepted())
+        # `add_gemm(total, left, right)` takes a total that the caller owns.
+        self.add_gemm: Callable[..., Tensor] = Tensor.addmm_ if is_bound else torch.addmm
+
+    def __missing__(self, key: tuple[Any, ...]) -> Run:
+        return partial(self._look_up_and_run, key)
+
+    def _look_up_and_run(self, key: tuple[Any, ...], tensors: Tensors) -> Tensors:
+        operation, *options = key
+        plan = operation.derive(self.plan, tensors, operation.settings_for, *options)
+        results = plan.call(tensors)
+        if self.is_bound:
+            self[key] = plan.run
+        return results
+
+
 class Step(Operation[Settings]):
-    """Where a gradient of it is needed, torch differentiates its expression.
+    """An operation that only others call. Where needed, torch differentiates its expression.
 
     Its `on_triton` imports the kernel only when it is called, because Triton may not be installed.
     """
@@ -25,8 +61,9 @@ class Step(Operation[Settings]):
     def empty_results(self, settings: Settings, tensors: Tensors) -> list[Tensor]:
         return [layout.allocate_like(tensors[0]) for layout in self.layouts(settings, tensors)]
 
-    def for_compiler(self, settings: Settings) -> None:
+    def for_compiler(self, settings: Settings) -> Run | None:
         """If the compiler saw what backward recomputes, it might save the forward's instead."""
+        return None
 
     def prepare(self, plan: Plan[Settings], tensors: Tensors) -> Run:
         """A kernel gets dense vectors and matrices. Only a stack of weights keeps its strides."""
@@ -36,19 +73,52 @@ class Step(Operation[Settings]):
             tuple([x if x.dim() > 2 else x.contiguous() for x in tensors])
         )
 
-    def launch(
-        self,
-        kernel: Any,
-        programs: int,
-        arguments: Sequence[object],
-        settings: Settings,
-        tensors: Tensors,
-        overwritten: Sequence[int] = (),
-        **options: Any,
-    ) -> Run:
-        """Run a kernel that fills the results. The last of them may be `overwritten` inputs."""
-        from .launch import Launch
 
-        layouts = self.layouts(settings, tensors)
-        allocated = layouts[: len(layouts) - len(overwritten)]
-        return Launch(kernel, programs, arguments, tensors, allocated, overwritten, **options).run
+@dataclass(eq=False)
+class Kernel:
+    """One way to do a step.
+
+    Args:
+        name: What a warning calls it, if it fails.
+        binary: What it has to compile, so that a failure is not repeated for each layer.
+        prepare: From the first tensors to its `run`, or to None if it must be asked again later.
+    """
+
+    name: str
+    binary: object
+    prepare: Callable[[Tensors], Run | None]
+    run: Run | None = None
+
+
+class BySize:
+    """Runs the first kernel that works among those that `choose` gives, or else `fallback`.
+
+    `choose` takes the shape of the tensor at index `counted`, and is asked only when that changes.
+    """
+
+    def __init__(
+        self, choose: Callable[[torch.Size], Sequence[Kernel]], fallback: Run, counted: int = 0
+    ) -> None:
+        self._choose, self._fallback, self._counted = choose, fallback, counted
+        self._last: tuple[object, Run] = (None, fallback)
+
+    def __call__(self, tensors: Tensors) -> Tensors:
+        shape, (known, run) = tensors[self._counted].shape, self._last
+        if shape == known:
+            return run(tensors)
+        is_final = True
+        for kernel in self._choose(shape):
+            if kernel.run is not None:
+                self._last = shape if is_final else None, kernel.run
+                return kernel.run(tensors)
+            key = (kernel.name, kernel.binary, tensors[0].device, tensors[0].dtype)
+            if first := first_run(key, kernel.prepare, tensors, partial(_warn, kernel.name)):
+                kernel.run, results = first
+                return results
+            is_final = is_final and bool(FAILURES.get(key))
+        self._last = shape if is_final else None, self._fallback
+        return self._fallback(tensors)
+
+
+def _warn(name: str, error: str) -> None:
+    warn_once(f"fused-activations is doing without {name}, which failed ({error})")

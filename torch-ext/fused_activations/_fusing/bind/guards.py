@@ -1,18 +1,21 @@
-"""Writes the functions that check that the facts behind a trace still hold."""
+"""Writes the flat functions that check that a module is still as it was when we decided."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable
 from operator import attrgetter
 from types import FunctionType
 from typing import Any, Callable
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from ..._core.tensors import are_plain
+from ..._core.tensors import Tensors, are_plain
 from ..._host import modules
+from ..peers import lora
 from ..trace.facts import FUNCTION, MISSING, MODULE, Access, Fact, FactKind, traceable_forward
 from .source import Source
 
@@ -94,13 +97,96 @@ def write_recheck(function: Any, facts: list[Fact], objects: list[int]) -> Any:
     return source.function("still_holds(self, objects)", _body(lines))
 
 
-def _body(lines: list[str]) -> list[str]:
+def write_lora_guard(
+    layers: tuple[Any, ...], states: tuple[lora.Layer, ...]
+) -> Callable[..., Tensors | bool]:
+    """A function that gives the tensors as `lora.read` does, if that would find the same states.
+
+    It takes the layers, and returns False in any other case.
+    """
+    source, bases, adapters = Source(None, []), [], []  # type: Source, list[str], list[str]
+    name = source.constant
+    lines = [_require(f"{name(F)}.{n} is {name(getattr(F, n))}") for n in ("linear", "dropout")]
+
+    def require_bare(variable: str, path: str, module: nn.Module) -> None:
+        kind, state = type(module), f"d{variable}"
+        unpatched, bare = modules.quick_tests(kind, state, name)
+        lines.extend([f"{variable} = {path}", f"{state} = {variable}.__dict__"])
+        lines.append(_require(f"{name(kind)}.forward is {name(kind.forward)} and {unpatched}"))
+        lines.append(_require(f"type({variable}) is {name(kind)} and {bare}"))
+
+    def require_linear(variable: str, path: str, module: nn.Module) -> list[str]:
+        require_bare(variable, path, module)
+        tensors = []
+        for key in "weight", "bias":
+            value, own = getattr(module, key), f"{variable}_{key}"
+            registry = modules.registry_of(module, key)
+            lines.append(
+                f"{own} = d{variable}[{registry!r}][{key!r}]"
+                if registry
+                else f"{own} = {variable}.{key}"
+            )
+            is_visible = f" and {key!r} not in d{variable}" if registry else ""
+            lines.append(_require(f"type({own}) is {name(type(value))}{is_visible}"))
+            tensors += [own] * (value is not None)
+        return tensors
+
+    def require_equal(expression: str, variable: str, layer: Any) -> None:
+        """The expression has its present value, of the same type."""
+        value = copy.copy(eval(expression, {variable: layer}))
+        lines.append(
+            _require(
+                f"type(value := {expression}) is {name(type(value))} and value == {name(value)}"
+            )
+        )
+
+    for i, (layer, (base, own)) in enumerate(zip(layers, states)):
+        L = f"layer{i}"
+        if type(layer) is tuple:
+            bases.append(f"*{L}")
+            continue
+        require_bare(L, L, layer)
+        kind, children = type(layer), f"d{L}[{modules.CHILDREN!r}]"
+        for method in lora.trial_of(kind, kind.forward)[1]:
+            same = f"{name(kind)}.{method} is {name(getattr(kind, method))}"
+            lines += [_require(same), _require(f"{method!r} not in d{L}")]
+        if base:
+            bases += require_linear(f"base{i}", f"{children}['base_layer']", layer.base_layer)
+        else:
+            lines.append(_require(f"not {name(lora.plain_linear)}({children}['base_layer'])"))
+        switches = (
+            f"{L}.disable_adapters, {L}.merged, getattr({L}, 'cast_input_dtype_enabled', True)"
+        )
+        require_equal(f"({switches})", L, layer)
+        require_equal(f"{L}.active_adapters", L, layer)
+        part = f"{children}[{{!r}}].{modules.CHILDREN}".format
+        if not (layer.disable_adapters or layer.merged):
+            absent = set(layer.active_adapters) - {adapter.name for adapter in own}
+            lines += [_require(f"{key!r} not in {part('lora_A')}") for key in sorted(absent)]
+        for j, (key, *_) in enumerate(own):
+            variant = f"{key!r} in getattr({L}, 'lora_variant', ()), getattr({L}, 'use_dora', {{}}).get({key!r})"
+            require_equal(f"({variant})", L, layer)
+            require_equal(f"{L}.scaling[{key!r}]", L, layer)
+            for factor in "lora_A", "lora_B":
+                path, module = f"{part(factor)}[{key!r}]", getattr(layer, factor)[key]
+                adapters += require_linear(f"{factor}{i}_{j}", path, module)
+            dropout, D = layer.lora_dropout[key], f"dropout{i}_{j}"
+            require_bare(D, f"{part('lora_dropout')}[{key!r}]", dropout)
+            if hasattr(dropout, "p"):
+                require_equal(f"({D}.p, {D}.training, {D}.inplace)", D, dropout)
+    signature = f"gather({', '.join([f'layer{i}' for i in range(len(layers))])}, recording=True)"
+    return source.function(
+        signature, _body(lines, f"({''.join(f'{x}, ' for x in bases + adapters)})")
+    )
+
+
+def _body(lines: list[str], result: str = "True") -> list[str]:
     body = ["try:", *[f"    {line}" for line in dict.fromkeys(lines)]]
     return [
         *body,
         "except (AttributeError, LookupError, ValueError):",
         "    return False",
-        "return True",
+        f"return {result}",
     ]
 
 

@@ -11,7 +11,7 @@ from ..trace.facts import Access, FactKind
 from ..trace.matching import Group, Matcher
 from ..trace.symbols import Slot, Step
 from ..trace.tracing import Tracer
-from .calls import Call, Saves
+from .routes import Call, Reach, Saves
 
 _SAVE_THEIR_OPERANDS = {"silu", "gelu", "gelu_tanh", "pow", "square", "erf", "activate"}
 _SAVE_THEIR_OPERANDS |= {"softplus", "leaky_relu", "threshold", "sin", "cos"}
@@ -49,12 +49,14 @@ class Placement:
 
         self.has_power = not narrows and any(s.op in _WIDENED_BY_AUTOCAST for s in members)
         widens = self.has_power and not feeds_linear  # Autocast narrows a linear layer's input.
-        limits = in_place or narrows, widens, matcher.holds_in_float64(group)
         spec = group.spec._replace(in_float32=narrows or _may_overflow(group, self.has_power))
-        self.adapted_call = Call(spec, saves, keep, *limits)
-        if not (self.joins or (keep is Keep.FP8 and group.is_gated())):
-            keep = Keep.PROJECTIONS
-        self.call = Call(spec, saves, keep, *limits)
+        plain_layers = [steps[i] for i in (*group.sources, user) if matcher.is_plain_linear(i)]
+        self.call = Call(
+            spec, len(group.sources), saves, keep,
+            alike=in_place or narrows, widens=widens, serves_float64=matcher.holds_in_float64(group),
+            up_first=group.sources[0] > group.sources[-1],
+            linear=plain_layers[-1].target if plain_layers else None,
+        )  # fmt: skip
 
         # The projections can wait for our call too, unless their operands could change meanwhile.
         meanwhile = [steps[i] for i in range(min(group.sources), user) if i not in group.members]
@@ -67,7 +69,7 @@ class Placement:
             and (self.joins or saves is Saves.INPUTS)
         )
 
-        # LoRA layers are read on each call, since their switches change often.
+        # LoRA's switches change often, and so have a guard of their own, which needs no new trace.
         layers = (*group.sources, user)
         self.lora = {i: tracer.path(steps[i].target) for i in layers if i in matcher.lora_layers}
         feeds_projection = users == [user] and matcher.is_projection(user, group.members[-1])
@@ -81,30 +83,51 @@ class Placement:
             and all(steps[i].op in ("tensor", "t") for i in between)
         )
 
-    def details(self, layers: dict[int, nn.Module]) -> str:
-        """For the report. `layers` has the module for each step in `lora`."""
-        obstacles = {self.lora[i]: lora.obstacle_to_whole(layer) for i, layer in layers.items()}
-        called = [f" ({path} is called, because {why})" for path, why in obstacles.items() if why]
-        keep = self.adapted_call.keep
-        if self.adapts_all and not called:
-            return self._phrase(True, True, keep, "the projections and their LoRA")
-        if self.adapts_down and not isinstance(lora.read(layers[self.user]), str):
-            phrase = self._phrase(False, True, keep, "the down projection's LoRA")
-        else:
-            phrase = self._phrase(self.projects, self.joins, self.call.keep)
-        return phrase + "".join(called[:1])
+    def details(self, layers: dict[int, nn.Module], reach: Reach | None) -> str:
+        """For the report. `layers` has the module for each step in `lora`.
 
-    def _phrase(self, projects: bool, joins: bool, keep: Keep, joined: str = "") -> str:
-        gated = self.group.is_gated()
+        `reach` is that of the last call's route, or None to say what the next one would take.
+        """
+        whys = {self.lora[i]: lora.why_it_is_called(each, True) for i, each in layers.items()}
+        called = [f" ({path} is called, because {why})" for path, why in whys.items() if why][:1]
+        is_whole = (
+            self.adapts_all
+            and not called
+            or self.projects
+            and not (self.adapts_all or self.adapts_down)
+        )
+        takes_lora = self.adapts_down and not lora.why_it_is_called(layers[self.user], False)
+        expected = Reach.DOWN if self.joins or takes_lora else Reach.ACTIVATION
+        if reach is Reach.NOTHING and self.call.saves is not Saves.AS_TORCH:
+            return (
+                "its last call ran the original forward's steps, on tensors that only torch takes"
+            )
+        if reach is None:
+            reach = Reach.INPUT if is_whole else expected
+        if reach is Reach.INPUT:
+            joined = "the projections and their LoRA" if self.adapts_all else "the projections"
+            return self._phrase(True, joined if self.adapts_all or self.joins else "")
+        if is_whole:
+            called = [" (its last call's tensors did not suit more)"]
+        joined = "the down projection's LoRA" if self.adapts_down else "the down projection"
+        return self._phrase(False, joined * (reach in (Reach.DOWN, Reach.DOWN_LORA))) + "".join(
+            called
+        )
+
+    def _phrase(self, projects: bool, joined: str) -> str:
+        """`joined` names the layers of a route that includes the down projection."""
+        gated, keep = (
+            self.group.is_gated(),
+            self.call.keep if joined else self.call.keep_without_down(),
+        )
         name = f"{'gated ' * gated}{self.call.spec.activation}"
-        if not (gated or projects or joins):
+        if not (gated or projects or joined):
             return f"{name}; keeps {self.call.saves.value}"
         kept = ("gate and up" if gated else "its projection") + " in FP8" * (keep is Keep.FP8)
-        if projects and joins:
-            kept = "only its input" if keep is Keep.INPUT else kept
-            return f"{name} with all {joined or 'the projections'}; keeps {kept}"
-        if joins:
-            return f"{name} with {joined or 'the down projection'}; keeps {kept}"
+        if projects and joined:
+            return f"{name} with all {joined}; keeps {'only its input' if keep is Keep.INPUT else kept}"
+        if joined:
+            return f"{name} with {joined}; keeps {kept}"
         name += f" with the projection{'s' * gated} before it" * projects
         result = "their product" if gated else "its result"
         return f"{name}; keeps {kept}, and the next layer may keep {result}"

@@ -1,18 +1,15 @@
 """Writes a traced method out again as a function, with our call in place of its activation.
 
-For Llama's MLP it comes to this, where the names c0, c1 and so on are constants:
+For Llama's MLP it comes to this. Each `route` is remembered, and so costs one test (see routes.py):
 
-    v8 = mlp_from_input(call, (False, False), linear, (v0, the three weights))
-    if v8 is None:
+    tensors = (v0, the three weights)
+    route = runner.route = from_input.route(request, tensors, 1)
+    if route.reach is INPUT:
+        v8 = route.run(tensors)[0]
+    else:
         v2 = linear(v0, gate_proj's weight, None)
         v5 = linear(v0, up_proj's weight, None)
-        v8 = activate_and_project(call, (v2, v5), linear, (down_proj's weight,))
-        if v8 is None:
-            v6 = activate(call, (v2, v5))
-            if v6 is None:
-                v3 = silu(v2)
-                v6 = mul(v3, v5)
-            v8 = linear(v6, down_proj's weight, None)
+        the same for `from_projections`, whose last resort is silu, mul and linear
     return v8
 
 Where it calls a child as a module, it then checks that the child has changed nothing that the rest
@@ -23,7 +20,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any, Callable, NamedTuple
@@ -34,23 +31,26 @@ from torch import Tensor, nn
 from ..._core.spec import Options, Spec
 from ..._host.checkpointing import repeatable
 from ..._mlp.settings import Keep
+from ..._runtime.binding import Binder
+from ..peers.lora import Layer
 from ..trace.facts import MODULE, Access
 from ..trace.symbols import Slot, Step, Unproven
 from ..trace.tracing import Tracer
-from . import adapted_calls, calls
-from .calls import Call
+from . import routes
+from .adapters import Reader
 from .guards import write_recheck
 from .placement import Placement
 from .resumption import objects_among, resumer
+from .routes import Call, Reach
 from .source import Source
 
 
 class Program(NamedTuple):
-    # It takes the module and x. If the method is nothing but the gated activation of a packed x, it
-    # has the attributes `packed_call`, a function that returns the `Call`, and `read`, the names of
-    # the module's attributes that it reads.
+    # It takes the module, x, and a runner in which to note its route. If the method is nothing but
+    # the gated activation of a packed x, it has the attributes `packed_call`, a function that
+    # returns the `Call`, and `read`, the names of the module's attributes that it reads.
     run: Callable[..., Tensor]
-    details: Callable[[nn.Module], str]  # For the report: what would run now, and what it keeps.
+    details: Callable[[nn.Module, Reach | None], str]  # For the report: see `Placement.details`.
     called: frozenset[str]  # These are the paths of the modules under its own that it calls,
     traced: frozenset[str]  # and of those whose work it does itself.
 
@@ -73,15 +73,17 @@ def write_program(function: Any, tracer: Tracer, keep: Keep, for_dynamo: bool) -
         objects = objects_among(tracer.facts)
         recheck = write_recheck(function, tracer.facts, objects), resumer(function, tracer)
         head = [f"objects = (v0, {', '.join(map(source.path, objects))})"]
-    writers = [_PathWriter(source, tracer, steps, keep, for_dynamo, recheck) for steps in paths]
+    shared: Any = keep, for_dynamo, recheck, {}
+    writers = [_PathWriter(source, tracer, steps, *shared) for steps in paths]
     projects = all(writer.place.projects for writer in writers)
     for writer in writers:  # The paths must agree up to their branches.
         writer.place.projects = projects
     body = _merge([writer.statements() for writer in writers], set())
-    run = source.function("fused(self, v0)", head + body)
+    run = source.function("fused(self, v0, runner=None)", head + body)
 
-    def details(module: nn.Module) -> str:
-        return "; or, with other dtypes, ".join(sorted({each.details(module) for each in writers}))
+    def details(module: nn.Module, reach: Reach | None) -> str:
+        phrases = {each.details(module, reach) for each in writers}
+        return "; or, with other dtypes, ".join(sorted(phrases))
 
     called = {tracer.path(step.target) for path in paths for step in path if step.op == "child"}
     reached = {tracer.path(f.read.parent) for f in tracer.facts if f.read.access is Access.FORWARD}
@@ -120,9 +122,11 @@ def _indented(head: list[str], body: list[str]) -> list[str]:
     return head + [f"    {line}" for line in body]
 
 
-def _attempt(result: int, call: str, otherwise: list[str]) -> list[str]:
-    """Lines that make one of our calls, and run `otherwise` if it returns None."""
-    return _indented([f"v{result} = {call}", f"if v{result} is None:"], otherwise)
+def _branches(cases: list[tuple[str, list[str]]], otherwise: list[str]) -> list[str]:
+    lines = [
+        _indented([f"{'el' * (i > 0)}if {test}:"], body) for i, (test, body) in enumerate(cases)
+    ]
+    return [*chain(*lines), *_indented(["else:"], otherwise)] if cases else otherwise
 
 
 class _PathWriter:
@@ -139,7 +143,9 @@ class _PathWriter:
         keep: Keep,
         for_dynamo: bool,
         recheck: Any,
+        sites: dict[Any, tuple[Binder[Any], Reader]],
     ) -> None:
+        self._sites = sites
         self._source, self._steps, self._for_dynamo = source, steps, for_dynamo
         self._checked_calls, self._recheck = tracer.calls_before_last_read(), recheck
         self.place = Placement(tracer, steps, keep)
@@ -150,10 +156,10 @@ class _PathWriter:
         is_all = sources == (0,) and len(steps) == len(members) + 2
         return self._text(self.place.call) if is_all and spec.layout else None
 
-    def details(self, module: nn.Module) -> str:
+    def details(self, module: nn.Module, reach: Reach | None) -> str:
         reads = {i: [f"return {self._layer(i)}"] for i in self.place.lora}
         function = partial(self._source.function, "layer(self)")
-        return self.place.details({i: function(body)(module) for i, body in reads.items()})
+        return self.place.details({i: function(body)(module) for i, body in reads.items()}, reach)
 
     def statements(self) -> list[_Statement]:
         place, statements = self.place, []
@@ -162,7 +168,7 @@ class _PathWriter:
         replaced |= {*place.group.sources} if place.projects or place.adapts_all else set()
         for index, step in enumerate(self._steps):
             if index == place.user:
-                lines = self._our_adapted_call() if adapts else self._our_call(place.projects)
+                lines = [*self._from_input(), "tensors = None"]
                 lines += self._check_after(index) if adapts else []
                 statements.append(_Statement(tuple(lines)))
             if step.op == "branch":
@@ -184,50 +190,61 @@ class _PathWriter:
             f"    return {resume}(self, objects, locals(), {index}, {calls}, {ways})",
         ]
 
-    def _our_call(self, projects: bool) -> list[str]:
-        """From the activation alone outwards, each call falls back on the lines before it."""
-        name, (_, sources, members) = self._source.constant, self.place.group
-        call, inputs = self._text(self.place.call), self._slots(sources)
-        result, user = members[-1], self.place.user
-        down = self._steps[user].inputs()[1:] if self.place.joins else []
-        own_steps = [self._repeat(index) for index in members]
-        lines = _attempt(result, f"{name(calls.activate)}({call}, {inputs})", own_steps)
-        if self.place.joins:
-            result, linear = user, name(self._steps[user].target)
-            lines += [" = ".join([*(f"v{i}" for i in sources), "None"]), self._repeat(result)]
-            arguments = f"{call}, {inputs}, {linear}, {self._slots(down)}"
-            lines = _attempt(result, f"{name(calls.activate_and_project)}({arguments})", lines)
-        if projects:
-            projections = [self._steps[i] for i in sources]
-            operands = [step.inputs() for step in projections]  # Each is x, a weight and any bias.
-            weights = [weight for _, weight, *_ in operands]
-            biases = [bias for _, _, *rest in operands for bias in rest]
-            biased = tuple([len(each) == 3 for each in operands])
-            tensors = self._slots([operands[0][0], *weights, *biases, *down])
-            arguments = f"{call}, {biased}, {name(projections[0].target)}, {tensors}"
-            lines = [*map(self._repeat, sorted(sources)), *lines]
-            lines = _attempt(result, f"{name(calls.mlp_from_input)}({arguments})", lines)
-        return lines
+    def _from_input(self) -> list[str]:
+        """The lines for the projections that wait for our call, and for all that it may replace."""
+        place, sources = self.place, self.place.group.sources
+        lines = self._from_projections()
+        if place.projects or place.adapts_all:
+            calls = [[self._repeat(i), *self._check_after(i)] for i in sorted(sources)]
+            lines = [*chain(*calls), *lines]
+        if not (place.adapts_all or (place.projects and not place.adapts_down)):
+            return lines
+        layers = (*sources, *[place.user] * (place.adapts_all or place.joins))
+        result = place.user if place.user in layers else place.group.members[-1]
+        choice = self._choose(routes.from_input, self._steps[sources[0]].inputs()[:1], layers)
+        return choice + _branches([self._case(Reach.INPUT, f"v{result},")], lines)
 
-    def _our_adapted_call(self) -> list[str]:
-        """`_our_call`, with the attempts that take LoRA layers around it."""
-        name, place = self._source.constant, self.place
-        call, sources, user = self._text(place.adapted_call), place.group.sources, place.user
-        projects = place.projects and not place.adapts_down
-        lines = self._our_call(projects)
-        if not place.joins:
-            lines += [" = ".join([*(f"v{i}" for i in sources), "None"]), self._repeat(user)]
+    def _from_projections(self) -> list[str]:
+        place, (_, sources, members) = self.place, self.place.group
+        user, hidden = place.user, members[-1]
+        layers = (user,) if place.joins or place.adapts_down else ()
+        activating = self._case(Reach.ACTIVATION, f"v{hidden},", f"tensors[:{len(sources)}]")
+        lines = _branches([activating], [self._repeat(index) for index in members])
+        free = " = ".join([*(f"v{i}" for i in sources), "tensors", "None"])
+        if layers or place.adapts_all:
+            lines += [free, self._repeat(user)]
+        cases = [self._case(Reach.DOWN, f"v{user},")] if layers else []
         if place.adapts_down:
-            arguments = f"{call}, {self._slots(sources)}, {self._layer(user)}"
-            lines = _attempt(user, f"{name(adapted_calls.activate_and_adapt)}({arguments})", lines)
-        if (place.projects or place.adapts_all) and not projects:
-            calling = [[self._repeat(i), *self._check_after(i)] for i in sorted(sources)]
-            lines = [*chain(*calling), *lines]
-        if place.adapts_all:
-            x, layers = self._steps[sources[0]].inputs()[0], map(self._layer, (*sources, user))
-            arguments = f"{call}, v{x}, ({', '.join(layers)}), {sources[0] > sources[-1]}"
-            lines = _attempt(user, f"{name(adapted_calls.adapted_mlp)}({arguments})", lines)
-        return lines
+            test, body = self._case(Reach.DOWN_LORA, f"v{user}, v{hidden}")
+            add = self._source.constant(routes.add_base_layer)
+            cases.append(
+                (test, [*body, free, f"v{user} = {add}({self._layer(user)}, v{user}, v{hidden})"])
+            )
+        return self._choose(routes.from_projections, sources, layers) + _branches(cases, lines)
+
+    def _choose(self, choose: Any, inputs: Sequence[int], layers: Sequence[int]) -> list[str]:
+        """The lines that set `tensors` and `route`, for those steps' results and layers."""
+        name, call = self._source.constant, self.place.call
+        # The paths through a method must write the same lines up to their branches.
+        site = self._sites.setdefault(
+            (choose, *inputs), (Binder(choose), Reader(choose is routes.from_input))
+        )
+        if any(i in self.place.lora for i in layers):
+            read = f"{name(site[1])}.read({', '.join(map(self._layer, layers))})"
+            lines = [f"layers, tensors = {read}", f"tensors = {self._slots(inputs)} + tensors"]
+            request = f"({self._text(call)}, layers)"
+        else:
+            operands = [self._steps[i].inputs()[1:] for i in layers]
+            lines = [f"tensors = {self._slots([*inputs, *chain(*operands)])}"]
+            states = tuple([Layer(len(each)) for each in operands])
+            request = self._text((call, states)) if self._for_dynamo else name((call, states))
+        target = "route" if self._for_dynamo else "route = runner.route"
+        return [*lines, f"{target} = {name(site[0])}.route({request}, tensors, {len(inputs)})"]
+
+    def _case(self, reach: Reach, results: str, tensors: str = "tensors") -> tuple[str, list[str]]:
+        return f"route.reach is {self._source.constant(reach)}", [
+            f"{results} = route.run({tensors})"
+        ]
 
     def _layer(self, index: int) -> str:
         """The source for a projection: a LoRA layer itself, or a plain one's weight and bias."""
@@ -271,8 +288,8 @@ class _PathWriter:
         )
         if self.place.projects:
             x = self._steps[gate].inputs()[0]
-            return f"{name(calls.dtype_after)}(v{x}, True, {self.place.has_power})"
-        first = f"{name(calls.dtype_after)}(v{gate}, False, {self.place.has_power})"
+            return f"{name(routes.dtype_after)}(v{x}, True, {self.place.has_power})"
+        first = f"{name(routes.dtype_after)}(v{gate}, False, {self.place.has_power})"
         return f"{name(torch.promote_types)}({first}, v{up}.dtype)"
 
     def _text(self, value: Any) -> str:
@@ -281,7 +298,7 @@ class _PathWriter:
         if type(value) in (tuple, list):
             items = "".join(f"{self._text(item)}, " for item in value)
             return f"({items})" if type(value) is tuple else f"[{items}]"
-        if self._for_dynamo and isinstance(value, (Call, Spec, Options)):
+        if self._for_dynamo and isinstance(value, (Call, Layer, Spec, Options)):
             return f"{self._source.constant(type(value))}{self._text(tuple(value))}"
         is_finite_float = type(value) is float and math.isfinite(value)
         if is_finite_float or type(value) in (type(None), type(...), bool, int, str, slice):

@@ -25,7 +25,11 @@ from .recognition import (
     recognise,
     recognise_under_dynamo,
 )
+from .routes import Route
 
+OBSERVED = (
+    "its last call ran the original forward, for a mode, a tracer or a tensor subclass to see"
+)
 _REMEMBERED = 4  # This many states of a module, such as training and eval, need no new trace.
 
 # A trace costs as much as hundreds of calls. So a module is given up if it needs this many new
@@ -44,21 +48,24 @@ class Runner:
     def __init__(self, options: FusingOptions, warned: set[str] | None = None) -> None:
         self.options, self.warned = options, warned
         self.stopped: Refusal | None = None  # Once this is set, only the module's own code runs.
+        self.route: Route | None = None  # A program notes its last one here.
+        self._last: Program | str | None = None
         self._known: tuple[Recognition, ...] = ()
         self._calls = self._last_trace = self._retraces = 0
 
-    def call(self, module: nn.Module, function: Any, x: Tensor) -> Tensor:
-        """Compute `function(module, x)`, with our code wherever that is known to give the same."""
-        return self.choose(module, function, x)(module, x)
+    def call(self, module: nn.Module, function: Any, x: Tensor, runs: bool = True) -> Any:
+        """Compute `function(module, x)`, with our code wherever that is known to give the same.
 
-    def choose(self, module: nn.Module, function: Any, x: Tensor) -> Any:
-        """The function for that: a program's `run`, or else `function` itself."""
+        Unless it `runs`, it returns what would compute that: a program's `run`, or `function`.
+        """
         watched = may_be_watched()
         if watched and is_dynamo_compiling():
-            return choose_under_dynamo(module, function, None if self.stopped else self.options, x)
-        run, recording = function, is_grad_enabled()
-        is_ordinary = not (watched or has_torch_function((x,))) or _is_unobserved(x)
-        if is_ordinary and CAN_INSPECT and not (self.stopped or any(GLOBAL_HOOKS)):
+            run = choose_under_dynamo(module, function, None if self.stopped else self.options, x)
+            return run(module, x) if runs else run
+        run, recording, self._last = function, is_grad_enabled(), None
+        if (watched or has_torch_function((x,))) and not _is_unobserved(x):
+            self._last = OBSERVED
+        elif CAN_INSPECT and not (self.stopped or any(GLOBAL_HOOKS)):
             self._calls += 1
             for traced, holds, outcome in self._known:  # noqa: B007
                 if traced is function and holds(module, recording):
@@ -66,14 +73,31 @@ class Runner:
             else:
                 outcome = self._retrace(module, function).outcome
             if type(outcome) is Program:
-                run = outcome.run
+                run, self._last = outcome.run, outcome
         if recording and (hooks := saved_tensor_hooks()):
             run = as_in_forward(hooks, self, run)
-        return run
+        if not runs:
+            return run
+        return function(module, x) if run is function else run(module, x, self)
 
     def outcome(self, module: nn.Module, function: Any) -> Outcome:
         """What the next call would run. Asking changes nothing."""
-        return self.stopped or examine(module, function, self.options)
+        known = (
+            each for each in self._known if each.function is function and each.holds(module, True)
+        )
+        return (
+            self.stopped
+            or next((each.outcome for each in known), None)
+            or examine(module, function, self.options)
+        )
+
+    def details(self, module: nn.Module, program: Program) -> str:
+        """What the last call ran. If the module has changed since, what the next one would run."""
+        if self._last is OBSERVED:
+            return OBSERVED
+        return program.details(
+            module, self.route.reach if self._last is program and self.route else None
+        )
 
     def for_copy(self) -> Runner:
         """Guards hold for any module that passes them, so a copy starts with what we know."""

@@ -7,18 +7,32 @@ so it is tried out instead (see experts_trial.py). If it is not trusted, only th
 from __future__ import annotations
 
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 
-from ..._core.tensors import Tensors, are_plain, as_dtype, linear_dtype, without_autocast
-from ..._experts.whole import plan_experts
+from ..._core import checks
+from ..._core.tensors import (
+    Run,
+    Tensors,
+    are_plain,
+    as_dtype,
+    autocast_dtype,
+    linear_dtype,
+    without_autocast,
+)
+from ..._experts.passes import WHOLE_EXPERTS
+from ..._experts.settings import DOWN, GATE_UP, INDEX, WEIGHTS, Experts, X, misfit
 from ..._host.checkpointing import repeatable
 from ..._mlp.settings import Keep
+from ..._pointwise import forms
+from ..._runtime.binding import Binder
 from ..._runtime.modes import EAGER, Mode, describe
-from ..bind.calls import Call
 from ..bind.program import Program
+from ..bind.routes import Call
 from ..bind.runner import Runner
 from ..trace.methods import GATE, implementation_of
 from .experts_trial import Verdict, parameters_of, verdict_for
@@ -35,21 +49,26 @@ class ExpertsRunner:
 
     def __init__(self) -> None:
         self.verdict: Verdict | None = None
+        self.ran_whole: bool | None = None  # What the last call did, if the verdict allowed either.
+        self._binder = Binder(_choose)
 
-    def call(self, module: nn.Module, gate: Runner, *inputs: Tensor) -> Tensor | None:
-        """The result for (x, index, weights), or None if the module's own forward must run."""
-        run = gate.choose(module, getattr(type(module), GATE), inputs[0])
+    def call(self, module: nn.Module, gate: Runner, *inputs: Tensor) -> Tensor:
+        """The result for (x, index, weights)."""
+        run = gate.call(module, getattr(type(module), GATE), inputs[0], runs=False)
         call = run.packed_call() if hasattr(run, "packed_call") else None
-        if call is not None and not (
-            self.verdict is not None and self.verdict.holds(module, call.spec)
-        ):
-            if is_dynamo_compiling():
-                return None
-            self.verdict = verdict_for(module, call.spec, run.read)
-        if self.verdict is None or self.verdict.obstacle(module):
-            call = None
-        call = repeatable(self, call)
-        return None if call is None else _compute(module, call, gate.options.keep, *inputs)
+        implementation, verdict = implementation_of(module), self.verdict
+        if call is not None and not (verdict is not None and verdict.holds(module, call.spec)):
+            verdict = None
+            if not is_dynamo_compiling():
+                verdict = self.verdict = verdict_for(module, call.spec, run.read)
+        is_trusted = verdict is not None and verdict.obstacles.get(implementation) == ""
+        call, route = repeatable(self, call if is_trusted else None), None
+        if call is not None:
+            tensors = inputs + parameters_of(module)
+            route = self._binder.route((call, implementation), tensors, 3)
+        if not is_dynamo_compiling():
+            self.ran_whole = None if call is None else route is not None
+        return type(module).forward(module, *inputs) if route is None else route(tensors)[0]
 
 
 def verdict(module: nn.Module, gate: Program) -> Verdict | None:
@@ -66,42 +85,47 @@ def details(gate: Program, keep: Keep) -> str:
     return f"gated {activation} with all the experts' projections; keeps {_KEPT[keep]}"
 
 
-def _compute(
-    module: nn.Module, call: Call, keep: Keep, x: Tensor, index: Tensor, weights: Tensor
-) -> Tensor | None:
-    parameters = parameters_of(module)
-    tensors: Any = (x, index, weights, *parameters)
-    if not are_plain(tensors) or describe(tensors[:1])[0] not in (EAGER, Mode.COMPILE):
+def _choose(request: tuple[Call, str], tensors: Tensors, is_bound: bool) -> Run | None:
+    """Our operation, or None if the module's own forward must run."""
+    (call, implementation), x = request, tensors[X]
+    if not are_plain(tensors) or describe((x,))[0] not in (EAGER, Mode.COMPILE):
         return None
-    if not (x.is_floating_point() and call.serves(parameters[0])):
+    floats = [each for i, each in enumerate(tensors) if i != INDEX]
+    if not (all([checks.is_floating(each) for each in floats]) and call.serves(tensors[GATE_UP])):
         return None
-    implementation = implementation_of(module)
     follows_autocast = implementation in ("eager", "batched_mm")
-    dtype = linear_dtype(x.dtype, x.device) if follows_autocast else parameters[0].dtype
-    tensors = (as_dtype(x, dtype), *tensors[1:])
+    dtype = linear_dtype(x.dtype, x.device) if follows_autocast else tensors[GATE_UP].dtype
+    copied: list[int] = []
     if is_grad_enabled() and any([each.requires_grad for each in tensors]):
-        if not any([each.requires_grad for each in (x, parameters[0], *parameters[2:3])]):
+        if not any(
+            [each.requires_grad for each in (x, tensors[GATE_UP], *tensors[DOWN + 1 : DOWN + 2])]
+        ):
             return None  # Nothing before the down projection is trained, so its code saves less.
-        tensors = _as_their_code_saves(tensors, x, keep, implementation)
-    with nullcontext() if follows_autocast else without_autocast(x.device):
-        try:
-            plan = plan_experts(call.spec, (len(tensors) > 5, len(tensors) > 5), keep, tensors)
-        except (TypeError, ValueError):
+        # That code saves only what it has gathered, so a caller may write to the rest before backward.
+        keeps_input = call.keep is Keep.INPUT
+        copied = [WEIGHTS, *range(DOWN + 1, len(tensors))] + [INDEX] * keeps_input
+        copied += [X] * (x.dtype is dtype and (tensors[GATE_UP].requires_grad or keeps_input))
+        copied += [GATE_UP, DOWN] * (implementation == "batched_mm")  # It gathers the weights too.
+
+    is_biased = len(tensors) > DOWN + 1
+    experts = Experts(forms.initial(call.spec, 1), (is_biased, is_biased), call.keep)
+    ignores_autocast = not follows_autocast and autocast_dtype(x.device) is not None
+    with without_autocast(x.device) if ignores_autocast else nullcontext():
+        examples = (as_dtype(x, dtype), *tensors[1:])
+        if misfit(experts, examples) is not None:
             return None
-        return as_dtype(plan.call(tensors)[0], x.dtype)
+        run = WHOLE_EXPERTS.bind(experts, examples, is_bound)
+    return partial(_run, run, dtype, copied, ignores_autocast)
 
 
-def _as_their_code_saves(
-    tensors: Tensors, given: Tensor, keep: Keep, implementation: str
+def _run(
+    run: Run, dtype: torch.dtype, copied: list[int], ignores_autocast: bool, tensors: Tensors
 ) -> Tensors:
-    """With a copy of each tensor that we save and the experts' own code does not.
-
-    That code saves only what it has gathered, so a caller may write to the others before backward.
-    """
-    x, index, weights, gate_up, down, *biases = tensors
-    if x is given and (gate_up.requires_grad or keep is Keep.INPUT):
-        x = x.clone()
-    if implementation == "batched_mm":  # It gathers the weights too.
-        gate_up, down = gate_up.clone(), down.clone()
-    index = index.clone() if keep is Keep.INPUT else index
-    return x, index, weights.clone(), gate_up, down, *[bias.clone() for bias in biases]
+    x, operands = tensors[X], list(tensors)
+    for i in copied:
+        operands[i] = operands[i].clone()
+    if x.dtype is not dtype:
+        operands[X] = x.to(dtype)
+    with torch.autocast(x.device.type, enabled=False) if ignores_autocast else nullcontext():
+        (out,) = run(tuple(operands))
+    return (out if out.dtype is x.dtype else out.to(x.dtype),)

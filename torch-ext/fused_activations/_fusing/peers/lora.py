@@ -1,7 +1,8 @@
 """Reads what a LoRA layer of peft's would do on its next call. It does not import peft.
 
 A class is trusted only once a trial has shown that its forward follows the switches that are read
-here, and reads no others. Dynamo follows `read`, and so guards compiled code on each switch.
+here, and reads no others. Dynamo follows `read`, and so guards compiled code on each switch. Eager
+calls have a guard of our own for that (see guards.py).
 """
 
 from __future__ import annotations
@@ -23,54 +24,81 @@ from . import trials
 
 
 class Adapter(NamedTuple):
-    """It adds `F.linear(F.linear(dropout(x), reducer), expander, *bias) * scaling`."""
+    """It adds `F.linear(F.linear(dropout(x), lora_A), lora_B, bias) * scaling`."""
 
-    reducer: Tensor
-    expander: Tensor
-    bias: Tensors
+    name: str
     scaling: float
     dropout: float
-    # On a GPU, the dtype of dropout's input decides which mask a seed gives. None stands for x's.
-    dropout_dtype: torch.dtype | None
+    is_biased: bool
+    # Whether x is first converted to the adapter's dtype. On a GPU, that changes dropout's mask.
+    casts: bool
+    casts_under_autocast: bool
+
+
+class Layer(NamedTuple):
+    """The state of a projection. It holds no tensor."""
+
+    base: int  # How many tensors its plain linear layer has, or 0 if that has to be called.
+    adapters: tuple[Adapter, ...] = ()
 
 
 def is_lora_layer(kind: type) -> bool:
     return "lora_A" in getattr(kind, "adapter_layer_names", ())
 
 
-def read(layer: Any) -> list[Adapter] | str:
-    """The adapters whose terms it adds to its base layer's result, or why it must be called."""
-    obstacle, methods, always_casts = _trial_of(type(layer), type(layer).forward)
+def read(layers: tuple[Any, ...], needs_bases: bool) -> tuple[tuple[Layer, ...], Tensors]:
+    """The state of each projection, and their tensors. Both are empty if any must be called.
+
+    A projection is given as a LoRA layer, or as the weight and any bias of a plain one. The tensors
+    are those of all the base layers, and then each adapter's lora_A, lora_B and any bias.
+    """
+    states, bases, adapters = [], (), ()  # type: list[Layer], Tensors, Tensors
+    for layer in layers:
+        if type(layer) is tuple:
+            base, found = layer, ((), ())  # type: Tensors, Any
+        else:
+            base = plain_linear(children(layer).get("base_layer"))
+            found = "" if needs_bases and not base else _adapters_of(layer)
+        if isinstance(found, str):
+            return (), ()
+        states.append(Layer(len(base), found[0]))
+        bases, adapters = bases + base, adapters + found[1]
+    return tuple(states), bases + adapters
+
+
+def _adapters_of(layer: Any) -> tuple[tuple[Adapter, ...], Tensors] | str:
+    """Those whose terms it adds to its base layer's result, or why it must be called."""
+    obstacle, methods, always_casts = trial_of(type(layer), type(layer).forward)
     if obstacle or not is_bare(layer):
         return obstacle or "it has hooks, or its forward has been replaced"
     for name in methods:
         if name in layer.__dict__:
             return f"its {name} has been replaced"
     if layer.disable_adapters or layer.merged:
-        return "it is about to unmerge" if layer.disable_adapters and layer.merged else []
+        return "it is about to unmerge" if layer.disable_adapters and layer.merged else ((), ())
     casts = getattr(layer, "cast_input_dtype_enabled", True)
-    casts = casts and (always_casts or not torch.is_autocast_enabled())
-    adapters, parts = [], children(layer)
+    adapters, tensors, parts = [], (), children(layer)  # type: list[Adapter], Tensors, Any
     for name in layer.active_adapters:
         if name not in children(parts["lora_A"]):
             continue
         if name in getattr(layer, "lora_variant", ()) or getattr(layer, "use_dora", {}).get(name):
             return "it has DoRA or another variant of LoRA"
-        first, second = [plain_linear(children(parts[key])[name]) for key in ("lora_A", "lora_B")]
+        A, B = [plain_linear(children(parts[key])[name]) for key in ("lora_A", "lora_B")]
         dropout, scaling = _probability(children(parts["lora_dropout"])[name]), layer.scaling[name]
-        if len(first) != 1 or not second or dropout is None or type(scaling) not in (int, float):
+        if len(A) != 1 or not B or dropout is None or type(scaling) not in (int, float):
             return "an adapter of it is not two plain linear layers after dropout"
-        dtype = first[0].dtype if casts else None
-        adapters.append(Adapter(first[0], second[0], second[1:], scaling, dropout, dtype))
-    return adapters
+        adapters.append(Adapter(name, scaling, dropout, len(B) == 2, casts, casts and always_casts))
+        tensors += A + B
+    return tuple(adapters), tensors
 
 
-def obstacle_to_whole(layer: Any) -> str:
-    """Why the layer or its base has to be called, or "" if neither has."""
-    adapters = read(layer)
-    if isinstance(adapters, str):
-        return adapters
-    return "" if plain_linear(layer.base_layer) else "its base layer is not a plain linear one"
+def why_it_is_called(layer: Any, needs_base: bool) -> str:
+    """Why the layer or its base has to be called, or "" if that is not so."""
+    found = _adapters_of(layer)
+    if isinstance(found, str):
+        return found
+    is_served = not needs_base or plain_linear(layer.base_layer)
+    return "" if is_served else "its base layer is not a plain linear one"
 
 
 # These are None if they had been patched before we were imported.
@@ -88,7 +116,9 @@ _LINEAR, _DROPOUT, _LINEAR_FORWARD, _DROPOUT_FORWARD, _IDENTITY_FORWARD = [
 
 def plain_linear(module: Any) -> Tensors:
     """Its weight and any bias, if a call of it is just `F.linear` with those. Otherwise nothing."""
-    is_torchs_own = type(module).forward is _LINEAR_FORWARD and F.linear is _LINEAR
+    is_torchs_own = (
+        getattr(type(module), "forward", False) is _LINEAR_FORWARD and F.linear is _LINEAR
+    )
     if not (is_torchs_own and is_bare(module)) or "weight" not in parameters(module):
         return ()
     weight, bias = module.weight, module.bias
@@ -115,7 +145,7 @@ _verdicts: Cache[_Verdict] = Cache(256)
 
 
 @constant
-def _trial_of(kind: type, forward: object) -> tuple[str, tuple[str, ...], bool]:
+def trial_of(kind: type, forward: object) -> tuple[str, tuple[str, ...], bool]:
     """The class's verdict, with only the methods' names. `forward` is there for Dynamo to guard."""
     verdict = _verdicts.get(kind)
     if not (verdict and trials.has_methods(kind, verdict.methods)):
@@ -164,8 +194,8 @@ def _try(kind: type, reads: set[str]) -> bool:
         )
         expected = state["base_layer"](x)
         for name in () if disabled or merged else names[:2]:
-            reduced = state["lora_A"][name](state["lora_dropout"][name](x))
-            expected = expected + state["lora_B"][name](reduced) * state["scaling"][name]
+            xA = state["lora_A"][name](state["lora_dropout"][name](x))
+            expected = expected + state["lora_B"][name](xA) * state["scaling"][name]
         trials.compare(layer.forward(x), expected, (x, *weights))
     if unknown := reads - _STATE - {name for name, _ in trials.methods_among(kind, reads)}:
         raise Unproven(f"reads {min(unknown)}, which plain LoRA does not have")

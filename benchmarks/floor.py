@@ -1,0 +1,113 @@
+"""`fuse` against eager at every size, in wall time, so that the host's share counts."""
+
+from __future__ import annotations
+
+import importlib
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Callable
+from unittest import mock
+
+import torch
+from bitsandbytes.nn import Linear4bit
+from torch import Tensor, nn
+
+from tests.oracles import fa
+
+from .finetuning import block, block_variant, with_lora
+from .mlps import SIZES, llama_mlp
+from .models import Row, variant
+from .speed import randn
+from .timing import free_memory, interleaved, wall_time
+
+TOKENS = (1, 16, 128, 512, 1024, 2048, 4096, 8192)
+ROUNDS, CALLS = 15, 8
+_, HIDDEN, WIDTH = SIZES[1]  # Qwen3-30B-A3B has the same hidden size.
+
+
+def in_4_bits(mlp: Any) -> Any:
+    for name in "gate_proj", "up_proj", "down_proj":
+        old = getattr(mlp, name).cpu()
+        new = Linear4bit(old.in_features, old.out_features, False, torch.bfloat16, quant_type="nf4")
+        new.load_state_dict(old.state_dict())
+        setattr(mlp, name, new.cuda())
+    mlp.is_loaded_in_4bit = True
+    return mlp
+
+
+# For each setup, what builds its module, and whether it runs under autocast.
+SETUPS: dict[str, tuple[Callable[[], nn.Module], bool]] = {
+    "plain": (lambda: llama_mlp(HIDDEN, WIDTH), False),
+    "LoRA": (lambda: with_lora(llama_mlp(HIDDEN, WIDTH)), True),
+    "with dropout": (lambda: with_lora(llama_mlp(HIDDEN, WIDTH), 0.05), True),
+    "no autocast": (lambda: with_lora(llama_mlp(HIDDEN, WIDTH)), False),
+    "4 bits": (lambda: with_lora(in_4_bits(llama_mlp(HIDDEN, WIDTH))), True),
+    "experts": (lambda: block("Qwen3-30B-A3B"), False),
+}
+
+
+def times(module: nn.Module, ours: nn.Module, autocasts: bool, lengths: list[int]) -> Row:
+    """Each contender's µs for "inference" and "training". Its calls take the lengths in turn."""
+    leaf, grad = randn(1, max(lengths), HIDDEN).requires_grad_(), randn(1, max(lengths), HIDDEN)
+    batches = [(leaf[:, :length], grad[:, :length]) for length in lengths]  # As in a model, no leaf.
+    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+
+    def step(forward: nn.Module, turns: Iterator[tuple[Tensor, Tensor]]) -> None:
+        x, out_grad = next(turns)
+        with torch.autocast("cuda", torch.bfloat16, enabled=autocasts):
+            out = forward(x)
+        if torch.is_grad_enabled():
+            torch.autograd.grad(out, [x, *trained], out_grad)
+
+    row = {}
+    for mode, records in ("inference", False), ("training", True):
+        forwards = {"eager": module, "ours": ours}
+        steps = {name: partial(step, f, itertools.cycle(batches)) for name, f in forwards.items()}
+        with torch.set_grad_enabled(records):
+            row[mode] = interleaved({n: wall_time(s, CALLS) for n, s in steps.items()}, ROUNDS)
+    return row
+
+
+def sweep(varies: bool) -> Iterator[Row]:
+    """If it `varies`, each call is a token shorter than the last, down to half the size."""
+    for case, (build, autocasts) in SETUPS.items():
+        free_memory()
+        module = build()
+        ours = (block_variant if case == "experts" else variant)(module, "ours")
+        for tokens in TOKENS[varies:]:
+            lengths = [*range(tokens, tokens // 2, -1)][: (1 + ROUNDS) * CALLS if varies else 1]
+            yield {"case": case, "tokens": tokens} | times(module, ours, autocasts, lengths)
+
+
+@contextmanager
+def without_hopper_kernels() -> Iterator[None]:
+    """The package then takes the routes that it would on any other GPU."""
+    devices, binding, operation = (
+        importlib.import_module(f"{fa.__name__}.{name}")
+        for name in ("_host.devices", "_runtime.binding", "_runtime.operation")
+    )
+
+    def forget() -> None:
+        devices.hopper_processors.cache_clear()
+        for cache in binding.BINDINGS, *(each.plans for each in operation.OPERATIONS.values()):
+            cache.entries.clear()
+
+    with mock.patch.object(devices, "OLDEST_GLUON", (999,)):
+        forget()
+        yield
+    forget()
+
+
+def floor() -> Iterator[Row]:
+    return sweep(varies=False)
+
+
+def floor_with_new_lengths() -> Iterator[Row]:
+    return sweep(varies=True)
+
+
+def floor_without_hopper() -> Iterator[Row]:
+    with without_hopper_kernels():
+        yield from sweep(varies=False)

@@ -1,0 +1,232 @@
+"""Runs an MLP whose projections have LoRA adapters: it reads and joins them, and draws their masks.
+
+LoRA's scaling and dropout's factor are multiplied into lora_A as it is joined. In float16 the scaling
+is not, because there it could overflow a value that peft's order of steps keeps finite.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
+from torch.utils.checkpoint import CheckpointError
+
+from ..._core.tensors import Run, Tensors, are_plain, as_dtype, autocast_dtype, linear_dtype
+from ..._host.checkpointing import as_in_forward, saved_tensor_hooks
+from ..._mlp import function
+from ..._mlp.adapters import JOIN, RANK_STEP, Joined, Part
+from ..._mlp.masked import draw_mask, draw_packed_mask
+from ..._mlp.passes import WHOLE_MLP
+from ..._mlp.settings import MLP, Group, Keep, Linear
+from ..._runtime.modes import EAGER, Mode, describe
+from ..peers import lora
+from ..peers.lora import Adapter, Layer
+from .guards import write_lora_guard
+
+_REMEMBERED = 8  # A module keeps the guards for this many states of its adapters.
+
+
+class Reader:
+    """Reads the projections at one place in a program, through a guard if their state is known."""
+
+    def __init__(self, needs_bases: bool) -> None:
+        self._needs_bases = needs_bases
+        self._known: tuple[tuple[tuple[Layer, ...], Any], ...] = ()
+        self._seen: deque[tuple[Layer, ...]] = deque(maxlen=_REMEMBERED)
+
+    def read(self, *layers: Any) -> tuple[tuple[Layer, ...], Tensors]:
+        """What `lora.read` gives."""
+        if is_dynamo_compiling():
+            return lora.read(layers, self._needs_bases)
+        for states, gather in self._known:  # noqa: B007
+            if (tensors := gather(*layers)) is not False:
+                break
+        else:
+            states, tensors = lora.read(layers, self._needs_bases)
+            # Writing a guard is slow, so it waits until a state has come back.
+            if states and states in self._seen:
+                known = states, write_lora_guard(layers, states)
+                self._known = (known, *self._known[: _REMEMBERED - 1])
+            self._seen.append(states)
+        if is_grad_enabled() and (hooks := saved_tensor_hooks()):
+            return self._as_in_forward(hooks, layers, states, tensors)
+        return states, tensors
+
+    def _as_in_forward(
+        self, hooks: Any, layers: tuple[Any, ...], states: tuple[Layer, ...], tensors: Tensors
+    ) -> tuple[tuple[Layer, ...], Tensors]:
+        """A hook or an adapter may have come or gone since a checkpoint's forward.
+
+        Its route must be taken again. The checkpoint itself cannot tell, because we pad the ranks.
+        """
+        layers = tuple([layer for layer in layers if type(layer) is not tuple])
+        now = states, tensors, [layer.merged for layer in layers], [x.shape for x in tensors]
+        then = as_in_forward(hooks, self, now)
+        if then is now or (then[0], then[3]) == (states, now[3]):
+            return states, tensors
+        for layer, was_merged in zip(layers, then[2]) if then[0] else ():
+            if was_merged != layer.merged:
+                if not (layer.merged and layer.disable_adapters):
+                    raise CheckpointError(
+                        "a LoRA layer has been merged or unmerged since its forward"
+                    )
+                layer.unmerge()  # A disabled layer's own forward does so.
+        return then[:2]
+
+
+class _Placed(NamedTuple):
+    adapter: Adapter
+    place: int  # That of its lora_A among the tensors. lora_B and any bias follow.
+
+
+def _place(mlp: MLP, layers: tuple[Layer, ...]) -> list[list[_Placed]]:
+    """Each layer's adapters, whose tensors follow the inputs and all the base layers' tensors."""
+    index, placed = mlp.input_count() + sum([layer.base for layer in layers]), []  # type: int, Any
+    for layer in layers:
+        placed.append([])
+        for adapter in layer.adapters:
+            placed[-1].append(_Placed(adapter, index))
+            index += 2 + adapter.is_biased
+    return placed
+
+
+def _casts_input(adapter: Adapter, device: torch.device) -> bool:
+    return adapter.casts_under_autocast if autocast_dtype(device) else adapter.casts
+
+
+def obstacle_to_adapters(mlp: MLP, layers: tuple[Layer, ...], tensors: Tensors) -> bool:
+    """Whether peft would treat the adapters in a way that we cannot match, or would raise."""
+    x, up = tensors[0], tensors[mlp.input_count() - 1]
+    if not are_plain(tensors) or describe(tensors)[0] not in (EAGER, Mode.COMPILE):
+        return True
+    if x.dim() == 0 or x.shape != up.shape or x.dtype is not up.dtype:
+        return True
+    placed, device, width = _place(mlp, layers), x.device, mlp.hidden_shape(tensors)[-1]
+    dtypes = [linear_dtype(tensors[each[0].place].dtype, device) for each in placed if each]
+    # The mask that dropout draws depends on its input's strides, and on a GPU on its alignment.
+    is_dense = x.is_contiguous() and (is_dynamo_compiling() or x.data_ptr() % 16 == 0)
+    for linear, adapters in zip(mlp.first.layers + mlp.down.layers, placed):
+        for adapter, index in adapters:
+            A, B = tensors[index : index + 2]
+            shape = tensors[linear.weight].shape if linear.weight else (*B.shape[:1], width)
+            if A.dim() != 2 or (A.shape[1], *B.shape) != (shape[-1], shape[0], A.shape[0]):
+                return True
+            if any(
+                [
+                    y.device != device or linear_dtype(y.dtype, device) is not dtypes[0]
+                    for y in (A, B)
+                ]
+            ):
+                return True
+            if dtypes[0] is not linear_dtype(x.dtype, device) and not _casts_input(adapter, device):
+                return True
+            if dtypes[0] is torch.float16 and adapter.scaling != adapters[0].adapter.scaling:
+                return True
+            if adapter.dropout > 0 and not is_dense:
+                return True
+    return False
+
+
+class WithAdapters:
+    """Its `run` takes the tensors that `lora.read` gives.
+
+    The MLP gets the inputs and the base layers' tensors, and then the joined matrices, the masks, and
+    the sums of the biases.
+    """
+
+    def __init__(
+        self, mlp: MLP, layers: tuple[Layer, ...], up_first: bool, tensors: Tensors, is_bound: bool
+    ) -> None:
+        placed, count = _place(mlp, layers), len(mlp.first.layers)
+        self._start = start = next(each[0].place for each in placed if each)
+        self._device = device = tensors[0].device
+        self._dtype = linear_dtype(tensors[start].dtype, device)
+        self._matrices: list[Joined] = []
+        halves = [(mlp.first, placed[:count]), (mlp.down, placed[count:])]
+        joined = [self._join(group, own, tensors) for group, own in halves]
+
+        # Masks are drawn in the order in which the layers would draw them.
+        self._draws: list[Any] = []
+        masks: dict[int, int] = {}  # For an adapter's index, that of its mask.
+        order = [*range(count)][:: -1 if up_first else 1] + [*range(count, len(placed))]
+        for position in order:
+            is_down = position == count
+            given = (
+                linear_dtype(tensors[0].dtype, device) if is_down and count else tensors[0].dtype
+            )
+            draw: Any = draw_mask
+            if is_down and mlp.keep is Keep.INPUT:
+                draw = partial(draw_packed_mask, function.TILE_TOKENS)
+            for adapter, index in placed[position]:
+                if adapter.dropout > 0:
+                    masks[index] = start + len(self._matrices) + len(self._draws)
+                    dtype = tensors[index].dtype if _casts_input(adapter, device) else given
+                    self._draws.append((draw, tensors[index].shape[1], adapter.dropout, dtype))
+
+        self._biases: list[Any] = []  # For each sum, its dtype, and each term's index and factor.
+        groups = []
+        for (group, own), (linears, lora_A, sources) in zip(halves, joined):
+            linears = [self._with_bias(*each, tensors) for each in zip(linears, own)]
+            own_masks = tuple([masks.get(index, 0) for index in sources])
+            groups.append(Group(tuple(linears), lora_A, own_masks) if lora_A else group)
+        self._mlp, self._is_bound = MLP(mlp.activation, mlp.keep, *groups), is_bound
+        self._join_plan = JOIN.plan(tuple(self._matrices), tensors[start:])
+        self._run: Run | None = None
+
+    def _join(
+        self, group: Group, placed: list[list[_Placed]], tensors: Tensors
+    ) -> tuple[list[Linear], tuple[int, ...], list[int]]:
+        """The layers with their lora_Bs, the lora_As, and with dropout the adapter behind each."""
+        if not any(placed):
+            return list(group.layers), (), []
+        is_folded, linears, parts_of_A = self._dtype is not torch.float16, [], []
+
+        def part(index: int, factor: float = 1.0) -> Part:
+            rows, columns = tensors[index].shape
+            return Part(index - self._start, (rows, columns), tensors[index].dtype, factor)
+
+        def add(dim: int, parts: list[Part]) -> int:
+            self._matrices.append(Joined(dim, self._dtype, tuple(parts)))
+            return self._start + len(self._matrices) - 1
+
+        for linear, adapters in zip(group.layers, placed):
+            parts_of_B = [part(index + 1) for _, index in adapters]
+            for (_, scaling, dropout, *_), index in adapters:
+                parts_of_A.append(
+                    (index, part(index, (scaling if is_folded else 1) / (1 - dropout)))
+                )
+            if not adapters:  # Its sibling has a LoRA term, so it needs one too.
+                outputs, inputs = tensors[linear.weight].shape
+                parts_of_A.append((0, Part(None, (RANK_STEP, inputs), self._dtype)))
+                parts_of_B = [Part(None, (outputs, RANK_STEP), self._dtype)]
+            scaling = 1 if is_folded or not adapters else adapters[0].adapter.scaling
+            linears.append(Linear(linear.weight, linear.bias, add(1, parts_of_B), scaling))
+        if not any([each.adapter.dropout > 0 for adapters in placed for each in adapters]):
+            return linears, (add(0, [each for _, each in parts_of_A]),), []
+        lora_A = tuple([add(0, [each]) for _, each in parts_of_A])
+        return linears, lora_A, [index for index, _ in parts_of_A]
+
+    def _with_bias(self, linear: Linear, adapters: list[_Placed], tensors: Tensors) -> Linear:
+        terms = [(index + 2, adapter.scaling) for adapter, index in adapters if adapter.is_biased]
+        if not terms:
+            return linear
+        dtype = tensors[linear.weight].dtype if linear.weight else self._dtype
+        terms += [(linear.bias, 1)] if linear.bias else []
+        self._biases.append((linear_dtype(dtype, self._device), terms))
+        index = self._start + len(self._matrices) + len(self._draws) + len(self._biases) - 1
+        return Linear(linear.weight, index, linear.lora_B, linear.scaling)
+
+    def run(self, tensors: Tensors) -> Tensors:
+        operands = tensors[: self._start] + self._join_plan.call(tensors[self._start :])
+        for draw, width, p, dtype in self._draws:
+            operands += (draw(tensors[0].shape[:-1].numel(), width, p, dtype, self._device),)
+        for dtype, terms in self._biases:
+            total: Any = sum([tensors[index] * factor for index, factor in terms])
+            operands += (as_dtype(total, dtype),)
+        if self._run is None:
+            self._run = WHOLE_MLP.bind(self._mlp, operands, self._is_bound)
+        return self._run(operands)

@@ -1,0 +1,188 @@
+"""Chooses how much of a fused module's work is ours, for the tensors that a call meets.
+
+A program asks at up to two places: `from_input` before the projections, and `from_projections` after
+them, if it has had to compute them itself. Each answer is remembered for its state (see binding.py).
+Tensors that only torch takes, such as a bool mask, get the module's own steps. So a fused module
+raises only where its own code would.
+"""
+
+from __future__ import annotations
+
+from enum import Enum
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, is_grad_enabled
+
+from ..._core import checks
+from ..._core.spec import Spec
+from ..._core.tensors import Run, Tensors, are_plain, as_dtype, autocast_dtype, linear_dtype
+from ..._host.distributed import are_dtensors, is_pending
+from ..._mlp.passes import WHOLE_MLP
+from ..._mlp.settings import MLP, Keep, lay_out, misfit
+from ..._pointwise.autograd import RELU_SAVING_OUTPUT
+from ..._quantized.fp8_cache import activate_operation
+from ..peers.lora import Layer
+from .adapters import WithAdapters, obstacle_to_adapters
+
+
+class Saves(Enum):
+    """What backward keeps for the activation.
+
+    We must not keep a tensor that the module's own code does not, if the caller could go on to
+    write to that tensor. Autograd would then raise in backward.
+    """
+
+    INPUTS = "its input"
+    COPY = "a copy of its input"
+    OUTPUT = "its output"
+    AS_TORCH = "its output, since torch's own runs when a gradient is needed"
+
+
+class Call(NamedTuple):
+    """What the trace says about an activation and the layers around it."""
+
+    spec: Spec
+    projections: int  # How many tensors the activation takes.
+    saves: Saves
+    keep: Keep
+    alike: bool  # Whether the steps give one input's shape or dtype, so that both must have it.
+    widens: bool  # Whether the steps include a power, and other code can see the result's dtype.
+    # Only float64 notices rounded constants, `.float()` or softplus's threshold.
+    serves_float64: bool
+    up_first: bool  # Whether the module calls the up projection before the gate's.
+    linear: Any  # The function that its plain layers call, or None if it has none.
+
+    def serves(self, x: Tensor) -> bool:
+        return checks.is_floating(x) and (self.serves_float64 or x.dtype is not torch.float64)
+
+    def keep_without_down(self) -> Keep:
+        """FP8 saves memory only if the next layer does not keep the one input's equal anyway."""
+        is_gated = bool(self.spec.layout) or self.projections == 2
+        return Keep.FP8 if self.keep is Keep.FP8 and is_gated else Keep.PROJECTIONS
+
+
+class Reach(Enum):
+    """Which steps a route takes over. `run` returns what follows the colon."""
+
+    NOTHING = 0
+    ACTIVATION = 1  # The activation: hidden.
+    DOWN_LORA = 2  # That, and the down projection's adapters: their term, and hidden.
+    DOWN = 3  # The activation and the whole down projection: the output.
+    INPUT = 4  # The projections, the activation and any down projection: the last one's result.
+
+
+class Route(NamedTuple):
+    reach: Reach
+    run: Any = None
+
+
+UNFUSED = Route(Reach.NOTHING)
+
+Request = tuple[Call, tuple[Layer, ...]]
+
+
+def from_input(request: Request, tensors: Tensors, is_bound: bool) -> Route:
+    """The tensors are x, and then those of the layers as `lora.read` gives them."""
+    (call, layers), x = request, tensors[0]
+    if not (layers and are_plain((x,)) and call.serves(x)):
+        return UNFUSED
+    first, down = layers[: call.projections], layers[call.projections :]
+    if call.widens and not down and dtype_after(x, True, True) is not dtype_after(x, True, False):
+        return UNFUSED
+    keep = call.keep if down else call.keep_without_down()
+    mlp = lay_out(call.spec, keep, 0, [each.base for each in first], [each.base for each in down])
+    run = _with_layers(call, mlp, layers, tensors, is_bound)
+    if run is None:
+        return UNFUSED
+    # We save x for LoRA and for keep="input". The module's own layers would save only copies of it,
+    # unless their weights are trained. In a model x is then freed, so our copy costs no memory.
+    saves_x = mlp.keep is Keep.INPUT or any([each.adapters for each in first])
+    is_converted = linear_dtype(x.dtype, x.device) is not x.dtype
+    if saves_x and is_grad_enabled() and not (is_converted or tensors[1].requires_grad):
+        run = partial(_on_a_copy, run)
+    return Route(Reach.INPUT, run)
+
+
+def from_projections(request: Request, tensors: Tensors, is_bound: bool) -> Route:
+    """The tensors are the projections, and then those of any down projection."""
+    call, layers = request
+    inputs = tensors[: call.projections]
+    if not _can_activate(call, inputs):
+        return UNFUSED
+    dtype = dtype_after(inputs[0], False, call.widens)
+    if layers and dtype is inputs[0].dtype and (layers[0].base or layers[0].adapters):
+        mlp = lay_out(call.spec, call.keep, len(inputs), (), (layers[0].base,))
+        if (run := _with_layers(call, mlp, layers, tensors, is_bound)) is not None:
+            return Route(Reach.DOWN if layers[0].base else Reach.DOWN_LORA, run)
+
+    records = is_grad_enabled() and inputs[0].requires_grad
+    if (dtype is not inputs[0].dtype and call.alike) or (records and call.saves is Saves.AS_TORCH):
+        return UNFUSED
+    keep = call.keep_without_down()
+    if records and call.saves is Saves.OUTPUT:
+        run = partial(RELU_SAVING_OUTPUT.call, call.spec)
+    elif is_bound and dtype is inputs[0].dtype:
+        run = WHOLE_MLP.bind(lay_out(call.spec, keep, len(inputs), (), ()), inputs, True)
+    else:
+        run = partial(activate_operation(keep is Keep.FP8).call, call.spec)
+    if dtype is not inputs[0].dtype:
+        run = partial(_on_a_converted_gate, run, dtype)
+    elif records and call.saves is Saves.COPY:
+        run = partial(_on_a_copy, run)
+    return Route(Reach.ACTIVATION, run)
+
+
+def _with_layers(
+    call: Call, mlp: MLP, layers: tuple[Layer, ...], tensors: Tensors, is_bound: bool
+) -> Run | None:
+    """The operation that also does the layers' work, or None if they must do it themselves."""
+    # Our operation calls F.linear. If that is a patch around `linear`, it has been traced already.
+    if call.linear is not None and call.linear is not F.linear:
+        return None
+    if not all([checks.is_floating(x) for x in tensors]) or misfit(mlp, tensors) is not None:
+        return None
+    if not any([layer.adapters for layer in layers]):
+        return WHOLE_MLP.bind(mlp, tensors, is_bound)
+    if obstacle_to_adapters(mlp, layers, tensors):
+        return None
+    return WithAdapters(mlp, layers, call.up_first, tensors, is_bound).run
+
+
+def _can_activate(call: Call, inputs: Tensors) -> bool:
+    gate, up = inputs[0], inputs[-1]
+    is_local = all([are_plain((x,)) or is_pending(x) for x in inputs])
+    if not ((is_local or are_dtensors(inputs)) and call.serves(gate) and call.serves(up)):
+        return False
+    if call.spec.layout:
+        return gate.dim() > 0 and gate.shape[-1] % 2 == 0
+    if call.alike and not (gate.shape == up.shape and gate.dtype is up.dtype):
+        return False
+    return gate.device == up.device and checks.can_broadcast(gate, up)
+
+
+def _on_a_copy(run: Run, tensors: Tensors) -> Tensors:
+    return run((tensors[0].clone(), *tensors[1:]))
+
+
+def _on_a_converted_gate(run: Run, dtype: torch.dtype, tensors: Tensors) -> Tensors:
+    return run((tensors[0].to(dtype), *tensors[1:]))
+
+
+def add_base_layer(layer: Any, term: Tensor, hidden: Tensor) -> Tensor:
+    """Finish a LoRA layer's work, after a route that has computed only its adapters' term."""
+    result = layer.base_layer(hidden)
+    return as_dtype(result + term, result.dtype)
+
+
+def dtype_after(x: Tensor, projection: bool, power: bool) -> torch.dtype:
+    """The dtype that x has after a linear layer, a power, or both in that order.
+
+    A GPU's autocast takes `pow`, `square` and `softplus` to float32, and so all that follows.
+    """
+    dtype = linear_dtype(x.dtype, x.device) if projection else x.dtype
+    if not power or autocast_dtype(x.device) is None:
+        return dtype
+    return torch.empty(0, dtype=dtype, device=x.device).pow(2).dtype

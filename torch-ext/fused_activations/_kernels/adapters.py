@@ -1,0 +1,1 @@
+../../../kernels-src/adapters.py

@@ -1,0 +1,399 @@
+"""Runs an MLP or a layer of experts under autograd, as one node.
+
+Such an operation has a first half, which ends in its projections, a second half, which gives its
+output, and a backward. A subclass of `Passes` has those three. This file has all that surrounds
+them: autocast, what is saved, checkpointing, keep="input" and second derivatives.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, Callable, NamedTuple, Optional
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.autograd import Function
+
+from .._core.geometry import Dims
+from .._core.portable import portable
+from .._core.tensors import Run, Tensors, as_dtype, as_rows, autocast_dtype, without_autocast
+from .._host.aliases import with_own_storage
+from .._host.autograd import direct_apply
+from .._host.checkpointing import saved_tensor_hooks
+from .._host.saved_tensors import take_over
+from .._pointwise.autograd import Gradients, no_gradients, spread
+from .._pointwise.forms import Flags
+from .._quantized import fp8_cache
+from .._runtime.backends import Backend
+from .._runtime.binding import Binder
+from .._runtime.modes import EAGER, describe
+from .._runtime.operation import OPERATIONS, Operation, Plan, Settings, launch_in_graph
+from .._runtime.step import Steps
+from .linear import Backward, is_transposed
+from .settings import Keep
+
+# With keep="input", each tile reads and writes the weights' float32 gradients once. So shorter
+# tiles cost speed.
+TILE_TOKENS = 4096
+
+Half = tuple[Optional[Tensor], Tensors, Tensors]
+
+
+class Passes:
+    """The forward and backward of an operation, for one state of its tensors (see binding.py).
+
+    Attributes:
+        with_tokens: The indices of the tensors that have a row for each token.
+        dtypes: For each tensor that must be converted first, its new dtype.
+        saved: The indices of the tensors that backward reads.
+        results: How many results there are. The first is the output.
+        takes_x: False if the call is given the projections.
+        has_second_half: False if the first half gives the output.
+        is_opaque: Whether a compiled graph without gradients gets one call, and not the steps.
+    """
+
+    with_tokens: list[int]
+    dtypes: dict[int, torch.dtype]
+    saved: list[int]
+    results, takes_x, has_second_half, is_opaque = 1, True, True, False
+
+    def __init__(self, plan: Plan[Any], tensors: Tensors, is_bound: bool) -> None:
+        self.plan, self.steps = plan, Steps(plan, is_bound)
+        self.needs = tuple([x.requires_grad and is_grad_enabled() for x in tensors])
+        self.records = any(self.needs)
+        self.is_tiled = plan.settings.keep is Keep.INPUT
+        self.saves_fp8 = plan.settings.keep is Keep.FP8
+        self.describe(tensors)
+        self.transposed = [is_transposed(x) for x in tensors]
+        saved = range(len(tensors)) if self.is_tiled else self.saved
+        self.saved_with_tokens = [i for i in saved if i in self.with_tokens]
+        self.saved_parameters = [i for i in saved if i not in self.with_tokens]
+        self.copies_x = self.takes_x and not tensors[0].is_contiguous()
+        self.backward_steps = Binder(_backward_steps, is_backward=True)
+
+    # What a subclass supplies.
+
+    def describe(self, tensors: Tensors) -> None:
+        """Set the attributes above. They must hold for any number of tokens."""
+        raise NotImplementedError
+
+    def first_half(self, steps: Steps, tensors: Tensors, keeps: bool) -> Half:
+        """Any `hidden`, the projections, and the small tensors that the other passes need.
+
+        Unless it `keeps` them for backward, it need not give projections that it has used up.
+        """
+        raise NotImplementedError
+
+    def second_half(self, steps: Steps, tensors: Tensors, half: Half) -> Tensors:
+        """The results."""
+        raise NotImplementedError
+
+    def output_layout(self, tensors: Tensors) -> tuple[Dims, torch.dtype]:
+        raise NotImplementedError
+
+    def backward(
+        self,
+        backward: Backward,
+        grads: Gradients,
+        projections: Tensors,
+        small: Tensors,
+        overwrites: bool,
+    ) -> None:
+        """Fill in `backward.grads`, from those of the results and of any exposed projections.
+
+        With `overwrites`, it may write over the projections. While autograd is on, all that it does
+        must be differentiable.
+        """
+        raise NotImplementedError
+
+    # What they share.
+
+    def run(self, tensors: Tensors) -> Tensors:
+        """The results, which are differentiable."""
+        if self.dtypes or self.copies_x:
+            tensors = self._prepared(tensors)
+        if not self.records:
+            if self.is_tiled or self.plan.in_graph:
+                return self.infer(tensors)
+            return self.second_half(
+                self.steps, tensors, self.first_half(self.steps, tensors, False)
+            )
+        if not (saved_tensor_hooks() and self.has_second_half):
+            return _apply(*tensors, self, None)[: self.results]
+        # A checkpoint stops recomputing once the last tensor is saved, and a Function saves only
+        # after its forward. So the second half gets a node of its own, which is then skipped.
+        pending: list[Callable[[], Tensor]] = []
+        placeholder, *others = _apply(*tensors, self, pending)[: self.results]
+        return stand_in_for(placeholder, pending.pop()), *others
+
+    def _prepared(self, tensors: Tensors) -> Tensors:
+        """Like `F.linear`, we save autocast's copy of an operand, and a dense copy of a strided x."""
+        prepared = list(tensors)
+        for i, dtype in self.dtypes.items():
+            prepared[i] = prepared[i].to(dtype)
+        if self.copies_x:
+            prepared[0] = prepared[0].contiguous()
+        return tuple(prepared)
+
+    def infer(self, tensors: Tensors) -> Tensors:
+        """The results, with nothing kept for backward."""
+        steps = self.steps
+        if self.plan.in_graph and (self.is_tiled or self.is_opaque):
+            return launch_in_graph(self.plan, tensors)  # The compiler would unroll a loop of tiles.
+        if not self.is_tiled or tensors[0].shape[:-1].numel() <= TILE_TOKENS:
+            return self.second_half(steps, tensors, self.first_half(steps, tensors, False))
+        out = tensors[0].new_empty(self.output_layout(tensors)[0])
+        for rows, tile in self._tiles(tensors):
+            (as_rows(out)[rows],) = self.second_half(
+                steps, tile, self.first_half(steps, tile, False)
+            )
+        return (out,)
+
+    def backward_in_tiles(self, steps: Steps, tensors: Tensors, grad: Tensor) -> Gradients:
+        """For keep="input". A parameter's gradient is added up in float32, and rounded once."""
+
+        def recompute(tile: Tensors, grad: Tensor, totals: dict[int, Tensor]) -> list[Any]:
+            backward = Backward(
+                steps, list(tile), self.needs, self.transposed, [None] * len(tile), totals
+            )
+            _, projections, small = self.first_half(steps, tile, True)
+            self.backward(backward, (grad,), projections, small, not steps.shows_gemms)
+            return backward.grads
+
+        if grad.shape[:-1].numel() <= TILE_TOKENS:
+            return tuple(recompute(tensors, grad, {}))
+        wide = torch.promote_types(grad.dtype, torch.float32)
+        totals = {
+            i: x.new_empty(x.shape) if i in self.with_tokens else torch.zeros_like(x, dtype=wide)
+            for i, x in enumerate(tensors)
+            if self.needs[i]
+        }
+        for rows, tile in self._tiles(tensors):
+            parts = recompute(tile, as_rows(grad)[rows], totals)
+            for i, total in totals.items():
+                if i in self.with_tokens:
+                    as_rows(total)[rows] = parts[i]
+                elif parts[i] is not None:
+                    total += parts[i]
+            del parts
+        return spread([as_dtype(totals.pop(i), tensors[i].dtype) for i in list(totals)], self.needs)
+
+    def _tiles(self, tensors: Tensors) -> Iterator[tuple[slice, Tensors]]:
+        """Each tile's rows, and the call's tensors for it."""
+        whole = {i: as_rows(tensors[i]) for i in self.with_tokens}
+        for start in range(0, len(whole[0]), TILE_TOKENS):
+            rows = slice(start, start + TILE_TOKENS)
+            yield rows, tuple([whole[i][rows] if i in whole else x for i, x in enumerate(tensors)])
+
+
+def _backward_steps(request: tuple[Any, ...], tensors: Tensors, is_bound: bool) -> Steps:
+    is_plain = autocast_dtype(tensors[0].device) in (None, tensors[0].dtype)
+    return Steps(request[0], is_bound and is_plain)
+
+
+class Fused(Function):
+    """Takes a call's tensors, its `Passes`, and None or a list in which to leave the second half.
+
+    After the results it returns the projections that it has computed and saved. Only a second
+    derivative sends them a gradient.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Tensors:
+        tensors, (passes, pending) = args[:-2], args[-2:]
+        steps, ctx.passes, ctx.shape = passes.steps, passes, tensors[0].shape
+        ctx.set_materialize_grads(False)
+        half: Half = (None, (), ())
+        if not passes.is_tiled:
+            half = passes.first_half(steps, tensors, True)
+        hidden, projections, small = half
+        saved = fp8_cache.compress(steps, projections) if passes.saves_fp8 else [*projections]
+        ctx.wide = len(saved)
+        saved += small
+        saved += map(tensors.__getitem__, passes.saved_with_tokens)
+        saved += with_own_storage(map(tensors.__getitem__, passes.saved_parameters))
+        ctx.save_for_backward(*saved)
+
+        if pending is None:
+            results = (
+                passes.infer(tensors)
+                if passes.is_tiled
+                else passes.second_half(steps, tensors, half)
+            )
+        else:
+            pending.append(partial(_output, passes, tensors, half))
+            shape, dtype = passes.output_layout(tensors)
+            placeholder = tensors[0].new_empty_strided(shape, (0,) * len(shape), dtype=dtype)
+            results = (placeholder, hidden)[: passes.results]
+        if passes.results == 2 and not projections:
+            ctx.mark_non_differentiable(results[1])
+        is_exposed = projections and not passes.saves_fp8 and projections[0] is not tensors[0]
+        return results + projections if is_exposed else results
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor | None) -> Gradients:
+        passes, grads, present, flags = ctx.passes, (), (), ()  # type: Any, Any, Any, Any
+        for grad in given:
+            if grad is not None:
+                present += (grad := grad.contiguous(),)
+            grads, flags = (*grads, grad), (*flags, grad is None)
+        if not present:
+            return no_gradients(ctx)
+        saved = list(ctx.saved_tensors)
+        count = len(present) + len(saved) - len(passes.saved_parameters)
+        if passes.plan.in_graph:
+            steps = Steps(passes.plan, False)
+        else:
+            request = (passes.plan, passes.needs, flags)
+            steps = passes.backward_steps.route(request, (*present, *saved), count)
+
+        tensors: list[Any] = [None] * len(passes.needs)
+        for i in reversed(passes.saved_with_tokens + passes.saved_parameters):
+            tensors[i] = saved.pop()
+        if is_grad_enabled():
+            _reconnect(ctx, tensors)
+        projections, small = saved[: ctx.wide], tuple(saved[ctx.wide :])
+        del saved
+        results: list[Any] = [None] * (len(tensors) + 2)
+        with _NO_CHANGE if steps.is_bound else without_autocast(present[0].device):
+            if passes.is_tiled:
+                results[:-2] = _recompute_and_differentiate(passes, steps, (*tensors,), grads[0])
+            else:
+                if passes.saves_fp8 and projections:
+                    projections, overwrites = [*fp8_cache.restore(steps, projections)], steps.is_bound
+                else:
+                    overwrites = steps.is_bound and take_over(ctx, projections)
+                backward = Backward(steps, tensors, passes.needs, passes.transposed, results, {})
+                passes.backward(backward, grads, tuple(projections), small, overwrites)
+        if results[0] is not None and results[0].dim() != len(ctx.shape):
+            results[0] = results[0].view(ctx.shape)
+        return tuple(results)
+
+
+_apply = direct_apply(Fused)
+_NO_CHANGE = nullcontext()
+
+
+def _output(passes: Passes, tensors: Tensors, half: Half) -> Tensor:
+    if passes.is_tiled:
+        return passes.infer(tensors)[0]
+    return passes.second_half(passes.steps, tensors, half)[0]
+
+
+class StandIn(Function):
+    """Gives what its second argument computes, and passes that result's gradient to its first."""
+
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, compute: Callable[[], Tensor]) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return compute()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Gradients:
+        return grad, None
+
+
+stand_in_for = direct_apply(StandIn)
+
+
+def _reconnect(ctx: Any, tensors: list[Any]) -> None:
+    """For a second derivative, make the saved alias of each trained leaf lead to that leaf."""
+    for i in ctx.passes.saved_parameters:
+        if ctx.passes.needs[i] and not tensors[i].requires_grad:
+            tensors[i] = stand_in_for(ctx.next_functions[i][0].variable, tensors[i].detach)
+
+
+def _recompute_and_differentiate(
+    passes: Passes, steps: Steps, tensors: Tensors, grad: Tensor
+) -> Gradients:
+    """The backward for keep="input"."""
+    plan, needs = passes.plan, passes.needs
+    if plan.in_graph:
+        tiled = TILED_BACKWARD.derive(plan, tensors, _tiled_settings, plan.operation.name, needs)
+        return spread(tiled.run((*tensors, grad)), needs)
+    if steps.is_bound or (not is_grad_enabled() and describe((*tensors, grad))[0] is EAGER):
+        return passes.backward_in_tiles(steps, tensors, grad)
+    # The gradients must be differentiable, or batched. That gives up the tiling.
+    with torch.enable_grad():
+        # The views tell a tensor's uses apart. Without `create_graph`, an alias leads to no leaf.
+        views = tuple([x.view_as(x).requires_grad_(flag) for x, flag in zip(tensors, needs)])
+        (out,) = plan.operation.derive(plan, views, _keeping_projections).call(views)
+    sources = [x for x, flag in zip(views, needs) if flag]
+    return spread(torch.autograd.grad(out, sources, grad, create_graph=is_grad_enabled()), needs)
+
+
+def _keeping_projections(settings: Any) -> Any:
+    return settings._replace(keep=Keep.PROJECTIONS)
+
+
+class Composite(Operation[Settings]):
+    """An operation that runs as `Passes`, on plain tensors and in compiled graphs."""
+
+    is_composite = True
+    passes: type[Passes]
+
+    def bind(self, settings: Settings, tensors: Tensors, is_bound: bool) -> Run:
+        """The differentiable function that serves tensors in this state, which must be valid."""
+        # Autocast is part of the request because the dtypes of the steps depend on it.
+        request = settings, autocast_dtype(tensors[0].device)
+        if not is_bound:
+            return partial(self.call, request)
+        return self.passes(self.plan(request, tensors), tensors, True).run
+
+    def check(self, request: tuple[Settings, object], tensors: Tensors) -> Settings:
+        return request[0]
+
+    def prepare(self, plan: Plan[Settings], tensors: Tensors) -> Run:
+        """This serves strided tensors and compiled graphs, so the passes are bound to one size."""
+        if plan.in_graph:
+            return lambda tensors: self.passes(plan, tensors, False).run(tensors)
+        binder = Binder(lambda _, tensors, is_bound: self.passes(plan, tensors, is_bound))
+        return lambda tensors: binder.route(None, tensors, 0).run(tensors)
+
+    def record(self, plan: Plan[Settings], tensors: Tensors) -> Tensors:
+        return plan.run(tensors)
+
+    def empty_results(self, settings: Settings, tensors: Tensors) -> list[Tensor]:
+        plan = Plan(self, settings, Backend.TORCH, EAGER, in_graph=True)
+        shape, dtype = self.passes(plan, tensors, False).output_layout(tensors)
+        return [tensors[0].new_empty(shape, dtype=dtype)]
+
+
+@portable
+class TiledSettings(NamedTuple):
+    operation: str
+    forward: Any  # That operation's settings.
+    needs: Flags
+
+
+def _tiled_settings(forward: Any, operation: str, needs: Flags) -> TiledSettings:
+    return TiledSettings(operation, forward, needs)
+
+
+class TiledBackward(Operation[TiledSettings]):
+    """`backward_in_tiles` as one call in a compiled graph. The gradient is its last tensor."""
+
+    def prepare(self, plan: Plan[TiledSettings], tensors: Tensors) -> Run:
+        if plan.in_graph:
+            return partial(launch_in_graph, plan)
+        name, settings, needs = plan.settings
+        operation: Any = OPERATIONS[name]
+        with torch.enable_grad():
+            examples = tuple([x.detach().requires_grad_(flag) for x, flag in zip(tensors, needs)])
+            passes = operation.passes(
+                Plan(operation, settings, plan.backend, EAGER), examples, False
+            )
+
+        def run(tensors: Tensors) -> Tensors:
+            grads = passes.backward_in_tiles(passes.steps, tensors[:-1], tensors[-1])
+            return tuple([y.view_as(x) for x, y, flag in zip(tensors, grads, needs) if flag])
+
+        return run
+
+    def empty_results(self, settings: TiledSettings, tensors: Tensors) -> list[Tensor]:
+        return [torch.empty_like(x) for x, flag in zip(tensors, settings.needs) if flag]
+
+
+TILED_BACKWARD = TiledBackward("tiled_backward")
