@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, Callable
 
@@ -19,7 +19,7 @@ from tests.oracles import fa
 from .models import PEERS, Row, variant
 from .serving import captured
 from .speed import randn
-from .timing import Call, always, gpu_time, interleaved, peak_bytes, wall_time
+from .timing import Call, always, gpu_time, interleaved, peak_bytes
 
 SIZES = [(8192, 4096, 14336), (16384, 2048, 8192), (32768, 1024, 3072)]  # Tokens, hidden, width.
 LONG, SIGLIP = (32768, 4096, 14336), (65536, 768, 3072)

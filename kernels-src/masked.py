@@ -50,6 +50,21 @@ def masked_gemm(
     tl.store(target, total, (rows < length) & (ranks < RANK))
 
 
+@triton.jit(do_not_specialize=["parts", "count"])
+def add_parts(
+    inputs: tl.tuple, outputs: tl.tuple, parts: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    """Add up the parts that `masked_gemm` has stored, in a fixed order. Each has `count` elements."""
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    first, total = tl.full((), 0, tl.int32), tl.full((BLOCK,), 0, tl.float32)
+    while first < parts:
+        part = first + tl.arange(0, 16).to(tl.int64)[:, None]
+        exists = (part < parts) & (index[None, :] < count)
+        total += tl.sum(tl.load(inputs[0] + part * count + index[None, :], exists, 0.0), 0)
+        first += 16
+    tl.store(outputs[0] + index, total, index < count)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def masked_input_grad(
     inputs: tl.tuple,

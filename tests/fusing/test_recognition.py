@@ -1,6 +1,5 @@
 """What `fuse` recognises and what it refuses, in modules written here and in transformers'."""
 
-import contextlib
 import enum
 import gc
 import importlib
@@ -11,7 +10,6 @@ import weakref
 from collections import Counter
 from pathlib import Path
 from types import MethodType
-from unittest import mock
 
 import pytest
 import torch
@@ -19,7 +17,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from models import assert_same, our_calls, transformers
-from support import DEVICE, HAS_JIT, ROOT, fa, private, randn, stops_fusing, value_and_grads
+from support import DEVICE, HAS_JIT, ROOT, fa, randn, stops_fusing, value_and_grads
 
 LOG = []
 

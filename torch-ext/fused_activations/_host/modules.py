@@ -101,19 +101,20 @@ def _is_zero_3s(hook: Any) -> bool:
     return getattr(hook, "__module__", None) == "deepspeed.runtime.zero.parameter_offload"
 
 
-def quick_tests(kind: type, state: str, name: Callable[[Any], str]) -> tuple[str, str]:
-    """The source of two tests: that a class's calls are unpatched, and that a module is bare.
+def quick_tests(module: nn.Module, state: str, name: Callable[[Any], str]) -> tuple[str, str]:
+    """The source of two tests: that its class's calls are unpatched, and that it has gained nothing.
 
-    `state` is the source for the module's `__dict__`, and `name` gives the source for a constant.
-    Backward hooks count only if the variable `recording` is true.
+    That is no hook, and no forward of its own but any method that it has now. `state` is the source
+    for the module's `__dict__`, and `name` gives the source for a constant. Backward hooks count
+    only if the variable `recording` is true.
     """
-    calls = (
-        f"{name(kind)}.__call__ is {name(_CALL)}",
-        f"{name(kind)}._call_impl is {name(_CALL_IMPL)}",
-    )
+    kind, own = name(type(module)), getattr(module.__dict__.get("forward"), "__func__", None)
+    calls = f"{kind}.__call__ is {name(_CALL)} and {kind}._call_impl is {name(_CALL_IMPL)}"
+    forward = f"'forward' in {state}"
+    if own is not None:
+        forward += f" and getattr({state}['forward'], '__func__', None) is not {name(own)}"
     pre, post, *backward = (f"{state}[{hooks!r}]" for hooks in _HOOKS)
-    attached = f"'forward' in {state} or {pre} or {post} or recording and ({' or '.join(backward)})"
-    return " and ".join(calls), f"not ({attached})"
+    return calls, f"not ({forward} or {pre} or {post} or recording and ({' or '.join(backward)}))"
 
 
 # accelerate hooks a module by taking over `forward`, and moves the previous one to this name.

@@ -7,17 +7,19 @@ converted, and padded with zeros. These are copies, so an optimiser may step bef
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import compress, repeat
+from operator import is_not
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 from torch.autograd import Function
 
 from .._core.geometry import Layout, Sized, View, row_major
 from .._core.tensors import Run, Tensors, any_float64
 from .._host.autograd import direct_apply
 from .._pointwise.autograd import Gradients, no_gradients
+from .._runtime.binding import Binder
 from .._runtime.modes import EAGER
 from .._runtime.operation import Operation, Plan
 
@@ -157,24 +159,26 @@ class JoinAdapters(Function):
         return results
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> Gradients:
-        given, flags = (), ()  # type: Any, Any
-        for grad in grads:
-            given, flags = given if grad is None else (*given, grad), (*flags, grad is not None)
-        if not given:
+    def backward(ctx: Any, *grads: Any) -> Gradients:
+        flags = tuple(map(is_not, grads, repeat(None)))
+        if True not in flags:
             return no_gradients(ctx)
-        split = SPLIT.derive(ctx.plan, given, _those_given, flags)
-        results: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
-        parts = iter(split.call(given))
-        for joined in split.settings:
-            for part in joined.parts:
-                if part.source is not None:
-                    results[part.source] = next(parts)
-        return tuple(results)
+        given = tuple(compress(grads, flags))
+        run, places = _splitter.route((ctx.plan, flags, len(ctx.needs_input_grad)), given, 0)
+        return tuple(map((*run(given), None).__getitem__, places))
 
 
-_apply = direct_apply(JoinAdapters)
+def _bind_split(request: Any, grads: Tensors, is_bound: bool) -> tuple[Run, list[int]]:
+    """What splits the gradients, and for each argument its place among the results, or -1."""
+    plan, flags, count = request
+    split = SPLIT.derive(plan, grads, _those_given, flags)
+    sources = [part.source for joined in split.settings for part in joined.parts]
+    sources = [source for source in sources if source is not None]
+    return split.call, [sources.index(i) if i in sources else -1 for i in range(count)]
 
 
 def _those_given(matrices: Matrices, flags: tuple[bool, ...]) -> Matrices:
-    return tuple([joined for joined, flag in zip(matrices, flags) if flag])
+    return tuple(compress(matrices, flags))
+
+
+_apply, _splitter = direct_apply(JoinAdapters), Binder(_bind_split, is_backward=True)

@@ -74,9 +74,9 @@ class Project(Operation[Projecting]):
             return partial(launch_in_graph, plan)
         _, group, keeps = plan.settings
         vendor = partial(project_separately, Steps(plan, not plan.in_graph), group, keeps)
-        return (
-            _project(plan.settings, tensors, vendor) if plan.backend is Backend.TRITON else vendor
-        )
+        if plan.backend is not Backend.TRITON or not group.weights():
+            return vendor
+        return _project(plan.settings, tensors, vendor)
 
     def empty_results(self, settings: Projecting, tensors: Tensors) -> list[Tensor]:
         widths = [settings.width(tensors)]
@@ -178,17 +178,12 @@ class DownBackward(Operation[Differentiating]):
     def prepare(self, plan: Plan[Differentiating], tensors: Tensors) -> Run:
         if plan.in_graph:
             return partial(launch_in_graph, plan)
-        activation, steps = plan.settings.activation, Steps(plan, True)
-        count, key = len(activation.operand_counts), (ACTIVATION_BACKWARD, *plan.settings[1:], True)
-        are_matrices = all(
-            [x.dim() == 2 and len(x) == len(tensors[count]) for x in tensors[:count]]
-        )
+        steps, count = Steps(plan, True), len(plan.settings.activation.operand_counts)
+        key = (ACTIVATION_BACKWARD, *plan.settings[1:], True)
 
         def vendor(tensors: Tensors) -> Tensors:
             dy, weight, *lora = tensors[count:]
             dhidden = lora[0].mm(lora[1]).addmm_(dy, weight) if lora else dy.mm(weight)
-            if not are_matrices:
-                dhidden = dhidden.view(forms.value_shape(activation, tensors[:count]))
             return steps[key]((*tensors[:count], dhidden))
 
         if plan.backend is not Backend.TRITON:
@@ -208,8 +203,7 @@ def _down_backward(form: Form, tensors: Tensors, vendor: Run) -> Run:
     (depth, width), transposed = weight.shape, is_transposed(weight)
     dense = [*inputs, dy, weight.t() if transposed else weight, *lora]
     ranks, processors = [len(A) for A in lora[1:]], devices.hopper_processors(dy.device)
-    is_alike = form.spec.layout != "interleaved" and inputs[0].shape == inputs[-1].shape
-    if (transposed and lora) or not (processors and is_alike):
+    if not processors or (transposed and lora) or form.spec.layout == "interleaved":
         return vendor
     if not _are_dense_16_bit(dense, width, depth, *ranks):
         return vendor

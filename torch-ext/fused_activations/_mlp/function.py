@@ -7,9 +7,11 @@ them: autocast, what is saved, checkpointing, keep="input" and second derivative
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
-from contextlib import nullcontext
 from functools import partial
+from itertools import compress, repeat
+from operator import is_not
 from typing import Any, Callable, NamedTuple, Optional
 
 import torch
@@ -46,8 +48,9 @@ class Passes:
 
     Attributes:
         with_tokens: The indices of the tensors that have a row for each token.
-        dtypes: For each tensor that must be converted first, its new dtype.
         saved: The indices of the tensors that backward reads.
+        dtypes: For each tensor that must be converted first, its new dtype.
+        flattened: How many of the first tensors must be made matrices.
         results: How many results there are. The first is the output.
         takes_x: False if the call is given the projections.
         has_second_half: False if the first half gives the output.
@@ -55,9 +58,9 @@ class Passes:
     """
 
     with_tokens: list[int]
-    dtypes: dict[int, torch.dtype]
     saved: list[int]
-    results, takes_x, has_second_half, is_opaque = 1, True, True, False
+    dtypes: dict[int, torch.dtype]
+    flattened, results, takes_x, has_second_half, is_opaque = 0, 1, True, True, False
 
     def __init__(self, plan: Plan[Any], tensors: Tensors, is_bound: bool) -> None:
         self.plan, self.steps = plan, Steps(plan, is_bound)
@@ -67,10 +70,13 @@ class Passes:
         self.saves_fp8 = plan.settings.keep is Keep.FP8
         self.describe(tensors)
         self.transposed = [is_transposed(x) for x in tensors]
+        self.copies_x = self.takes_x and not tensors[0].is_contiguous()
         saved = range(len(tensors)) if self.is_tiled else self.saved
         self.saved_with_tokens = [i for i in saved if i in self.with_tokens]
         self.saved_parameters = [i for i in saved if i not in self.with_tokens]
-        self.copies_x = self.takes_x and not tensors[0].is_contiguous()
+        # For each of the call's tensors, its place among those that are saved, or -1.
+        order = self.saved_with_tokens + self.saved_parameters
+        self.places = [order.index(i) if i in order else -1 for i in range(len(tensors))]
         self.backward_steps = Binder(_backward_steps, is_backward=True)
 
     # What a subclass supplies.
@@ -89,6 +95,10 @@ class Passes:
     def second_half(self, steps: Steps, tensors: Tensors, half: Half) -> Tensors:
         """The results."""
         raise NotImplementedError
+
+    def unpack(self, tile: Tensors) -> Tensors:
+        """With keep="input", expand what the call holds in a smaller form."""
+        return tile
 
     def output_layout(self, tensors: Tensors) -> tuple[Dims, torch.dtype]:
         raise NotImplementedError
@@ -112,43 +122,51 @@ class Passes:
 
     def run(self, tensors: Tensors) -> Tensors:
         """The results, which are differentiable."""
-        if self.dtypes or self.copies_x:
-            tensors = self._prepared(tensors)
+        x, steps = tensors[0], self.steps
+        if self.dtypes or self.copies_x or self.flattened:
+            # As with `F.linear`, what we save is autocast's copy, or a dense copy of a strided x.
+            operands = [x.contiguous() if self.copies_x else x, *tensors[1:]]
+            for i, dtype in self.dtypes.items():
+                operands[i] = operands[i].to(dtype)
+            for i in range(self.flattened):
+                operands[i] = operands[i].reshape(math.prod(x.shape[:-1]), x.shape[-1])
+            tensors = tuple(operands)
+
         if not self.records:
             if self.is_tiled or self.plan.in_graph:
-                return self.infer(tensors)
-            return self.second_half(
-                self.steps, tensors, self.first_half(self.steps, tensors, False)
-            )
-        if not (saved_tensor_hooks() and self.has_second_half):
-            return _apply(*tensors, self, None)[: self.results]
-        # A checkpoint stops recomputing once the last tensor is saved, and a Function saves only
-        # after its forward. So the second half gets a node of its own, which is then skipped.
-        pending: list[Callable[[], Tensor]] = []
-        placeholder, *others = _apply(*tensors, self, pending)[: self.results]
-        return stand_in_for(placeholder, pending.pop()), *others
+                results = self.infer(tensors)
+            else:
+                results = self.second_half(steps, tensors, self.first_half(steps, tensors, False))
+        elif not (saved_tensor_hooks() and self.has_second_half):
+            results = _apply(*tensors, self, None)
+        else:
+            # A checkpoint stops recomputing once the last tensor is saved, and a Function saves
+            # only after its forward. So the second half gets its own node, which is then skipped.
+            pending: list[Callable[[], Tensor]] = []
+            results = _apply(*tensors, self, pending)
+            results = (stand_in_for(results[0], pending.pop()), *results[1:])
 
-    def _prepared(self, tensors: Tensors) -> Tensors:
-        """Like `F.linear`, we save autocast's copy of an operand, and a dense copy of a strided x."""
-        prepared = list(tensors)
-        for i, dtype in self.dtypes.items():
-            prepared[i] = prepared[i].to(dtype)
-        if self.copies_x:
-            prepared[0] = prepared[0].contiguous()
-        return tuple(prepared)
+        if not self.flattened:
+            return results[: self.results]
+        shaped: Tensors = ()
+        for y in results[: self.results]:
+            shaped += (y.view(*x.shape[:-1], y.shape[1]),)
+        return shaped
 
     def infer(self, tensors: Tensors) -> Tensors:
         """The results, with nothing kept for backward."""
         steps = self.steps
         if self.plan.in_graph and (self.is_tiled or self.is_opaque):
             return launch_in_graph(self.plan, tensors)  # The compiler would unroll a loop of tiles.
+
+        def compute(tile: Tensors) -> Tensors:
+            return self.second_half(steps, tile, self.first_half(steps, tile, False))
+
         if not self.is_tiled or tensors[0].shape[:-1].numel() <= TILE_TOKENS:
-            return self.second_half(steps, tensors, self.first_half(steps, tensors, False))
+            return compute(self.unpack(tensors))
         out = tensors[0].new_empty(self.output_layout(tensors)[0])
         for rows, tile in self._tiles(tensors):
-            (as_rows(out)[rows],) = self.second_half(
-                steps, tile, self.first_half(steps, tile, False)
-            )
+            (as_rows(out)[rows],) = compute(tile)
         return (out,)
 
     def backward_in_tiles(self, steps: Steps, tensors: Tensors, grad: Tensor) -> Gradients:
@@ -158,12 +176,12 @@ class Passes:
             backward = Backward(
                 steps, list(tile), self.needs, self.transposed, [None] * len(tile), totals
             )
-            _, projections, small = self.first_half(steps, tile, True)
+            projections, small = self.first_half(steps, tile, True)[1:]
             self.backward(backward, (grad,), projections, small, not steps.shows_gemms)
             return backward.grads
 
-        if grad.shape[:-1].numel() <= TILE_TOKENS:
-            return tuple(recompute(tensors, grad, {}))
+        if len(grad) <= TILE_TOKENS:
+            return tuple(recompute(self.unpack(tensors), grad, {}))
         wide = torch.promote_types(grad.dtype, torch.float32)
         totals = {
             i: x.new_empty(x.shape) if i in self.with_tokens else torch.zeros_like(x, dtype=wide)
@@ -171,10 +189,10 @@ class Passes:
             if self.needs[i]
         }
         for rows, tile in self._tiles(tensors):
-            parts = recompute(tile, as_rows(grad)[rows], totals)
+            parts = recompute(tile, grad[rows], totals)
             for i, total in totals.items():
                 if i in self.with_tokens:
-                    as_rows(total)[rows] = parts[i]
+                    total[rows] = parts[i]
                 elif parts[i] is not None:
                     total += parts[i]
             del parts
@@ -185,12 +203,16 @@ class Passes:
         whole = {i: as_rows(tensors[i]) for i in self.with_tokens}
         for start in range(0, len(whole[0]), TILE_TOKENS):
             rows = slice(start, start + TILE_TOKENS)
-            yield rows, tuple([whole[i][rows] if i in whole else x for i, x in enumerate(tensors)])
+            tile = [whole[i][rows] if i in whole else x for i, x in enumerate(tensors)]
+            yield rows, self.unpack(tuple(tile))
 
 
 def _backward_steps(request: tuple[Any, ...], tensors: Tensors, is_bound: bool) -> Steps:
-    is_plain = autocast_dtype(tensors[0].device) in (None, tensors[0].dtype)
-    return Steps(request[0], is_bound and is_plain)
+    """Steps are bound only for an ordinary first derivative, in the dtypes of the forward."""
+    plan, _, flags, _, results = request
+    is_ordinary = flags[0] and not any(flags[results:]) and not plan.in_graph
+    keeps_dtypes = autocast_dtype(tensors[0].device) in (None, tensors[0].dtype)
+    return Steps(plan, is_bound and is_ordinary and keeps_dtypes)
 
 
 class Fused(Function):
@@ -202,78 +224,71 @@ class Fused(Function):
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensors:
-        tensors, (passes, pending) = args[:-2], args[-2:]
-        steps, ctx.passes, ctx.shape = passes.steps, passes, tensors[0].shape
+        tensors, passes, pending = args[:-2], args[-2], args[-1]
+        steps, ctx.passes = passes.steps, passes
         ctx.set_materialize_grads(False)
-        half: Half = (None, (), ())
-        if not passes.is_tiled:
-            half = passes.first_half(steps, tensors, True)
+        half = _NOTHING if passes.is_tiled else passes.first_half(steps, tensors, True)
         hidden, projections, small = half
-        saved = fp8_cache.compress(steps, projections) if passes.saves_fp8 else [*projections]
-        ctx.wide = len(saved)
-        saved += small
-        saved += map(tensors.__getitem__, passes.saved_with_tokens)
-        saved += with_own_storage(map(tensors.__getitem__, passes.saved_parameters))
-        ctx.save_for_backward(*saved)
+        wide = fp8_cache.compress(steps, projections) if passes.saves_fp8 else projections
+        ctx.save_for_backward(
+            *wide,
+            *small,
+            *map(tensors.__getitem__, passes.saved_with_tokens),
+            *with_own_storage(map(tensors.__getitem__, passes.saved_parameters)),
+        )
+        # A hook may give a saved tensor back in another layout.
+        ctx.saved = len(wide), len(wide) + len(small), steps.is_bound and not saved_tensor_hooks()
 
-        if pending is None:
-            results = (
-                passes.infer(tensors)
-                if passes.is_tiled
-                else passes.second_half(steps, tensors, half)
-            )
-        else:
+        if pending is not None:
             pending.append(partial(_output, passes, tensors, half))
             shape, dtype = passes.output_layout(tensors)
-            placeholder = tensors[0].new_empty_strided(shape, (0,) * len(shape), dtype=dtype)
-            results = (placeholder, hidden)[: passes.results]
+            placeholder = tensors[0].new_empty_strided(shape, (0, 0), dtype=dtype)
+            results: Any = (placeholder, hidden)[: passes.results]
+        elif passes.is_tiled:
+            results = passes.infer(tensors)
+        else:
+            results = passes.second_half(steps, tensors, half)
         if passes.results == 2 and not projections:
-            ctx.mark_non_differentiable(results[1])
-        is_exposed = projections and not passes.saves_fp8 and projections[0] is not tensors[0]
-        return results + projections if is_exposed else results
+            ctx.mark_non_differentiable(hidden)
+        return results + projections if passes.takes_x and not passes.saves_fp8 else results
 
     @staticmethod
-    def backward(ctx: Any, *given: Tensor | None) -> Gradients:
-        passes, grads, present, flags = ctx.passes, (), (), ()  # type: Any, Any, Any, Any
-        for grad in given:
-            if grad is not None:
-                present += (grad := grad.contiguous(),)
-            grads, flags = (*grads, grad), (*flags, grad is None)
-        if not present:
+    def backward(ctx: Any, *grads: Any) -> Gradients:
+        flags = tuple(map(is_not, grads, repeat(None)))
+        if flags[0]:
+            grads = (grads[0].contiguous(), *grads[1:])
+        elif True not in flags:
             return no_gradients(ctx)
-        saved = list(ctx.saved_tensors)
-        count = len(present) + len(saved) - len(passes.saved_parameters)
-        if passes.plan.in_graph:
-            steps = Steps(passes.plan, False)
-        else:
-            request = (passes.plan, passes.needs, flags)
-            steps = passes.backward_steps.route(request, (*present, *saved), count)
+        passes, saved, (wide, start, is_unchanged) = ctx.passes, ctx.saved_tensors, ctx.saved
+        checked = (*compress(grads, flags), *(() if is_unchanged else saved))
+        count = len(checked) - (0 if is_unchanged else len(passes.saved_parameters))
+        request = passes.plan, passes.needs, flags, is_unchanged, passes.results
+        steps = passes.backward_steps.route(request, checked, count)
 
-        tensors: list[Any] = [None] * len(passes.needs)
-        for i in reversed(passes.saved_with_tokens + passes.saved_parameters):
-            tensors[i] = saved.pop()
+        tensors: list[Any] = list(map((*saved[start:], None).__getitem__, passes.places))
+        backward = Backward(
+            steps, tensors, passes.needs, passes.transposed, [None] * len(tensors), {}
+        )
+        projections, small = list(saved[:wide]), saved[wide:start]
+        del saved, checked
+        if steps.is_bound and not (passes.is_tiled or passes.saves_fp8):
+            overwrites = take_over(ctx, projections)
+            passes.backward(backward, grads, tuple(projections), small, overwrites)
+            return *backward.grads, None, None
+
         if is_grad_enabled():
             _reconnect(ctx, tensors)
-        projections, small = saved[: ctx.wide], tuple(saved[ctx.wide :])
-        del saved
-        results: list[Any] = [None] * (len(tensors) + 2)
-        with _NO_CHANGE if steps.is_bound else without_autocast(present[0].device):
+        with without_autocast(next(compress(grads, flags)).device):
             if passes.is_tiled:
-                results[:-2] = _recompute_and_differentiate(passes, steps, (*tensors,), grads[0])
-            else:
-                if passes.saves_fp8 and projections:
-                    projections, overwrites = [*fp8_cache.restore(steps, projections)], steps.is_bound
-                else:
-                    overwrites = steps.is_bound and take_over(ctx, projections)
-                backward = Backward(steps, tensors, passes.needs, passes.transposed, results, {})
-                passes.backward(backward, grads, tuple(projections), small, overwrites)
-        if results[0] is not None and results[0].dim() != len(ctx.shape):
-            results[0] = results[0].view(ctx.shape)
-        return tuple(results)
+                return *_recompute(passes, steps, tuple(tensors), grads[0]), None, None
+            if passes.saves_fp8 and projections:
+                projections = [*fp8_cache.restore(steps, projections)]
+            passes.backward(backward, grads, tuple(projections), small, steps.is_bound)
+        return *backward.grads, None, None
 
 
 _apply = direct_apply(Fused)
-_NO_CHANGE = nullcontext()
+_NOTHING: Half = (None, (), ())
 
 
 def _output(passes: Passes, tensors: Tensors, half: Half) -> Tensor:
@@ -305,9 +320,7 @@ def _reconnect(ctx: Any, tensors: list[Any]) -> None:
             tensors[i] = stand_in_for(ctx.next_functions[i][0].variable, tensors[i].detach)
 
 
-def _recompute_and_differentiate(
-    passes: Passes, steps: Steps, tensors: Tensors, grad: Tensor
-) -> Gradients:
+def _recompute(passes: Passes, steps: Steps, tensors: Tensors, grad: Tensor) -> Gradients:
     """The backward for keep="input"."""
     plan, needs = passes.plan, passes.needs
     if plan.in_graph:
@@ -319,6 +332,7 @@ def _recompute_and_differentiate(
     with torch.enable_grad():
         # The views tell a tensor's uses apart. Without `create_graph`, an alias leads to no leaf.
         views = tuple([x.view_as(x).requires_grad_(flag) for x, flag in zip(tensors, needs)])
+        views = passes.unpack(views)
         (out,) = plan.operation.derive(plan, views, _keeping_projections).call(views)
     sources = [x for x, flag in zip(views, needs) if flag]
     return spread(torch.autograd.grad(out, sources, grad, create_graph=is_grad_enabled()), needs)
@@ -338,9 +352,9 @@ class Composite(Operation[Settings]):
         """The differentiable function that serves tensors in this state, which must be valid."""
         # Autocast is part of the request because the dtypes of the steps depend on it.
         request = settings, autocast_dtype(tensors[0].device)
-        if not is_bound:
-            return partial(self.call, request)
-        return self.passes(self.plan(request, tensors), tensors, True).run
+        if is_bound and (plan := self.plan(request, tensors)).needs_custom_autograd:
+            return self.passes(plan, tensors, True).run
+        return partial(self.call, request)
 
     def check(self, request: tuple[Settings, object], tensors: Tensors) -> Settings:
         return request[0]
@@ -388,7 +402,7 @@ class TiledBackward(Operation[TiledSettings]):
 
         def run(tensors: Tensors) -> Tensors:
             grads = passes.backward_in_tiles(passes.steps, tensors[:-1], tensors[-1])
-            return tuple([y.view_as(x) for x, y, flag in zip(tensors, grads, needs) if flag])
+            return tuple([y for y in grads if y is not None])
 
         return run
 

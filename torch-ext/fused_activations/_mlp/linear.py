@@ -25,7 +25,7 @@ from .._host.devices import multiplies_into_float32
 from .._host.torch_state import may_be_watched
 from .._runtime.modes import EAGER, describe
 from .._runtime.step import Steps
-from .masked import MASKED_INPUT_GRAD, MASKED_LINEAR, MASKED_WEIGHT_GRAD, unpacked
+from .masked import MASKED_INPUT_GRAD, MASKED_LINEAR, MASKED_WEIGHT_GRAD
 from .settings import Group
 
 
@@ -39,7 +39,7 @@ def apply_lora_A(steps: Steps, group: Group, tensors: Sequence[Tensor], x: Tenso
     parts: list[Tensor] = []
     for index, mask in zip(group.lora_A, group.masks):
         if mask:
-            operands = (x, unpacked(tensors[mask], x.shape[1]), tensors[index])
+            operands = (x, tensors[mask], tensors[index])
             parts += steps[MASKED_LINEAR, index](operands)
         else:
             parts.append(F.linear(x, tensors[index]))
@@ -49,7 +49,7 @@ def apply_lora_A(steps: Steps, group: Group, tensors: Sequence[Tensor], x: Tenso
 def forward(group: Group, tensors: Sequence[Tensor], x: Tensor) -> Tensors:
     """Each layer's y, without LoRA."""
     results: Tensors = ()
-    for weight, bias, _, _ in group.layers:
+    for weight, bias, *_ in group.layers:
         results += (F.linear(x, tensors[weight], tensors[bias] if bias else None),)
     return results
 
@@ -59,21 +59,20 @@ def forward_with_lora(
 ) -> Tensors:
     results: Tensors = ()
     start = 0
-    for weight, bias, lora_B, scaling in group.layers:
-        B, b = tensors[lora_B], tensors[bias] if bias else None
+    for weight, bias, lora_B, scaling, base in group.layers:
+        B, b = tensors[lora_B], tensors[bias or base] if bias or base else None
         share = xA.narrow(1, start, B.shape[1]) if len(group.layers) > 1 else xA
         start += B.shape[1]
-        if weight and tensors[weight].dtype is not B.dtype:
-            y = F.linear(x, tensors[weight], b)
+        if (weight or base) and tensors[weight or base].dtype is not B.dtype:
+            y = F.linear(x, tensors[weight], b) if weight else tensors[base]
             term = F.linear(share, B) if scaling == 1 else _scaled_gemm(share, B.t(), scaling)
-            y = y.add_(term) if steps.is_bound else as_dtype(y + term, y.dtype)
+            y = y.add_(term) if weight and steps.is_bound else as_dtype(y + term, y.dtype)
         else:
             # The narrow GEMM goes first, since the wide one has time to spare for reading the sum.
             y = F.linear(share, B, b) if scaling == 1 else _scaled_gemm(share, B.t(), scaling, b)
             if weight:
-                y = steps.add_gemm(
-                    y, x if x.dtype is y.dtype else x.to(y.dtype), tensors[weight].t()
-                )
+                rows = x if x.dtype is y.dtype else x.to(y.dtype)
+                y = steps.add_gemm(y, rows, tensors[weight].t())
         results += (y,)
     return results
 
@@ -92,7 +91,7 @@ class Backward(NamedTuple):
 def through_lora_B(backward: Backward, group: Group, dys: Tensors, xA: Tensor) -> Tensors:
     """Fill in each dB, and return the columns of dxA that belong to each lora_A."""
     tensors, start, parts = backward.tensors, 0, []
-    for (_, _, lora_B, scaling), dy in zip(group.layers, dys):
+    for (_, _, lora_B, scaling, _), dy in zip(group.layers, dys):
         B = tensors[lora_B]
         share = xA.narrow(1, start, B.shape[1]) if len(dys) > 1 else xA
         start += B.shape[1]
@@ -114,7 +113,9 @@ def through_lora_B(backward: Backward, group: Group, dys: Tensors, xA: Tensor) -
 def parameter_grads(backward: Backward, group: Group, dys: Tensors, x: Any, dxAs: Tensors) -> None:
     """Fill in each dW, each bias's gradient and each dA. Unless one needs it, x may be None."""
     steps, tensors, needs, transposed, grads, totals = backward
-    for (weight, bias, _, _), dy in zip(group.layers, dys):
+    for (weight, bias, _, _, base), dy in zip(group.layers, dys):
+        if base and needs[base]:
+            grads[base] = dy
         if weight and needs[weight]:
             rows = x if x.dtype is dy.dtype else x.to(dy.dtype)
             if totals:
@@ -128,7 +129,7 @@ def parameter_grads(backward: Backward, group: Group, dys: Tensors, x: Any, dxAs
             if x.dtype is not dxA.dtype:
                 x = x.to(dxA.dtype)
             if mask:
-                operands = (x, unpacked(tensors[mask], x.shape[1]), dxA)
+                operands = (x, tensors[mask], dxA)
                 grads[index] = steps[MASKED_WEIGHT_GRAD, index](operands)[0].t()
             else:
                 grads[index] = dxA.t().mm(x)
@@ -142,15 +143,15 @@ def input_grad(
     terms = list(zip(group.lora_A, group.masks or (0,), dxAs))
     if is_ours and dxAs and not group.masks and dxAs[0].dtype is dys[0].dtype:
         total = dxAs[0].mm(tensors[terms.pop()[0]])  # As in forward, the narrow GEMM goes first.
-    for (weight, _, _, _), dy in zip(group.layers, dys):
-        if weight:
-            W = tensors[weight]
+    for layer, dy in zip(group.layers, dys):
+        if layer.weight:
+            W = tensors[layer.weight]
             total = dy.mm(W) if total is None else steps.add_gemm(total, dy, W)
     for index, mask, dxA in terms:
         A = tensors[index]
         joins = total is not None and total.dtype is A.dtype
         if mask:
-            operands = (dxA, A, unpacked(tensors[mask], A.shape[1]), *[total] * joins)
+            operands = (dxA, A, tensors[mask], *[total] * joins)
             (term,) = steps[MASKED_INPUT_GRAD, index](operands)
         else:
             term = torch.addmm(total, dxA, A) if joins else dxA.mm(A)

@@ -23,6 +23,7 @@ from .._host import devices
 from .._runtime.step import Step
 
 _PROGRAMS = 512  # A sum is split into parts until there are about this many, which fill a GPU.
+_SUM_BLOCK = 128
 
 
 def draw_mask(
@@ -46,8 +47,6 @@ def draw_packed_mask(
 
 
 def unpacked(mask: Tensor, width: int) -> Tensor:
-    if mask.dtype is torch.bool:
-        return mask
     return (mask.unsqueeze(2) >> _places(mask) & 1).flatten(1)[:, :width].bool().contiguous()
 
 
@@ -68,7 +67,7 @@ class MaskedGemm(Step[None]):
 
 def _split_k(tensors: Tensors, rank: int, over_tokens: bool) -> Run:
     """The parts of the sum are added in a fixed order, so that the result is deterministic."""
-    from .._kernels.masked import masked_gemm
+    from .._kernels.masked import add_parts, masked_gemm
     from .._runtime.launch import Launch
 
     width, dtype = tensors[0].shape[1], tensors[0].dtype
@@ -81,8 +80,13 @@ def _split_k(tensors: Tensors, rank: int, over_tokens: bool) -> Run:
         arguments = [shape[0], over_tokens, width, rank, ranks, rows, block]
         return Sized(tiles * parts, arguments, [row_major((parts, length, rank), torch.float32)])
 
-    run = Launch(masked_gemm, sized, tensors, num_warps=4, num_stages=3).run
-    return lambda tensors: (run(tensors)[0].sum(0).to(dtype),)
+    def sized_sum(shape: torch.Size) -> Sized:
+        count, output = shape[1] * rank, row_major(shape[1:], dtype)
+        return Sized(math.ceil(count / _SUM_BLOCK), [shape[0], count, _SUM_BLOCK], [output])
+
+    multiply = Launch(masked_gemm, sized, tensors, num_warps=4, num_stages=3).run
+    add = Launch(add_parts, sized_sum, multiply(tensors), num_warps=4).run
+    return lambda tensors: add(multiply(tensors))
 
 
 class MaskedLinear(MaskedGemm):

@@ -13,14 +13,14 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import is_grad_enabled
 
 from .._core.geometry import Dims
-from .._core.tensors import Run, Tensors, as_rows, linear_dtype
-from .._pointwise import forms
+from .._core.tensors import Tensors, linear_dtype
 from .._pointwise.autograd import Gradients, spread
 from .._quantized.fp8_cache import activate_operation
 from .._runtime.backends import Backend
+from .._runtime.operation import Plan
 from .._runtime.step import Steps
 from . import linear
 from .epilogues import (
@@ -33,11 +33,15 @@ from .epilogues import (
 )
 from .function import Composite, Half, Passes
 from .linear import Backward
+from .masked import unpacked
 from .settings import MLP, Keep
 
 
 class MLPPasses(Passes):
-    """The small tensors are the first layers' xA, the down layer's, and `hidden`, where they exist."""
+    """The small tensors are each group's xA if it has LoRA, and then `hidden` if that is kept.
+
+    With layers, backward and LoRA take only matrices.
+    """
 
     def describe(self, tensors: Tensors) -> None:
         mlp: MLP = self.plan.settings
@@ -47,12 +51,17 @@ class MLPPasses(Passes):
         self.with_tokens = [*range(self.inputs), *masks]
         self.takes_x, self.has_second_half = bool(first.layers), bool(down.layers)
         self.results = 2 if down.lora_A and not down.weights() else 1
-        self.is_opaque = bool(first.layers) and self.plan.backend is Backend.TRITON
+        self.is_opaque = self.takes_x and self.plan.backend is Backend.TRITON
+        is_adapted = bool(first.lora_A or down.lora_A)
+        if (first.layers or down.layers) and (self.records or is_adapted) and tensors[0].dim() != 2:
+            self.flattened = self.inputs
 
         # Which of the projections get a gradient, and what the parameters' gradients read.
         self.needed = needs[: self.inputs]
-        if first.layers:
-            is_reached = self.is_tiled or any([needs[i] for i in (0, *first.parameters())])
+        if self.takes_x:
+            is_reached = self.is_tiled or any(
+                [needs[i] for i in (*range(self.inputs), *first.parameters())]
+            )
             self.needed = (is_reached,) * len(first.layers)
         self.reaches_first = any(self.needed)
         self.reads_hidden = any([needs[i] for i in (*down.weights(), *down.lora_A)])
@@ -60,75 +69,64 @@ class MLPPasses(Passes):
         self.saved = [0] * bool(reads_x) + masks + first.adapters() + down.adapters()
         self.saved += first.weights() * needs[0] + down.weights() * self.reaches_first
 
-        is_adapted, device = bool(first.lora_A or down.lora_A), tensors[0].device
-        converted = [0] * bool(first.layers) + first.parameters() + down.parameters()
-        dtypes = {i: linear_dtype(tensors[i].dtype, device) for i in converted}
+        device, converted = tensors[0].device, first.parameters() + down.parameters()
+        dtypes = {i: linear_dtype(tensors[i].dtype, device) for i in [0] * self.takes_x + converted}
         self.dtypes = {i: dtype for i, dtype in dtypes.items() if dtype is not tensors[i].dtype}
         is_decoding = not (self.records or is_adapted or self.plan.in_graph)
         if is_decoding and not self.is_tiled and self.dtypes.keys() - {0}:
             self.dtypes, is_decoding = {}, False  # `F.linear` then uses autocast's cached copies.
         self.decodes_down = is_decoding and self.is_opaque and not self.steps.shows_gemms
-        # A GEMM with an addend takes only matrices. So does backward, which would pay for views.
-        self.flattens = bool(first.layers) and (self.records or is_adapted)
-        # The down layer's GEMM and the activation's backward can then be one kernel.
-        parameters = [tensors[i] for i in down.weights() + down.adapters()]
-        is_alike = len({linear_dtype(x.dtype, device) for x in parameters}) == 1
+        # Whether the down layer's input gradient is one GEMM, which can have an epilogue.
+        is_alike = len({dtypes[i] for i in down.parameters()}) == 1
         self.fuses_backward = bool(down.weights()) and is_alike and not down.masks
-        self.may_overwrite = bool(first.layers) or (
-            tensors[0].shape == tensors[self.inputs - 1].shape
-            and {x.dtype for x in tensors[: self.inputs]} == {self.output_layout(tensors)[1]}
+        self.may_overwrite = self.takes_x or all(
+            [x.is_contiguous() for x in tensors[: self.inputs]]
         )
 
+    def unpack(self, tile: Tensors) -> Tensors:
+        """The down layer's dropout masks are wide, and so have been packed into bits."""
+        tensors = list(tile)
+        for A, mask in zip(self.down.lora_A, self.down.masks) if self.is_tiled else ():
+            if mask:
+                tensors[mask] = unpacked(tile[mask], tile[A].shape[1])
+        return tuple(tensors)
+
     def output_layout(self, tensors: Tensors) -> tuple[Dims, torch.dtype]:
-        mlp: MLP = self.plan.settings
-        shape, device = mlp.hidden_shape(tensors), tensors[0].device
-        if not mlp.down.layers:
-            return shape, mlp.activation.product_dtype(tensors[: self.inputs] * 2)
-        last = tensors[mlp.down.layers[0].weight or mlp.down.layers[0].lora_B]
-        return (*shape[:-1], last.shape[0]), linear_dtype(last.dtype, device)
+        shape = self.plan.settings.hidden_shape(tensors)
+        if not self.down.layers:
+            return shape, tensors[0].dtype
+        last = tensors[self.down.layers[0].weight or self.down.layers[0].lora_B]
+        return (*shape[:-1], last.shape[0]), linear_dtype(last.dtype, last.device)
 
     def first_half(self, steps: Steps, tensors: Tensors, keeps: bool) -> Half:
-        first, x, keeps = self.first, tensors[0], keeps and self.reaches_first
+        first, keeps = self.first, keeps and self.reaches_first
         small: Tensors = ()
-        if first.layers:
-            if self.flattens and x.dim() != 2:
-                x = x.reshape(-1, x.shape[-1]) if steps.is_bound else as_rows(x)
-            if first.lora_A:
-                small = (linear.apply_lora_A(steps, first, tensors, x),)
-            operands = (x, *tensors[1:], *small)
-            if steps.shows_gemms:
-                results = project_separately(steps, first, keeps, operands)
-            else:
-                results = steps[PROJECT, keeps](operands)
-            hidden, projections = results[0], results[1:]
+        if first.lora_A:
+            small = (linear.apply_lora_A(steps, first, tensors, tensors[0]),)
+        if not self.takes_x:
+            inputs = tensors[: self.inputs]
+            results = steps[ACTIVATION, False](inputs) + (inputs if keeps else ())
+        elif steps.shows_gemms:
+            results = project_separately(steps, first, keeps, tensors + small)
         else:
-            (hidden,) = steps[ACTIVATION, False](tensors[: self.inputs])
-            projections = tensors[: self.inputs] if keeps else ()
+            results = steps[PROJECT, keeps](tensors + small)
         if self.down.lora_A:
-            rows = hidden if hidden.dim() == 2 else as_rows(hidden)
-            small += (linear.apply_lora_A(steps, self.down, tensors, rows),)
+            small += (linear.apply_lora_A(steps, self.down, tensors, results[0]),)
         if self.reads_hidden and not self.reaches_first:
-            small += (hidden,)
-        return hidden, projections, small
+            small += results[:1]
+        return results[0], results[1:], small
 
     def second_half(self, steps: Steps, tensors: Tensors, half: Half) -> Tensors:
         hidden: Any = half[0]
-        down, leading = self.down, (tensors[0] if self.first.layers else hidden).shape[:-1]
+        down = self.down
         if down.lora_A:
-            rows = hidden if hidden.dim() == 2 else as_rows(hidden)
-            xA = half[2][bool(self.first.lora_A)]
-            (out,) = linear.forward_with_lora(steps, down, tensors, rows, xA)
-        elif not down.layers:
-            out = hidden
-        elif self.decodes_down:
+            xA = half[2][1 if self.first.lora_A else 0]
+            return (*linear.forward_with_lora(steps, down, tensors, hidden, xA), hidden)[
+                : self.results
+            ]
+        if self.decodes_down and down.layers:
             return steps[DECODE_DOWN,]((hidden, *tensors[down.layers[0].weight :]))
-        else:
-            (out,) = linear.forward(down, tensors, hidden)
-        if (self.flattens or down.lora_A) and len(leading) != 1:
-            out = out.view(*leading, out.shape[-1])
-        if self.records and out.dim() != 2:
-            out = out.detach()  # A view could not be written to once it has left a Function.
-        return (out, hidden) if self.results == 2 else (out,)
+        return linear.forward(down, tensors, hidden) or (hidden,)
 
     def backward(
         self,
@@ -138,96 +136,77 @@ class MLPPasses(Passes):
         small: Tensors,
         overwrites: bool,
     ) -> None:
-        steps, first, down = backward.steps, self.first, self.down
-        x = backward.tensors[0]
-        if x is not None and x.dim() != 2:
-            x = x.reshape(-1, x.shape[-1]) if steps.is_bound else as_rows(x)
-        if is_grad_enabled() and (first.lora_A or down.lora_A):
-            small = self._differentiable(backward, x, projections, small)
+        steps, tensors, first, down = backward.steps, backward.tensors, self.first, self.down
+        if not steps.is_bound and is_grad_enabled():
+            small = self._differentiable(backward, projections, small)
 
-        # From the results to the projections.
-        dys: Tensors = ()
-        dxAs: Tensors = ()
-        dy, dhidden = grads[0], grads[1] if self.results == 2 else None  # type: Any, Any
-        if dy is not None and dy.dim() != 2 and (first.layers or down.layers):
-            dy = dy.reshape(-1, dy.shape[-1]) if steps.is_bound else as_rows(dy)
-        if not down.layers:
-            dhidden = dy
-        elif dy is not None:
-            dys = (dy,)
-            if down.lora_A:
-                dxAs = linear.through_lora_B(backward, down, dys, small[bool(first.lora_A)])
-        hidden = small[-1] if self.reads_hidden and not self.reaches_first else None
-        dprojections: Any = ()
+        # From the results to the projections. Either of dy and dhidden may be missing.
+        dys: Any = grads[:1] if down.layers and grads[0] is not None else ()
+        dhidden: Any = None if down.layers and self.results == 1 else grads[self.results - 1]
+        dxAs, dprojections, hidden = (), (), small[-1:]  # type: Tensors, Tensors, Tensors
+        if dys and down.lora_A:
+            dxAs = linear.through_lora_B(backward, down, dys, small[1 if first.lora_A else 0])
         if self.reaches_first and (dys or dhidden is not None):
-            with_hidden = self.reads_hidden and bool(dys)
-            options = self.needed, with_hidden, overwrites and self.may_overwrite
+            options = self.needed, self.reads_hidden, overwrites and self.may_overwrite
             if self.fuses_backward and (steps.is_bound or steps.plan.in_graph):
-                operands = (*projections, dys[0], backward.tensors[down.layers[0].weight])
-                if dxAs:
-                    operands += (dxAs[0], backward.tensors[down.lora_A[0]])
+                lora = (dxAs[0], tensors[down.lora_A[0]]) if dxAs else ()
+                operands = (*projections, dys[0], tensors[down.layers[0].weight], *lora)
                 dprojections = steps[(DOWN_BACKWARD, *options)](operands)
             else:
-                if dys:
-                    total = None if dhidden is None else as_rows(dhidden)
-                    dhidden = linear.input_grad(backward, down, dys, dxAs, total)
-                    dhidden = dhidden.view(
-                        forms.value_shape(steps.plan.settings.activation, projections)
-                    )
-                owns = not (steps.plan.in_graph or is_grad_enabled())
+                owns = bool(dys) and not (steps.plan.in_graph or is_grad_enabled())
+                dhidden = linear.input_grad(backward, down, dys, dxAs, dhidden) if dys else dhidden
                 dprojections = steps[(ACTIVATION_BACKWARD, *options, owns)]((*projections, dhidden))
-            if with_hidden:
-                dprojections, hidden = dprojections[:-1], dprojections[-1]
+            if self.reads_hidden:
+                dprojections, hidden = dprojections[:-1], dprojections[-1:]
         if dys:
-            rows = hidden if hidden is None or hidden.dim() == 2 else as_rows(hidden)
-            linear.parameter_grads(backward, down, dys, rows, dxAs)
-            del rows
+            linear.parameter_grads(backward, down, dys, hidden[0] if hidden else None, dxAs)
         del hidden, dhidden
 
         # From the projections to the inputs.
-        if not first.layers:
-            if dprojections:
-                backward.grads[: self.inputs] = spread(dprojections, self.needed)
+        if not self.takes_x:
+            backward.grads[: self.inputs] = (
+                spread(dprojections, self.needed) if dprojections else [None] * self.inputs
+            )
             return
-        for extra in grads[1:]:
-            if extra is not None:
-                dprojections = _with_exposed(dprojections, grads[1:], extra)
-                break
+        if not steps.is_bound:
+            dprojections = _with_exposed(dprojections, grads[1:])
         if dprojections:
             dxAs = (
                 linear.through_lora_B(backward, first, dprojections, small[0])
                 if first.lora_A
                 else ()
             )
-            linear.parameter_grads(backward, first, dprojections, x, dxAs)
+            linear.parameter_grads(backward, first, dprojections, tensors[0], dxAs)
             if self.needs[0]:
                 backward.grads[0] = linear.input_grad(backward, first, dprojections, dxAs)
 
-    def _differentiable(
-        self, backward: Backward, x: Tensor, projections: Tensors, small: Tensors
-    ) -> Tensors:
+    def _differentiable(self, backward: Backward, projections: Tensors, small: Tensors) -> Tensors:
         """The small tensors again, in a form that a second derivative can go through."""
-        steps, tensors = backward.steps, backward.tensors
-        again = [linear.apply_lora_A(steps, self.first, tensors, x)] if self.first.lora_A else []
+        steps, tensors, again = backward.steps, backward.tensors, []
+        if self.first.lora_A:
+            again.append(linear.apply_lora_A(steps, self.first, tensors, tensors[0]))
         if self.down.lora_A and (projections or self.reads_hidden):
             hidden = steps[ACTIVATION, False](projections)[0] if projections else small[-1]
-            again.append(linear.apply_lora_A(steps, self.down, tensors, as_rows(hidden)))
+            again.append(linear.apply_lora_A(steps, self.down, tensors, hidden))
         return (*again, *small[len(again) :])
 
 
-def _with_exposed(own: Tensors, exposed: Gradients, some: Tensor) -> Tensors:
-    """Add the gradients that a second derivative has sent to the projections themselves."""
-    exposed = tuple([torch.zeros_like(some) if grad is None else grad for grad in exposed])
-    return tuple(map(torch.add, own, exposed)) if own else exposed  # type: ignore[arg-type,return-value]
+def _with_exposed(own: Tensors, exposed: Gradients) -> Tensors:
+    """Add any gradients that a second derivative has sent to the projections themselves."""
+    some = next((grad for grad in exposed if grad is not None), None)
+    if some is None:
+        return own
+    filled = [torch.zeros_like(some) if grad is None else grad for grad in exposed]
+    return tuple([a + b for a, b in zip(own, filled)] if own else filled)
 
 
 class WholeMLP(Composite[MLP]):
     passes = MLPPasses
 
-    def bind(self, mlp: MLP, tensors: Tensors, is_bound: bool) -> Run:
-        """A step that broadcasts one projection to the other serves only one number of tokens."""
-        is_bound = is_bound and tensors[0].shape == tensors[mlp.input_count() - 1].shape
-        return super().bind(mlp, tensors, is_bound)
+    def prefers_expression(self, plan: Plan[MLP], tensors: Tensors) -> bool:
+        """The passes do not broadcast one projection to the other."""
+        gate, up = tensors[0], tensors[plan.settings.input_count() - 1]
+        return not plan.settings.first.layers and gate.shape != up.shape
 
     def expression(self, mlp: MLP, tensors: Tensors) -> Tensors:
         """LoRA never comes here, since a fused module calls its layers in such modes."""

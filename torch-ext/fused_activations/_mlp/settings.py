@@ -1,6 +1,6 @@
 """What an MLP computes, and where each of its tensors is among those of a call.
 
-The first tensor is x. If the caller has computed the projections, they come first instead. All
+The first tensors are the inputs: x and any base layers' results, or else the projections. All the
 others are found by their indices, where 0 stands for one that does not exist.
 """
 
@@ -37,12 +37,16 @@ def read_keep(keep: str) -> Keep:
 
 @portable
 class Linear(NamedTuple):
-    """x·Wᵀ + bias + scaling·xA·Bᵀ, where xA is this layer's columns of its group's x·Aᵀ."""
+    """x·Wᵀ + bias + scaling·xA·Bᵀ, where xA is this layer's columns of its group's x·Aᵀ.
+
+    If its base layer has been called as a module, `base` is that result, in place of the first terms.
+    """
 
     weight: int = 0
     bias: int = 0
     lora_B: int = 0
     scaling: float = 1
+    base: int = 0
 
 
 @portable
@@ -83,13 +87,14 @@ class MLP(NamedTuple):
     down: Group
 
     def input_count(self) -> int:
-        return 1 if self.first.layers else len(self.activation.operand_counts)
+        if not self.first.layers:
+            return len(self.activation.operand_counts)
+        return 1 + sum([layer.base > 0 for layer in self.first.layers])
 
     def hidden_shape(self, tensors: Tensors) -> Dims:
         if not self.first.layers:
             return forms.value_shape(self.activation, tensors[: self.input_count()])
-        rows = tensors[self.first.layers[0].weight].shape[0]
-        return (*tensors[0].shape[:-1], rows // 2 if self.activation.spec.layout else rows)
+        return (*tensors[0].shape[:-1], Projecting(self.activation, self.first).width(tensors))
 
 
 @portable
@@ -98,10 +103,11 @@ class Projecting(NamedTuple):
 
     activation: Form
     group: Group
-    keeps: bool  # Whether the projections are results too, after `hidden`.
+    keeps: bool = False  # Whether the projections are results too, after `hidden`.
 
     def width(self, tensors: Tensors) -> int:
-        rows = tensors[self.group.layers[0].weight].shape[0]
+        layer = self.group.layers[0]
+        rows = tensors[layer.weight].shape[0] if layer.weight else tensors[layer.base].shape[-1]
         return rows // 2 if self.activation.spec.layout else rows
 
     def views(self, tensors: Tensors) -> tuple[list[View], tuple[int, ...]]:

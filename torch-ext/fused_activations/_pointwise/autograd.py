@@ -41,16 +41,13 @@ class Derivative(Pointwise):
 
 
 class Rowwise(Derivative):
-    """A step of an MLP. On dense tensors of the same tokens, it serves any number of those."""
+    """A step of an MLP. It broadcasts nothing, and on dense tensors serves any number of tokens."""
 
     def on_triton(self, form: Form, tensors: Tensors) -> Run:
         from . import on_triton  # This imports Triton, which may not be installed.
 
-        shapes = {forms.value_shape(form, tensors[:1])} if form.spec.layout else set()
-        shapes |= {tuple(x.shape) for x, n in zip(tensors, form.operand_counts) if n == 1}
         is_dense = all([x.dim() and x.numel() and x.is_contiguous() for x in tensors])
-        has_rows = is_dense and len(shapes) == 1
-        return (on_triton.prepare_rows if has_rows else on_triton.prepare)(form, tensors)
+        return (on_triton.prepare_rows if is_dense else on_triton.prepare)(form, tensors)
 
 
 class Activate(Derivative):

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.utils.checkpoint import CheckpointError
 
@@ -100,19 +100,20 @@ def _casts_input(adapter: Adapter, device: torch.device) -> bool:
 
 def obstacle_to_adapters(mlp: MLP, layers: tuple[Layer, ...], tensors: Tensors) -> bool:
     """Whether peft would treat the adapters in a way that we cannot match, or would raise."""
-    x, up = tensors[0], tensors[mlp.input_count() - 1]
+    x, up = tensors[0], tensors[0 if mlp.first.layers else mlp.input_count() - 1]
     if not are_plain(tensors) or describe(tensors)[0] not in (EAGER, Mode.COMPILE):
         return True
     if x.dim() == 0 or x.shape != up.shape or x.dtype is not up.dtype:
         return True
-    placed, device, width = _place(mlp, layers), x.device, mlp.hidden_shape(tensors)[-1]
+    placed, device = _place(mlp, layers), x.device
     dtypes = [linear_dtype(tensors[each[0].place].dtype, device) for each in placed if each]
     # The mask that dropout draws depends on its input's strides, and on a GPU on its alignment.
     is_dense = x.is_contiguous() and (is_dynamo_compiling() or x.data_ptr() % 16 == 0)
     for linear, adapters in zip(mlp.first.layers + mlp.down.layers, placed):
         for adapter, index in adapters:
             A, B = tensors[index : index + 2]
-            shape = tensors[linear.weight].shape if linear.weight else (*B.shape[:1], width)
+            # A base layer that is called would object to sizes that do not suit its adapters.
+            shape = tensors[linear.weight].shape if linear.weight else (*B.shape[:1], *A.shape[1:])
             if A.dim() != 2 or (A.shape[1], *B.shape) != (shape[-1], shape[0], A.shape[0]):
                 return True
             if any(
@@ -155,9 +156,9 @@ class WithAdapters:
         order = [*range(count)][:: -1 if up_first else 1] + [*range(count, len(placed))]
         for position in order:
             is_down = position == count
-            given = (
-                linear_dtype(tensors[0].dtype, device) if is_down and count else tensors[0].dtype
-            )
+            given = tensors[mlp.input_count() - 1 if is_down else 0].dtype
+            if is_down and mlp.first.weights():
+                given = linear_dtype(given, device)
             draw: Any = draw_mask
             if is_down and mlp.keep is Keep.INPUT:
                 draw = partial(draw_packed_mask, function.TILE_TOKENS)
@@ -204,7 +205,9 @@ class WithAdapters:
                 parts_of_A.append((0, Part(None, (RANK_STEP, inputs), self._dtype)))
                 parts_of_B = [Part(None, (outputs, RANK_STEP), self._dtype)]
             scaling = 1 if is_folded or not adapters else adapters[0].adapter.scaling
-            linears.append(Linear(linear.weight, linear.bias, add(1, parts_of_B), scaling))
+            linears.append(
+                Linear(linear.weight, linear.bias, add(1, parts_of_B), scaling, linear.base)
+            )
         if not any([each.adapter.dropout > 0 for adapters in placed for each in adapters]):
             return linears, (add(0, [each for _, each in parts_of_A]),), []
         lora_A = tuple([add(0, [each]) for _, each in parts_of_A])

@@ -44,8 +44,12 @@ def write_guard(
         if access is Access.FORWARD:
             kind = type(values[place])
             test = f"{name(traceable_forward)}({parent}, {key}) is {name(value)}"
-            if value is kind.forward:  # In the usual case, two quicker tests are enough.
-                unpatched, bare = modules.quick_tests(kind, state, name)
+            child = values[place]
+            # In the usual cases, quicker tests are enough.
+            if value is None and modules.children(child) and not key:
+                test = f"{state}[{modules.CHILDREN!r}] or {test}"
+            elif value is kind.forward and not modules.has_accelerate_hook(child):
+                unpatched, bare = modules.quick_tests(child, state, name)
                 lines.append(_require(f"{name(kind)}.forward is {own} and {unpatched}"))
                 test = f"{bare} or {test}"
         elif fact.kind is FactKind.PROPERTY:
@@ -110,7 +114,7 @@ def write_lora_guard(
 
     def require_bare(variable: str, path: str, module: nn.Module) -> None:
         kind, state = type(module), f"d{variable}"
-        unpatched, bare = modules.quick_tests(kind, state, name)
+        unpatched, bare = modules.quick_tests(module, state, name)
         lines.extend([f"{variable} = {path}", f"{state} = {variable}.__dict__"])
         lines.append(_require(f"{name(kind)}.forward is {name(kind.forward)} and {unpatched}"))
         lines.append(_require(f"type({variable}) is {name(kind)} and {bare}"))
@@ -140,7 +144,7 @@ def write_lora_guard(
             )
         )
 
-    for i, (layer, (base, own)) in enumerate(zip(layers, states)):
+    for i, (layer, (base, own, is_quantized)) in enumerate(zip(layers, states)):
         L = f"layer{i}"
         if type(layer) is tuple:
             bases.append(f"*{L}")
@@ -152,8 +156,11 @@ def write_lora_guard(
             lines += [_require(same), _require(f"{method!r} not in d{L}")]
         if base:
             bases += require_linear(f"base{i}", f"{children}['base_layer']", layer.base_layer)
+        elif is_quantized:
+            require_bare(f"base{i}", f"{children}['base_layer']", layer.base_layer)
         else:
-            lines.append(_require(f"not {name(lora.plain_linear)}({children}['base_layer'])"))
+            for test in lora.plain_linear, lora.is_bitsandbytes:
+                lines.append(_require(f"not {name(test)}({children}['base_layer'])"))
         switches = (
             f"{L}.disable_adapters, {L}.merged, getattr({L}, 'cast_input_dtype_enabled', True)"
         )

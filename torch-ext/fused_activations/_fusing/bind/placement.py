@@ -90,29 +90,30 @@ class Placement:
         """
         whys = {self.lora[i]: lora.why_it_is_called(each, True) for i, each in layers.items()}
         called = [f" ({path} is called, because {why})" for path, why in whys.items() if why][:1]
-        is_whole = (
-            self.adapts_all
-            and not called
-            or self.projects
-            and not (self.adapts_all or self.adapts_down)
-        )
-        takes_lora = self.adapts_down and not lora.why_it_is_called(layers[self.user], False)
-        expected = Reach.DOWN if self.joins or takes_lora else Reach.ACTIVATION
         if reach is Reach.NOTHING and self.call.saves is not Saves.AS_TORCH:
-            return (
-                "its last call ran the original forward's steps, on tensors that only torch takes"
-            )
+            return "its last call ran the original forward's steps, which alone took its tensors"
+        expected = self._expected_reach(layers, bool(called))
         if reach is None:
-            reach = Reach.INPUT if is_whole else expected
+            reach = expected
         if reach is Reach.INPUT:
             joined = "the projections and their LoRA" if self.adapts_all else "the projections"
             return self._phrase(True, joined if self.adapts_all or self.joins else "")
-        if is_whole:
-            called = [" (its last call's tensors did not suit more)"]
+        if expected is Reach.INPUT:
+            called = [" (its last call's tensors did not suit the whole operation)"]
         joined = "the down projection's LoRA" if self.adapts_down else "the down projection"
-        return self._phrase(False, joined * (reach in (Reach.DOWN, Reach.DOWN_LORA))) + "".join(
-            called
-        )
+        joined = f"the first projections' and {joined}" if reach is Reach.ALL_LORA else joined
+        has_down = reach in (Reach.DOWN, Reach.DOWN_LORA, Reach.ALL_LORA)
+        return self._phrase(False, joined * has_down) + "".join(called)
+
+    def _expected_reach(self, layers: dict[int, nn.Module], calls_any: bool) -> Reach:
+        """That of a call with ordinary tensors."""
+        if not calls_any if self.adapts_all else self.projects and not self.adapts_down:
+            return Reach.INPUT
+        states = lora.read(tuple(layers.values()), True)[0]
+        if self.adapts_all and sum(each.is_quantized for each in states) > len(self.group.sources):
+            return Reach.ALL_LORA
+        takes_lora = self.adapts_down and not lora.why_it_is_called(layers[self.user], False)
+        return Reach.DOWN if self.joins or takes_lora else Reach.ACTIVATION
 
     def _phrase(self, projects: bool, joined: str) -> str:
         """`joined` names the layers of a route that includes the down projection."""

@@ -202,7 +202,11 @@ class _PathWriter:
         layers = (*sources, *[place.user] * (place.adapts_all or place.joins))
         result = place.user if place.user in layers else place.group.members[-1]
         choice = self._choose(routes.from_input, self._steps[sources[0]].inputs()[:1], layers)
-        return choice + _branches([self._case(Reach.INPUT, f"v{result},")], lines)
+        cases = [self._case(Reach.INPUT, f"v{result},")]
+        if all(i in place.lora for i in layers):
+            modules = ", ".join(map(self._layer, layers))
+            cases.append(self._case(Reach.ALL_LORA, f"v{result}", f"tensors, {modules}"))
+        return choice + _branches(cases, lines)
 
     def _from_projections(self) -> list[str]:
         place, (_, sources, members) = self.place, self.place.group

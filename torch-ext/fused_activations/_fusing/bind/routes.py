@@ -15,15 +15,25 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
 
 from ..._core import checks
 from ..._core.spec import Spec
-from ..._core.tensors import Run, Tensors, are_plain, as_dtype, autocast_dtype, linear_dtype
+from ..._core.tensors import (
+    Run,
+    Tensors,
+    are_plain,
+    as_dtype,
+    as_rows,
+    autocast_dtype,
+    linear_dtype,
+)
 from ..._host.distributed import are_dtensors, is_pending
 from ..._mlp.passes import WHOLE_MLP
-from ..._mlp.settings import MLP, Keep, lay_out, misfit
+from ..._mlp.settings import MLP, Group, Keep, Linear, lay_out, misfit
 from ..._pointwise.autograd import RELU_SAVING_OUTPUT
 from ..._quantized.fp8_cache import activate_operation
+from ..._runtime.binding import Binder
 from ..peers.lora import Layer
 from .adapters import WithAdapters, obstacle_to_adapters
 
@@ -72,6 +82,7 @@ class Reach(Enum):
     DOWN_LORA = 2  # That, and the down projection's adapters: their term, and hidden.
     DOWN = 3  # The activation and the whole down projection: the output.
     INPUT = 4  # The projections, the activation and any down projection: the last one's result.
+    ALL_LORA = 5  # All but the quantised base layers, which `beside_bases` calls.
 
 
 class Route(NamedTuple):
@@ -94,6 +105,12 @@ def from_input(request: Request, tensors: Tensors, is_bound: bool) -> Route:
         return UNFUSED
     keep = call.keep if down else call.keep_without_down()
     mlp = lay_out(call.spec, keep, 0, [each.base for each in first], [each.base for each in down])
+    if not all([each.base for each in layers]):
+        is_served = all([each.is_quantized and each.adapters for each in layers])
+        is_served &= not any([adapter.is_biased for each in first for adapter in each.adapters])
+        if not is_served or is_dynamo_compiling() or obstacle_to_adapters(mlp, layers, tensors):
+            return UNFUSED
+        return Route(Reach.ALL_LORA, partial(beside_bases, Binder(_from_bases), request))
     run = _with_layers(call, mlp, layers, tensors, is_bound)
     if run is None:
         return UNFUSED
@@ -104,6 +121,26 @@ def from_input(request: Request, tensors: Tensors, is_bound: bool) -> Route:
     if saves_x and is_grad_enabled() and not (is_converted or tensors[1].requires_grad):
         run = partial(_on_a_copy, run)
     return Route(Reach.INPUT, run)
+
+
+def beside_bases(binder: Binder[Run], request: Request, tensors: Tensors, *layers: Any) -> Tensor:
+    """The MLP's output, from the tensors that `from_input` got, and from the LoRA layers."""
+    x, bases = tensors[0], [layer.base_layer for layer in layers[:-1]]
+    rows = as_rows(x)
+    inputs = (rows.clone() if is_grad_enabled() else rows, *[base(rows) for base in bases])
+    operands = inputs + tensors[1:]
+    term, hidden = binder.route(request, operands, len(inputs))(operands)
+    del inputs, operands
+    out = add_base_layer(layers[-1], term, hidden)
+    return out.view(*x.shape[:-1], out.shape[1])
+
+
+def _from_bases(request: Request, tensors: Tensors, is_bound: bool) -> Run:
+    call, layers = request
+    activation, keep, _, down = lay_out(call.spec, call.keep, 0, [0] * call.projections, [0])
+    first = Group(tuple([Linear(base=i + 1) for i in range(call.projections)]))
+    mlp = MLP(activation, keep, first, down)
+    return WithAdapters(mlp, layers, call.up_first, tensors, is_bound).run
 
 
 def from_projections(request: Request, tensors: Tensors, is_bound: bool) -> Route:

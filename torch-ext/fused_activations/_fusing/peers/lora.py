@@ -40,6 +40,7 @@ class Layer(NamedTuple):
 
     base: int  # How many tensors its plain linear layer has, or 0 if that has to be called.
     adapters: tuple[Adapter, ...] = ()
+    is_quantized: bool = False
 
 
 def is_lora_layer(kind: type) -> bool:
@@ -49,19 +50,22 @@ def is_lora_layer(kind: type) -> bool:
 def read(layers: tuple[Any, ...], needs_bases: bool) -> tuple[tuple[Layer, ...], Tensors]:
     """The state of each projection, and their tensors. Both are empty if any must be called.
 
+    With `needs_bases`, that is also so if a base layer is neither plain nor quantised.
+
     A projection is given as a LoRA layer, or as the weight and any bias of a plain one. The tensors
     are those of all the base layers, and then each adapter's lora_A, lora_B and any bias.
     """
     states, bases, adapters = [], (), ()  # type: list[Layer], Tensors, Tensors
     for layer in layers:
         if type(layer) is tuple:
-            base, found = layer, ((), ())  # type: Tensors, Any
+            base, is_quantized, found = layer, False, ((), ())  # type: Tensors, bool, Any
         else:
-            base = plain_linear(children(layer).get("base_layer"))
-            found = "" if needs_bases and not base else _adapters_of(layer)
+            module = children(layer).get("base_layer")
+            base, is_quantized = plain_linear(module), is_bitsandbytes(module)
+            found = "" if needs_bases and not (base or is_quantized) else _adapters_of(layer)
         if isinstance(found, str):
             return (), ()
-        states.append(Layer(len(base), found[0]))
+        states.append(Layer(len(base), found[0], is_quantized))
         bases, adapters = bases + base, adapters + found[1]
     return tuple(states), bases + adapters
 
@@ -124,6 +128,11 @@ def plain_linear(module: Any) -> Tensors:
     weight, bias = module.weight, module.bias
     tensors = (weight,) if bias is None else (weight, bias)
     return tensors if are_plain(tensors) else ()
+
+
+def is_bitsandbytes(module: Any) -> bool:
+    """Whether it is such a layer without hooks, whose call we know to have no side effects."""
+    return type(module).__module__.startswith("bitsandbytes.") and is_bare(module)
 
 
 def _probability(dropout: Any) -> float | None:
