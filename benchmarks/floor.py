@@ -73,13 +73,13 @@ def times(module: nn.Module, ours: nn.Module, autocasts: bool, lengths: list[int
 
 
 def sweep(varies: bool) -> Iterator[Row]:
-    """If it `varies`, each call is a token shorter than the last, down to half the size."""
+    """If it `varies`, each call of a round is a token shorter than the one before."""
     for case, (build, autocasts) in SETUPS.items():
         free_memory()
         module = build()
         ours = (block_variant if case == "experts" else variant)(module, "ours")
         for tokens in TOKENS[varies:]:
-            lengths = [*range(tokens, tokens // 2, -1)][: (1 + ROUNDS) * CALLS if varies else 1]
+            lengths = [*range(tokens, tokens - (CALLS if varies else 1), -1)]
             yield {"case": case, "tokens": tokens} | times(module, ours, autocasts, lengths)
 
 

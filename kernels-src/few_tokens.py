@@ -28,7 +28,8 @@ def project_few_tokens(
     """Store the activation of the rounded projections, or with no FORMULA the one projection.
 
     The inputs are x, then the weights, then any biases, all dense. BIASES has, for each weight, the
-    index of its bias among the inputs, or 0 for none. TOKENS is 1, 16, 32 or 64.
+    index of its bias among the inputs, or 0 for none. TOKENS is 1, 16, 32 or 64. Any further outputs
+    get the projections.
     """
     x = inputs[0]
     program, token, columns = tl.program_id(0), tl.arange(0, TOKENS)[None, :], tl.arange(0, BLOCK)
@@ -67,8 +68,10 @@ def project_few_tokens(
         projections += (total.to(x.dtype.element_ty).to(tl.float32),)
     if FORMULA is not None:
         options = options_in_use(given_options, OPTIONS_USED, tl.float32)
-        projections = forward(projections, options, FORMULA, False)
-    tl.store(outputs[0] + token * WIDTH + rows, projections[0], (token < tokens) & (rows < WIDTH))
+        projections = forward(projections, options, FORMULA, False) + projections
+    for i in tl.static_range(len(outputs)):
+        exists = (token < tokens) & (rows < WIDTH)
+        tl.store(outputs[i] + token * WIDTH + rows, projections[i], exists)
 
 
 @triton.jit

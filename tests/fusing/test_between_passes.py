@@ -94,7 +94,7 @@ def test_a_weight_of_zero_3s_is_saved_itself_so_that_its_memory_can_be_freed():
     mlp = twins(MLP())[0]
     mlp.down_proj.weight.ds_id = 0
     out = mlp(example())
-    assert out.grad_fn.saved_tensors[-1] is mlp.down_proj.weight
+    assert out.grad_fn.saved_tensors[-2] is mlp.down_proj.weight
 
 
 @pytest.mark.parametrize("keep", ["projections", "input"])

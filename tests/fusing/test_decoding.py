@@ -12,7 +12,17 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from models import assert_same, build, our_calls
-from support import DEVICE, HAS_JIT, assert_identical, fa, falls_back, private, randn, stops_fusing
+from support import (
+    DEVICE,
+    HAS_JIT,
+    assert_identical,
+    fa,
+    falls_back,
+    forget_plans,
+    private,
+    randn,
+    stops_fusing,
+)
 
 Operation = private("_runtime.operation").Operation
 pytestmark = stops_fusing
@@ -51,6 +61,7 @@ def test_it_is_prepared_once_and_gives_the_results_of_training(backend, kind):
 
 
 def test_it_follows_the_forced_backend():
+    forget_plans()
     mlp, x = warmed_up(), randn(3, 16)
     with fa.use_backend("torch"):
         assert_identical(mlp(x), original(mlp, x))

@@ -83,7 +83,7 @@ def test_the_masked_kernels_compile_once():
         value_and_grads(adapted("unary", mask), inputs + adapters("unary", inputs))
     kernels = private("_kernels.masked")
     compiled = binaries(kernels.masked_gemm) + binaries(kernels.masked_input_grad)
-    assert len(compiled) == 3 and len(gpu.binaries) == 5
+    assert len(compiled) == 3 and len(gpu.binaries) == 6
     for binary in compiled:
         assert re.search(r"ld\.global\S*\.v4|cp\.async\.cg", binary.asm["ptx"])
 

@@ -61,7 +61,8 @@ def as_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def as_rows(x: Tensor) -> Tensor:
     """A matrix with a row for each token."""
-    return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    width = x.shape[-1]
+    return x if x.dim() == 2 else x.reshape(-1 if width else math.prod(x.shape[:-1]), width)
 
 
 def reduce_to(x: Tensor, grad: Tensor) -> Tensor:

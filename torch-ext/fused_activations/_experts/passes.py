@@ -95,7 +95,9 @@ class ExpertsPasses(Passes):
         if needs[DOWN]:
             _weight_grad(backward, DOWN, rows, hidden, ends)
         if self.bias and needs[self.bias]:
-            _bias_grad(backward, self.bias, dy.new_ones(rows.shape[0]), dprojection, ends)
+            _bias_grad(
+                backward, self.bias, torch.ones_like(order, dtype=dy.dtype), dprojection, ends
+            )
         if self.down_bias:
             if needs[self.down_bias]:
                 by_row = weights.flatten().index_select(0, order).to(dy.dtype)

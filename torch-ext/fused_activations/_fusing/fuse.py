@@ -61,6 +61,7 @@ def fuse(
     if os.environ.get("DISABLE_KERNEL_MAPPING", "0") not in ("", "0"):
         return _survey(model, "fusing is switched off by DISABLE_KERNEL_MAPPING", excluded)
     warned: set[str] = set()
+    fused: list[tuple[Runner, nn.Module, Any]] = []
     absorbed: set[int] = set()  # Fused modules do not call these children.
     for module in model.modules():
         method = methods.method_to_fuse(module)
@@ -74,13 +75,15 @@ def fuse(
         if isinstance(outcome, Program) and not _replacement(module, method):
             if previous := attachment_of(module):
                 previous.detach()
-            runner.remember(recognise(module, function, runner.options))
+            fused.append((runner, module, function))
             attachment = Attachment(module, method, runner)
             attachment.attach()
             if attachment.experts:
                 attachment.experts.verdict = experts.verdict(module, outcome)
             if method != methods.GATE:
                 absorbed |= _skipped_children(module, outcome)
+    for runner, module, function in fused:  # Only now do their children have their last forwards.
+        runner.remember(recognise(module, function, runner.options))
     return _survey(model, _NOT_APPLIED, excluded)
 
 

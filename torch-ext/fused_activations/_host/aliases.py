@@ -1,6 +1,6 @@
 """Asks torch which tensors share memory, and keeps a weight's memory for backward."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from torch import Tensor, is_grad_enabled
 
@@ -15,14 +15,15 @@ def version_of(x: Tensor) -> int:
     return x._version
 
 
-def with_own_storage(parameters: Iterable[Tensor]) -> list[Tensor]:
-    """What to save of each for backward: an alias, like the view that `F.linear` saves.
+def with_own_storage(tensors: Sequence[Tensor], indices: Iterable[int]) -> list[Tensor]:
+    """What to save of those parameters for backward: an alias, like the view that `F.linear` saves.
 
     It keeps today's memory if `.data` is replaced, as `vector_to_parameters` does. ZeRO-3 replaces
     that to free the memory, and gathers the same values again before backward.
     """
     aliases = []
-    for x in parameters:
+    for i in indices:
+        x = tensors[i]
         if x.is_leaf and not hasattr(x, "ds_id"):
             x = x[...] if is_grad_enabled() else x.detach()
         aliases.append(x)

@@ -128,6 +128,13 @@ def hopper_processors(device: torch.device) -> int:
 
 
 @cache
+def outruns_the_host(device: torch.device) -> bool:
+    """Whether it is a datacentre GPU from Hopper on, which waits for launches on small batches."""
+    target = _target(device)
+    return target is not None and target.backend == "cuda" and 90 <= target.arch < 110
+
+
+@cache
 def shared_memory(device: torch.device) -> int:
     """The most bytes of it that a program can have."""
     return 2**16 if _is_interpreted() else _properties(device)["max_shared_mem"]

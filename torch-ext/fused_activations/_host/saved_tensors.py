@@ -40,6 +40,10 @@ def take_over(ctx: Any, saved: list[Tensor]) -> bool:
     """
     if not _CAN_TELL:
         return False
-    saved[:] = map(Tensor.detach, saved)
+    for i in range(len(saved)):
+        saved[i] = saved[i].detach()
     _release_saved(ctx)
-    return set(map(_references, saved)) == {_UNSHARED}
+    for x in saved:  # noqa: SIM110  (This is quicker than `all`.)
+        if _references(x) != _UNSHARED:
+            return False
+    return True

@@ -58,7 +58,7 @@ class EvaluateThenLinear(Operation[JetSpec]):
         return partial(_then_linear, EVALUATE.derive(plan, tensors[:-1]).call)
 
     def record(self, plan: Plan[JetSpec], tensors: Tensors) -> Tensors:
-        return direct_apply(FusedJet)(plan, *tensors[:-1], *with_own_storage(tensors[-1:]))
+        return direct_apply(FusedJet)(plan, *tensors[:-1], *with_own_storage(tensors, [-1]))
 
 
 EVALUATE = Evaluate("evaluate_jet")

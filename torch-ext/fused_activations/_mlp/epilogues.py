@@ -72,8 +72,8 @@ class Project(Operation[Projecting]):
     def prepare(self, plan: Plan[Projecting], tensors: Tensors) -> Run:
         if plan.in_graph and plan.backend is Backend.TRITON:
             return partial(launch_in_graph, plan)
-        _, group, keeps = plan.settings
-        vendor = partial(project_separately, Steps(plan, not plan.in_graph), group, keeps)
+        _, group, keeps, _ = plan.settings
+        vendor = Steps(plan, not plan.in_graph)[project_separately, group, keeps]
         if plan.backend is not Backend.TRITON or not group.weights():
             return vendor
         return _project(plan.settings, tensors, vendor)
@@ -85,7 +85,7 @@ class Project(Operation[Projecting]):
 
 
 def _project(settings: Projecting, tensors: Tensors, vendor: Run) -> Run:
-    (activation, group, keeps), x = settings, tensors[0]
+    (activation, group, keeps, is_converted), x = settings, tensors[0]
     width, depth, dtype = settings.width(tensors), x.shape[-1], x.dtype
     transposed, is_adapted = is_transposed(tensors[1]), bool(group.lora_A)
     dense = [tensors[i].t() if transposed else tensors[i] for i in group.weights()]
@@ -98,7 +98,9 @@ def _project(settings: Projecting, tensors: Tensors, vendor: Run) -> Run:
     if unserved or not _are_dense_16_bit(dense, width, depth, *ranks):
         return vendor
     processors, columns = devices.hopper_processors(x.device), width * (1 + activation.gated)
-    decodes = devices.dot_accepts(dtype) and not (keeps or transposed or is_adapted)
+    # Inference leaves autocast's conversions to the vendor's GEMM, and training must match it.
+    decodes = devices.dot_accepts(dtype) and not (transposed or is_adapted)
+    decodes &= not (keeps and (activation.spec.layout or is_converted))
     if not (processors or decodes):
         return vendor
 
@@ -107,31 +109,37 @@ def _project(settings: Projecting, tensors: Tensors, vendor: Run) -> Run:
 
         return hopper_trial.forward(settings, tensors)
 
-    def outside_graphs(tensors: Tensors) -> Run | None:
-        """Under CUDA graph capture launch overhead does not matter, and the vendor's are faster."""
-        run = on_hopper(tensors)
-        return run and (lambda tensors: (vendor if is_current_stream_capturing() else run)(tensors))
-
     def for_decoding(padded: int, tensors: Tensors) -> Run:
         from . import few_tokens  # This imports Triton, which may not be installed.
 
         return few_tokens.project(settings, padded, tensors)
 
-    binary = (settings, transposed)
-    hopper, one_launch = (Kernel(_OUR_GEMM, binary, way) for way in (on_hopper, outside_graphs))
+    def outside_graphs(kernel: Kernel) -> Kernel:
+        """Under CUDA graph capture launch overhead does not matter, and the vendor's are faster."""
+
+        def prepare(tensors: Tensors) -> Run | None:
+            run = kernel.prepare(tensors)
+            return run and (lambda x: (vendor if is_current_stream_capturing() else run)(x))
+
+        return Kernel(kernel.name, kernel.binary, prepare)
+
+    hopper = Kernel(_OUR_GEMM, (settings, transposed), on_hopper)
     few = {n: Kernel(_OUR_GEMM, (settings,), partial(for_decoding, n)) for n in (1, 16, 32, 64)}
+    quick_hopper, quick_few = outside_graphs(hopper), outside_graphs(few[64])
+    outruns_host = devices.outruns_the_host(x.device)
 
     def choose(shape: torch.Size) -> list[Kernel]:
         tokens = shape[:-1].numel()
-        if hopper_wins(processors, tokens, columns, depth, False):
-            return [] if keeps and is_host_bound(tokens, width * depth) else [hopper]
+        is_brief = keeps and is_host_bound(tokens, width * depth)
+        if not is_brief and hopper_wins(processors, tokens, columns, depth, False):
+            return [hopper]
         if decodes and is_decode_size(processors, tokens, width):
             return [few[next((n for n in few if tokens <= n), 64)]]
-        return (
-            []
-            if keeps or not _hopper_is_quick(processors, tokens, columns, depth)
-            else [one_launch]
-        )
+        # One launch in place of three wins while the host, and not the GPU, sets the pace.
+        if not keeps and _hopper_is_quick(processors, tokens, columns, depth):
+            return [quick_hopper]
+        is_quick = tokens * columns * depth <= (2**34 if keeps else 2**33)
+        return [quick_few] if decodes and outruns_host and is_quick else []
 
     return BySize(choose, vendor)
 

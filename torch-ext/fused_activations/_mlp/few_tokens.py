@@ -20,14 +20,13 @@ from .settings import Projecting
 
 def project(settings: Projecting, padded: int, tensors: Tensors) -> Run:
     """Each program takes `padded` tokens. Only with 64 may there be more than one program's."""
-    sources, biases = settings.views(tensors)
-    return _launch(
-        settings.activation.spec, padded, tensors, settings.width(tensors), biases, sources
-    )
+    (sources, biases), width = settings.views(tensors), settings.width(tensors)
+    outputs = 1 + len(settings.group.layers) * settings.keeps
+    return _launch(settings.activation.spec, padded, tensors, width, biases, outputs, sources)
 
 
 def down(padded: int, tensors: Tensors) -> Run:
-    return _launch(None, padded, tensors, len(tensors[1]), (2 if tensors[2:] else 0,))
+    return _launch(None, padded, tensors, len(tensors[1]), (2 if tensors[2:] else 0,), 1)
 
 
 def _launch(
@@ -36,6 +35,7 @@ def _launch(
     tensors: Tensors,
     width: int,
     biases: Dims,
+    outputs: int,
     sources: Sequence[View] = (),
 ) -> Run:
     x, dtype = tensors[0], tensors[0].dtype
@@ -55,7 +55,7 @@ def _launch(
     def sized(shape: torch.Size) -> Sized:
         tokens, output = shape[:-1].numel(), row_major((*shape[:-1], width), dtype)
         programs = math.ceil(width / rows) * math.ceil(tokens / padded)
-        return Sized(programs, [tokens, *constants.values()], [output])
+        return Sized(programs, [tokens, *constants.values()], [output] * outputs)
 
     return Launch(
         project_few_tokens, sized, tensors, sources=sources, num_warps=4, num_stages=stages

@@ -7,11 +7,8 @@ them: autocast, what is saved, checkpointing, keep="input" and second derivative
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from functools import partial
-from itertools import compress, repeat
-from operator import is_not
 from typing import Any, Callable, NamedTuple, Optional
 
 import torch
@@ -74,9 +71,6 @@ class Passes:
         saved = range(len(tensors)) if self.is_tiled else self.saved
         self.saved_with_tokens = [i for i in saved if i in self.with_tokens]
         self.saved_parameters = [i for i in saved if i not in self.with_tokens]
-        # For each of the call's tensors, its place among those that are saved, or -1.
-        order = self.saved_with_tokens + self.saved_parameters
-        self.places = [order.index(i) if i in order else -1 for i in range(len(tensors))]
         self.backward_steps = Binder(_backward_steps, is_backward=True)
 
     # What a subclass supplies.
@@ -122,51 +116,76 @@ class Passes:
 
     def run(self, tensors: Tensors) -> Tensors:
         """The results, which are differentiable."""
-        x, steps = tensors[0], self.steps
-        if self.dtypes or self.copies_x or self.flattened:
+        if self.dtypes or self.copies_x:
             # As with `F.linear`, what we save is autocast's copy, or a dense copy of a strided x.
-            operands = [x.contiguous() if self.copies_x else x, *tensors[1:]]
+            operands = [tensors[0].contiguous() if self.copies_x else tensors[0], *tensors[1:]]
             for i, dtype in self.dtypes.items():
                 operands[i] = operands[i].to(dtype)
-            for i in range(self.flattened):
-                operands[i] = operands[i].reshape(math.prod(x.shape[:-1]), x.shape[-1])
             tensors = tuple(operands)
-
         if not self.records:
-            if self.is_tiled or self.plan.in_graph:
-                results = self.infer(tensors)
-            else:
-                results = self.second_half(steps, tensors, self.first_half(steps, tensors, False))
-        elif not (saved_tensor_hooks() and self.has_second_half):
-            results = _apply(*tensors, self, None)
-        else:
-            # A checkpoint stops recomputing once the last tensor is saved, and a Function saves
-            # only after its forward. So the second half gets its own node, which is then skipped.
-            pending: list[Callable[[], Tensor]] = []
-            results = _apply(*tensors, self, pending)
-            results = (stand_in_for(results[0], pending.pop()), *results[1:])
+            is_simple = not (self.is_tiled or self.plan.in_graph)
+            results = self.steps[self._both_halves,](tensors) if is_simple else self.infer(tensors)
+            return _shaped(results, tensors[0].shape) if self.flattened else results
+        if not (saved_tensor_hooks() and self.has_second_half):
+            return _apply(*tensors, self, None)[: self.results]
+        # A checkpoint stops recomputing once the last tensor is saved, and a Function saves only
+        # after its forward. So the second half gets a node of its own, which is then skipped.
+        pending: list[Callable[[], Tensor]] = []
+        placeholder, *others = _apply(*tensors, self, pending)[: self.results]
+        return stand_in_for(placeholder, pending.pop()), *others
 
-        if not self.flattened:
-            return results[: self.results]
-        shaped: Tensors = ()
-        for y in results[: self.results]:
-            shaped += (y.view(*x.shape[:-1], y.shape[1]),)
-        return shaped
+    def _matrices(self, tensors: Tensors) -> Tensors:
+        return (*map(as_rows, tensors[: self.flattened]), *tensors[self.flattened :])
+
+    def _both_halves(self, steps: Steps, tensors: Tensors) -> Tensors:
+        tensors = self._matrices(tensors)
+        return self.second_half(steps, tensors, self.first_half(steps, tensors, False))
+
+    def forward(self, steps: Steps, defers: bool, tensors: Tensors) -> tuple[Any, ...]:
+        """The results unless it `defers` them, the first half, and what to save but the parameters.
+
+        That is the wide tensors, and then all the others.
+        """
+        matrices = self._matrices(tensors)
+        _, projections, small = half = self.first_half(steps, matrices, True)
+        wide = projections if self.takes_x else tensors[: len(projections)]
+        wide = tuple(fp8_cache.compress(steps, projections)) if self.saves_fp8 else wide
+        results = () if defers else self.second_half(steps, matrices, half)
+        return results, half, wide, (*[tensors[i] for i in self.saved_with_tokens], *small)
+
+    def finish(self, steps: Steps, arguments: tuple[Tensors, Half]) -> Tensors:
+        """The results that `forward` has deferred."""
+        return self.second_half(steps, self._matrices(arguments[0]), arguments[1])
+
+    def differentiate(
+        self, steps: Steps, overwrites: bool, arguments: tuple[Any, ...]
+    ) -> Gradients:
+        """From the results' gradients, and the wide and other saved tensors, to the call's."""
+        grads, wide, others = arguments
+        if self.flattened:
+            grads = tuple([grad if grad is None else as_rows(grad) for grad in grads])
+            wide = wide if self.saves_fp8 else tuple(map(as_rows, wide))
+        tensors: list[Any] = [None] * len(self.needs)
+        for i, x in zip(self.saved_parameters + self.saved_with_tokens, others):
+            tensors[i] = as_rows(x) if i < self.flattened else x
+        if self.is_tiled:
+            return _recompute(self, steps, tuple(tensors), grads[0])
+        small = others[len(self.saved_parameters) + len(self.saved_with_tokens) :]
+        projections = fp8_cache.restore(steps, wide) if self.saves_fp8 and wide else tuple(wide)
+        backward = Backward(steps, tensors, self.needs, self.transposed, [None] * len(tensors), {})
+        self.backward(backward, grads, projections, small, overwrites)
+        return tuple(backward.grads)
 
     def infer(self, tensors: Tensors) -> Tensors:
-        """The results, with nothing kept for backward."""
-        steps = self.steps
+        """The results with keep="input" or in a compiled graph, with nothing kept for backward."""
+        tensors = self._matrices(tensors)
         if self.plan.in_graph and (self.is_tiled or self.is_opaque):
             return launch_in_graph(self.plan, tensors)  # The compiler would unroll a loop of tiles.
-
-        def compute(tile: Tensors) -> Tensors:
-            return self.second_half(steps, tile, self.first_half(steps, tile, False))
-
         if not self.is_tiled or tensors[0].shape[:-1].numel() <= TILE_TOKENS:
-            return compute(self.unpack(tensors))
+            return self._both_halves(self.steps, self.unpack(tensors))
         out = tensors[0].new_empty(self.output_layout(tensors)[0])
         for rows, tile in self._tiles(tensors):
-            (as_rows(out)[rows],) = compute(tile)
+            (as_rows(out)[rows],) = self._both_halves(self.steps, tile)
         return (out,)
 
     def backward_in_tiles(self, steps: Steps, tensors: Tensors, grad: Tensor) -> Gradients:
@@ -225,76 +244,77 @@ class Fused(Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensors:
         tensors, passes, pending = args[:-2], args[-2], args[-1]
-        steps, ctx.passes = passes.steps, passes
+        steps, shape = passes.steps, tensors[0].shape
+        results: Any
+        if passes.is_tiled:
+            results = passes.infer(tensors) if pending is None else ()
+            half, wide, others = (None, (), ()), (), [tensors[i] for i in passes.saved_with_tokens]
+        else:
+            results, half, wide, others = steps[passes.forward, pending is not None](tensors)
         ctx.set_materialize_grads(False)
-        half = _NOTHING if passes.is_tiled else passes.first_half(steps, tensors, True)
-        hidden, projections, small = half
-        wide = fp8_cache.compress(steps, projections) if passes.saves_fp8 else projections
-        ctx.save_for_backward(
-            *wide,
-            *small,
-            *map(tensors.__getitem__, passes.saved_with_tokens),
-            *with_own_storage(map(tensors.__getitem__, passes.saved_parameters)),
-        )
+        ctx.save_for_backward(*wide, *with_own_storage(tensors, passes.saved_parameters), *others)
         # A hook may give a saved tensor back in another layout.
-        ctx.saved = len(wide), len(wide) + len(small), steps.is_bound and not saved_tensor_hooks()
+        ctx.call = passes, shape, len(wide), steps.is_bound and not saved_tensor_hooks()
 
         if pending is not None:
-            pending.append(partial(_output, passes, tensors, half))
-            shape, dtype = passes.output_layout(tensors)
-            placeholder = tensors[0].new_empty_strided(shape, (0, 0), dtype=dtype)
-            results: Any = (placeholder, hidden)[: passes.results]
-        elif passes.is_tiled:
-            results = passes.infer(tensors)
-        else:
-            results = passes.second_half(steps, tensors, half)
-        if passes.results == 2 and not projections:
-            ctx.mark_non_differentiable(hidden)
-        return results + projections if passes.takes_x and not passes.saves_fp8 else results
+            pending.append(partial(_deferred_output, passes, tensors, half))
+            out_shape, dtype = passes.output_layout(tensors)
+            placeholder = tensors[0].new_empty_strided(
+                out_shape, (0,) * len(out_shape), dtype=dtype
+            )
+            results = (placeholder, half[0])[: passes.results]
+        if passes.flattened:
+            results = _shaped(results, shape)
+        if passes.results == 2 and not wide:
+            ctx.mark_non_differentiable(results[1])
+        return results + half[1] if passes.takes_x and not passes.saves_fp8 else results
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Gradients:
-        flags = tuple(map(is_not, grads, repeat(None)))
-        if flags[0]:
-            grads = (grads[0].contiguous(), *grads[1:])
-        elif True not in flags:
+    def backward(ctx: Any, *given: Any) -> Gradients:
+        grads, checked, flags = (), (), ()  # type: Any, Tensors, Flags
+        for grad in given:
+            if grad is not None:
+                checked += (grad := grad.contiguous(),)
+            grads, flags = (*grads, grad), (*flags, grad is not None)
+        if not checked:
             return no_gradients(ctx)
-        passes, saved, (wide, start, is_unchanged) = ctx.passes, ctx.saved_tensors, ctx.saved
-        checked = (*compress(grads, flags), *(() if is_unchanged else saved))
-        count = len(checked) - (0 if is_unchanged else len(passes.saved_parameters))
+        (passes, shape, count, is_unchanged), saved = ctx.call, ctx.saved_tensors
+        wide, others, end = list(saved[:count]), saved[count:], len(passes.saved_parameters)
+        with_tokens = checked if is_unchanged else (*checked, *wide, *others[end:])
+        checked = with_tokens if is_unchanged else with_tokens + others[:end]
         request = passes.plan, passes.needs, flags, is_unchanged, passes.results
-        steps = passes.backward_steps.route(request, checked, count)
+        steps = passes.backward_steps.route(request, checked, len(with_tokens))
+        del saved, checked, with_tokens
 
-        tensors: list[Any] = list(map((*saved[start:], None).__getitem__, passes.places))
-        backward = Backward(
-            steps, tensors, passes.needs, passes.transposed, [None] * len(tensors), {}
-        )
-        projections, small = list(saved[:wide]), saved[wide:start]
-        del saved, checked
-        if steps.is_bound and not (passes.is_tiled or passes.saves_fp8):
-            overwrites = take_over(ctx, projections)
-            passes.backward(backward, grads, tuple(projections), small, overwrites)
-            return *backward.grads, None, None
-
-        if is_grad_enabled():
-            _reconnect(ctx, tensors)
-        with without_autocast(next(compress(grads, flags)).device):
-            if passes.is_tiled:
-                return *_recompute(passes, steps, tuple(tensors), grads[0]), None, None
-            if passes.saves_fp8 and projections:
-                projections = [*fp8_cache.restore(steps, projections)]
-            passes.backward(backward, grads, tuple(projections), small, steps.is_bound)
-        return *backward.grads, None, None
+        if steps.is_bound and not passes.is_tiled:
+            overwrites = passes.saves_fp8 or take_over(ctx, wide)
+            results = steps[passes.differentiate, overwrites]((grads, wide, others))
+        else:
+            others = _reconnected(ctx, passes, others) if is_grad_enabled() else others
+            with without_autocast(grads[flags.index(True)].device):
+                results = passes.differentiate(steps, False, (grads, wide, others))
+        for i in range(passes.flattened):
+            if results[i] is not None:
+                results = (*results[:i], results[i].view(shape), *results[i + 1 :])
+        return *results, None, None
 
 
 _apply = direct_apply(Fused)
-_NOTHING: Half = (None, (), ())
 
 
-def _output(passes: Passes, tensors: Tensors, half: Half) -> Tensor:
-    if passes.is_tiled:
-        return passes.infer(tensors)[0]
-    return passes.second_half(passes.steps, tensors, half)[0]
+def _shaped(results: Tensors, like: torch.Size) -> Tensors:
+    """With the input's leading dimensions. A view could not be written to after a Function."""
+    shaped: Tensors = ()
+    for y in results:
+        shaped += (y.view(*like[:-1], y.shape[-1]).detach(),)
+    return shaped
+
+
+def _deferred_output(passes: Passes, tensors: Tensors, half: Half) -> Tensor:
+    results = (
+        passes.infer(tensors) if passes.is_tiled else passes.steps[passes.finish,]((tensors, half))
+    )
+    return (_shaped(results[:1], tensors[0].shape) if passes.flattened else results)[0]
 
 
 class StandIn(Function):
@@ -313,11 +333,15 @@ class StandIn(Function):
 stand_in_for = direct_apply(StandIn)
 
 
-def _reconnect(ctx: Any, tensors: list[Any]) -> None:
+def _reconnected(ctx: Any, passes: Passes, saved: Tensors) -> Tensors:
     """For a second derivative, make the saved alias of each trained leaf lead to that leaf."""
-    for i in ctx.passes.saved_parameters:
-        if ctx.passes.needs[i] and not tensors[i].requires_grad:
-            tensors[i] = stand_in_for(ctx.next_functions[i][0].variable, tensors[i].detach)
+    parameters = [
+        stand_in_for(ctx.next_functions[i][0].variable, x.detach)
+        if passes.needs[i] and not x.requires_grad
+        else x
+        for i, x in zip(passes.saved_parameters, saved)
+    ]
+    return (*parameters, *saved[len(parameters) :])
 
 
 def _recompute(passes: Passes, steps: Steps, tensors: Tensors, grad: Tensor) -> Gradients:

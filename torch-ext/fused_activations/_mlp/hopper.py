@@ -26,7 +26,7 @@ _SHARED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank
 
 def forward(settings: Projecting, tensors: Tensors, programs: int) -> Run:
     """The results are `hidden`, and then the projections if it keeps them."""
-    (form, group, keeps), width = settings, settings.width(tensors)
+    (form, group, keeps, _), width = settings, settings.width(tensors)
     widths = [width] + [len(tensors[1])] * (len(group.layers) * keeps)
     targets = [View(0)]
     targets += [view for i in range(1, len(widths)) for view in _columns(form.spec, i, width)]

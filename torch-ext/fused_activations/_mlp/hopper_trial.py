@@ -32,7 +32,7 @@ _passed: Cache[bool] = Cache(1024)
 
 
 def forward(settings: Projecting, tensors: Tensors) -> Run | None:
-    (form, group, keeps), transposed = settings, is_transposed(tensors[1])
+    (form, group, keeps, _), transposed = settings, is_transposed(tensors[1])
     rows, ranks = _WIDTH * (2 if form.spec.layout else 1), _RANKS[: len(group.layers)]
 
     def problem(draw: Draw) -> tuple[Tensors, Tensors]:

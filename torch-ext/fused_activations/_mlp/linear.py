@@ -123,7 +123,8 @@ def parameter_grads(backward: Backward, group: Group, dys: Tensors, x: Any, dxAs
             else:
                 grads[weight] = rows.t().mm(dy).t() if transposed[weight] else dy.t().mm(rows)
         if bias and needs[bias]:
-            grads[bias] = _bias_grad(dy, totals[bias].dtype if totals else dy.dtype)
+            dtype = totals[bias].dtype if totals else dy.dtype
+            grads[bias] = steps.unrecorded(_bias_grad, dy, dtype)
     for index, mask, dxA in zip(group.lora_A, group.masks or (0,), dxAs):
         if needs[index]:
             if x.dtype is not dxA.dtype:

@@ -109,7 +109,7 @@ class MLPPasses(Passes):
         elif steps.shows_gemms:
             results = project_separately(steps, first, keeps, tensors + small)
         else:
-            results = steps[PROJECT, keeps](tensors + small)
+            results = steps[PROJECT, keeps, 1 in self.dtypes](tensors + small)
         if self.down.lora_A:
             small += (linear.apply_lora_A(steps, self.down, tensors, results[0]),)
         if self.reads_hidden and not self.reaches_first:

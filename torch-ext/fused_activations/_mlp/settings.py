@@ -104,6 +104,7 @@ class Projecting(NamedTuple):
     activation: Form
     group: Group
     keeps: bool = False  # Whether the projections are results too, after `hidden`.
+    is_converted: bool = False  # Whether autocast has converted a weight.
 
     def width(self, tensors: Tensors) -> int:
         layer = self.group.layers[0]

@@ -159,16 +159,20 @@ def _launch(
         BLOCK=block,
     )
     widest = max([x.shape[-1] for x in tensors]) if any_rows else 0
+    values, at_count, at_int64 = [*arguments.values()], *map([*arguments].index, ("count", "INT64"))
+    lanes_at_most = max(lanes)
 
     def sized(first: torch.Size) -> Sized:
         elements, furthest, outputs = count, reach, allocated
         if any_rows:
-            leading = first[:-1]
-            elements, furthest = leading.numel() * shape[-1], leading.numel() * widest
-            outputs = [geometry.row_major((*leading, y.shape[-1]), y.dtype) for y in allocated]
-        is_wide = max(furthest + block, (elements + block) * max(lanes)) >= 2**31
-        own = arguments | {"count": elements, "INT64": is_wide}
-        return Sized(-(-elements // block), [*own.values()], outputs, (is_wide, elements >= 2**31))
+            rows, outputs = first.numel() // first[-1], []
+            elements, furthest = rows * shape[-1], rows * widest
+            for (_, width), _, dtype in allocated:
+                outputs.append(geometry.row_major((*first[:-1], width), dtype))
+        own = values.copy()
+        own[at_count] = elements
+        own[at_int64] = furthest + block >= 2**31 or (elements + block) * lanes_at_most >= 2**31
+        return Sized(-(-elements // block), own, outputs, (own[at_int64], elements >= 2**31))
 
     return Launch(fused_activation, sized, tensors, overwritten, sources, targets, num_warps=warps)
 

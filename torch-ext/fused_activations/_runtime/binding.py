@@ -7,8 +7,6 @@ changes with every batch. A route that is *bound* to a state therefore serves an
 
 from __future__ import annotations
 
-from itertools import repeat
-from math import gcd
 from types import BuiltinFunctionType
 from typing import Any, Callable, Generic, NamedTuple, TypeVar
 
@@ -35,7 +33,6 @@ class _Binding(NamedTuple):
     matches: Callable[..., bool] | None  # Tests the tensors, and torch's modes, in one call into C.
 
 
-_IS_NESTED, _TRUE = repeat("is_nested"), repeat(True)
 _UNBOUND = _Binding(None, None, "cpu", None)
 BINDINGS: Cache[_Binding] = Cache(4096)  # The layers of a model share theirs. None holds a tensor.
 
@@ -68,23 +65,20 @@ class Binder(Generic[Route]):
             has_torch_function(tensors),
             F.linear,
         )
-        # A nested tensor would make `matches` abort the process. It leaves out the other tests.
-        if (
-            context == known
-            and matches
-            and (self._is_backward or not any(map(getattr, tensors, _IS_NESTED, _TRUE)))
-            and matches(*tensors)
-            and all(addresses := tuple(map(Tensor.data_ptr, tensors)))
-            and not gcd(*addresses) & 15
-            and all(map(Tensor.is_contiguous, tensors[:count]))
-            and tensors[0].numel()
-        ):
-            for x in () if self._is_backward else tensors[1:count]:
-                if x.shape[:-1] != tensors[0].shape[:-1]:
-                    break
-            else:
-                return route
-        return self._look_up(context, tensors, count)
+        if context != known or matches is None:
+            return self._look_up(context, tensors, count)
+        # These loops check what `matches` leaves out. They are written out because calls are slow.
+        for x in () if self._is_backward else tensors:
+            if getattr(x, "is_nested", True):  # `matches` would abort the process over one.
+                return self._look_up(context, tensors, count)
+        is_known: Any = matches(*tensors)
+        for x in tensors:
+            is_known = is_known and (address := x.data_ptr()) and not address & 15
+        for x in tensors[:count]:
+            is_known = is_known and x.is_contiguous() and x.numel()
+        for x in () if self._is_backward else tensors[1:count]:
+            is_known = is_known and x.shape[:-1] == tensors[0].shape[:-1]
+        return route if is_known else self._look_up(context, tensors, count)
 
     def _look_up(self, context: tuple[Any, ...], tensors: Tensors, count: int) -> Route:
         request = context[0]

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
-from itertools import starmap
-from operator import add
 from typing import Any, Callable
 
 import torch
@@ -17,7 +15,6 @@ from .._host.direct_launch import DirectLaunch, learn_direct_launch
 
 # Neither loading a kernel nor interpreting one is safe from two threads at once.
 _ordinary_launch = threading.Lock()
-_address = torch.Tensor.data_ptr
 
 
 class Launch:
@@ -78,34 +75,29 @@ class Launch:
         launch, unchanging, takes_one_tuple, index, current_device, current_stream, hook, _ = direct
         if getattr(profiler := hook(), "calls", profiler) or current_device() != index:
             return self._run_ordinarily(inputs, sized)
-        # `map` runs these loops in C, which takes less of the host's time.
-        outputs = (
-            *starmap(self._allocate, sized.allocated),
-            *map(inputs.__getitem__, self._overwritten),
-        )
-        (read, read_offsets), (written, written_offsets) = self._sources, self._targets
-        arguments = (
-            tuple(map(add, map(_address, map(inputs.__getitem__, read)), read_offsets)),
-            tuple(map(add, map(_address, map(outputs.__getitem__, written)), written_offsets)),
-            *(self._describe(inputs, sized) if self._descriptors else ()),
-            *sized.arguments,
-        )
-        stream = current_stream(index)
-        launch(
-            sized.programs,
-            1,
-            1,
-            stream,
-            *unchanging,
-            *((arguments,) if takes_one_tuple else arguments),
-        )
+        # These loops take less time than comprehensions or a helper would.
+        outputs: Tensors = ()
+        for sizes, strides, dtype in sized.allocated:
+            outputs += (self._allocate(sizes, strides, dtype),)
+        for i in self._overwritten:
+            outputs += (inputs[i],)
+        sources: tuple[int, ...] = ()
+        for i, offset in self._sources:
+            sources += (inputs[i].data_ptr() + offset,)
+        targets: tuple[int, ...] = ()
+        for i, offset in self._targets:
+            targets += (outputs[i].data_ptr() + offset,)
+        descriptors = self._describe(inputs, sized) if self._descriptors else ()
+        arguments = (sources, targets, *descriptors, *sized.arguments)
+        leading = (sized.programs, 1, 1, current_stream(index)) + unchanging
+        launch(*leading + ((arguments,) if takes_one_tuple else arguments))
         return outputs
 
     def _describe(self, inputs: Tensors, sized: Sized) -> list[object]:
         """This skips the constructor's checks, which the examples have passed."""
         described = []
-        for (kind, fields), i, offset, shape in zip(
-            self._descriptors, *self._sources, sized.descriptor_shapes
+        for (kind, fields), (i, offset), shape in zip(
+            self._descriptors, self._sources, sized.descriptor_shapes
         ):
             described.append(descriptor := object.__new__(kind))
             base = _advance(inputs[i], offset) if offset else inputs[i]
@@ -118,8 +110,8 @@ class Launch:
             outputs += tuple(inputs[i] for i in self._overwritten)
             if sized.programs:
                 launch = self._kernel[(sized.programs,)]
-                sources = tuple(_advance(inputs[i], offset) for i, offset in zip(*self._sources))
-                targets = tuple(_advance(outputs[i], offset) for i, offset in zip(*self._targets))
+                sources = tuple(_advance(inputs[i], offset) for i, offset in self._sources)
+                targets = tuple(_advance(outputs[i], offset) for i, offset in self._targets)
                 arguments = (*self._describe(inputs, sized), *sized.arguments)
                 compiled = launch(sources, targets, *arguments, **self._options)
                 if sized.variant not in self._direct:
@@ -128,11 +120,10 @@ class Launch:
         return outputs
 
 
-def _in_bytes(views: Sequence[View], dtypes: list[torch.dtype]) -> tuple[list[int], list[int]]:
-    """For each pointer its tensor's index, and then for each its offset in bytes."""
+def _in_bytes(views: Sequence[View], dtypes: list[torch.dtype]) -> list[tuple[int, int]]:
+    """Each pointer as its tensor's index and an offset in bytes."""
     views = views or [View(i) for i in range(len(dtypes))]
-    offsets = [view.start * dtypes[view.tensor].itemsize for view in views]
-    return [view.tensor for view in views], offsets
+    return [(view.tensor, view.start * dtypes[view.tensor].itemsize) for view in views]
 
 
 def _advance(x: torch.Tensor, offset: int) -> torch.Tensor:

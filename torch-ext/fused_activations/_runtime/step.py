@@ -16,16 +16,18 @@ from .._host.torch_state import may_be_watched
 from .backends import FAILURES, first_run, warn_once
 from .binding import is_linear_intercepted
 from .operation import Operation, Plan, Settings
+from .replay import replayed
 
 
-class Steps(dict[tuple[Any, ...], Run]):
+class Steps(dict[tuple[Any, ...], Any]):
     """The steps of a plan's work. Run one as `steps[operation, *options](tensors)`.
 
-    The operation's `settings_for` reads the options. They also tell apart its uses in one pass.
+    The operation's `settings_for` reads the options. They also tell apart its uses in one pass. In
+    its place may be a function that is made of steps, and takes `(steps, *options, tensors)`.
 
-    If the steps are bound, each is prepared on its first run, and from then on is called directly.
-    It must then serve dense tensors with any number of tokens. Otherwise each run looks its plan
-    up, and so is right in every mode, and differentiable.
+    If the steps are bound, each is prepared on its first run, and from then on is called directly,
+    and a function is replayed. They must then serve dense tensors with any number of tokens.
+    Otherwise each run looks its plan up, and so is right in every mode, and differentiable.
     """
 
     def __init__(self, plan: Plan[Any], is_bound: bool) -> None:
@@ -36,8 +38,16 @@ class Steps(dict[tuple[Any, ...], Run]):
         # `add_gemm(total, left, right)` takes a total that the caller owns.
         self.add_gemm: Callable[..., Tensor] = Tensor.addmm_ if is_bound else torch.addmm
 
-    def __missing__(self, key: tuple[Any, ...]) -> Run:
-        return partial(self._look_up_and_run, key)
+    def unrecorded(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        """Call a function that looks at the number of tokens, and so must run afresh in a replay."""
+        return function(*arguments)
+
+    def __missing__(self, key: tuple[Any, ...]) -> Callable[[Any], Any]:
+        if isinstance(key[0], Operation):
+            return partial(self._look_up_and_run, key)
+        if not self.is_bound:
+            return partial(key[0], self, *key[1:])
+        return self.setdefault(key, replayed(key[0], self, *key[1:]))
 
     def _look_up_and_run(self, key: tuple[Any, ...], tensors: Tensors) -> Tensors:
         operation, *options = key
