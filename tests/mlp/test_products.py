@@ -336,10 +336,12 @@ def test_hopper_at_a_size_that_the_rule_chooses(launches, way):
 
 
 @needs_hopper
-def test_a_brief_product_is_one_launch_except_in_a_graph(launches):
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_small_gemm_is_one_launch_except_in_a_graph(launches, transposed):
     inputs = operands("gated", 384, hidden=1024, width=3072, outputs=64, dtype=torch.bfloat16)
+    inputs[1:3] = [x.t().contiguous().t() if transposed else x for x in inputs[1:3]]
     assert_accurate("gated", "silu", inputs)
-    assert set(launches) == {"multiply_and_apply"}
+    assert set(launches) == {"multiply_and_apply" if transposed else "project_few_tokens"}
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         captured = ours("gated")(*inputs)
     graph.replay()

@@ -130,16 +130,15 @@ def _project(settings: Projecting, tensors: Tensors, vendor: Run) -> Run:
 
     def choose(shape: torch.Size) -> list[Kernel]:
         tokens = shape[:-1].numel()
-        is_brief = keeps and is_host_bound(tokens, width * depth)
-        if not is_brief and hopper_wins(processors, tokens, columns, depth, False):
+        # Our plain kernel is the quickest to launch, which counts while the host sets the pace.
+        is_quick = outruns_host and is_host_bound(tokens, width * depth * (2 if keeps else 4))
+        if hopper_wins(processors, tokens, columns, depth, False) and not (decodes and is_quick):
             return [hopper]
         if decodes and is_decode_size(processors, tokens, width):
             return [few[next((n for n in few if tokens <= n), 64)]]
-        # One launch in place of three wins while the host, and not the GPU, sets the pace.
-        if not keeps and _hopper_is_quick(processors, tokens, columns, depth):
-            return [quick_hopper]
-        is_quick = tokens * columns * depth <= (2**34 if keeps else 2**33)
-        return [quick_few] if decodes and outruns_host and is_quick else []
+        if decodes and is_quick:
+            return [quick_few]
+        return [quick_hopper] if _hopper_is_quick(processors, tokens, columns, depth) else []
 
     return BySize(choose, vendor)
 
@@ -224,7 +223,10 @@ def _down_backward(form: Form, tensors: Tensors, vendor: Run) -> Run:
     hopper = Kernel(_OUR_GEMM, (form, transposed, len(ranks)), on_hopper)
 
     def choose(shape: torch.Size) -> list[Kernel]:
-        return [hopper] if hopper_wins(processors, shape[:-1].numel(), width, depth, True) else []
+        tokens = shape[0]
+        if not ranks and is_host_bound(tokens, width * depth):
+            return []  # The tensor descriptors take the host longer than the vendor's launch does.
+        return [hopper] if hopper_wins(processors, tokens, width, depth, True) else []
 
     return BySize(choose, vendor)
 
@@ -248,8 +250,8 @@ def _are_dense_16_bit(tensors: list[Tensor] | Tensors, *row_lengths: int) -> boo
 
 
 def is_host_bound(tokens: int, weights: int) -> bool:
-    """Whether the host sets the pace of training. The Hopper kernel is the slower one to launch."""
-    return tokens < 1024 or tokens * weights < 2**34
+    """Whether a Hopper GPU trains layers of that many weights faster than the host launches them."""
+    return tokens * weights <= 2**34
 
 
 def is_decode_size(processors: int, tokens: int, width: int) -> bool:
