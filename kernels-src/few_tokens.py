@@ -28,8 +28,8 @@ def project_few_tokens(
     """Store the activation of the rounded projections, or with no FORMULA the one projection.
 
     The inputs are x, then the weights, then any biases, all dense. BIASES has, for each weight, the
-    index of its bias among the inputs, or 0 for none. TOKENS is 1, 16, 32 or 64. Any further outputs
-    get the projections.
+    index of its bias among the inputs, or 0 for none. TOKENS is 1, 16, 32 or 64. Any further
+    outputs get the projections.
     """
     x = inputs[0]
     program, token, columns = tl.program_id(0), tl.arange(0, TOKENS)[None, :], tl.arange(0, BLOCK)

@@ -54,7 +54,7 @@ def masked_gemm(
 def add_parts(
     inputs: tl.tuple, outputs: tl.tuple, parts: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    """Add up the parts that `masked_gemm` has stored, in a fixed order. Each has `count` elements."""
+    """Add up, in a fixed order, the parts of `count` elements that `masked_gemm` has stored."""
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     first, total = tl.full((), 0, tl.int32), tl.full((BLOCK,), 0, tl.float32)
     while first < parts:

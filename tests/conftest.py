@@ -113,7 +113,7 @@ def short_tiles(monkeypatch):
     """keep="input" takes four tokens at a time."""
     from support import forget_plans, private
 
-    monkeypatch.setattr(private("_mlp.function"), "TILE_TOKENS", 4)
+    monkeypatch.setattr(private("_mlp.tiles"), "TILE_TOKENS", 4)
     forget_plans()
     yield
     forget_plans()

@@ -89,11 +89,12 @@ def our_calls():
 
     def spy(frame, event, _):
         """Bound routes hold on to our methods, so a patch of those would miss calls."""
-        if event == "call" and frame.f_code is passes:
+        if event != "call":
+            return
+        if frame.f_code is passes:
             specs.append(frame.f_locals["self"].plan.settings.activation.spec)
-        elif event == "call" and frame.f_code is activate:
-            if not frame.f_locals["self"].is_composite:
-                specs.append(frame.f_locals["request"])
+        elif frame.f_code is activate and not frame.f_locals["self"].is_composite:
+            specs.append(frame.f_locals["request"])
 
     sys.setprofile(spy)
     try:

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -403,6 +404,79 @@ def test_bases_that_must_be_called_keep_two_wide_tensors_too(base, dropout):
     assert "the down projection's LoRA; keeps gate and up (gate_proj is called, because" in details
 
 
+@pytest.mark.parametrize("dropout", [0, 0.3])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_beside_4_bit_layers_every_adapter_is_ours(backend, dtype, dropout):
+    """`prepare_model_for_kbit_training` leaves the MLP's input in float32."""
+    if backend == "triton" and not ON_GPU and dtype is torch.bfloat16:
+        pytest.skip("the interpreter does not round to bfloat16 as a GPU does")
+    module = adapt(with_bitsandbytes(Sized(64, 192).to(DEVICE)), r=16, lora_dropout=dropout).train()
+    x, narrow = randn(2, 35, 64) / 8, torch.bfloat16 if dtype is torch.bfloat16 else torch.float16
+    with torch.autocast(DEVICE, narrow):
+        usual = varied_step(module, x.to(dtype))
+        fa.fuse(module)
+        for call in module, partial(checkpoint, module, use_reentrant=False):
+            torch.manual_seed(2)
+            signs = randn(*x.shape).sign()
+            actual = step(
+                module, x.to(dtype), lambda x, call=call, s=signs: (y := call(x)) * s.to(y.dtype)
+            )
+            assert [y.dtype for y in actual] == [y.dtype for y in usual]
+            assert max(map(relative_error, actual, usual)) < 4 * torch.finfo(narrow).eps
+    assert "the first projections' and the down projection's LoRA" in fa.explain(module).details[""]
+
+
+def test_beside_4_bit_layers_a_watched_backward_and_a_hook_on_a_base():
+    module = adapt(with_bitsandbytes(Sized(64, 192).to(DEVICE))).train()
+    x = randn(7, 64)
+    expected = step(module, x)
+    fa.fuse(module)
+    with (
+        mock.patch.object(torch.utils.flop_counter, "ModuleTracker"),
+        FlopCounterMode(display=False),
+    ):
+        assert max(map(relative_error, step(module, x), expected)) < 1e-5
+    step(module, x)
+    module.up_proj.base_layer.register_forward_hook(doubled)
+    actual = step(module, x)
+    assert "the first projections'" not in fa.explain(module).details[""]
+    fa.unfuse(module)
+    assert max(map(relative_error, actual, step(module, x))) < 1e-5
+
+
+def test_float32_adapters_without_autocast_keep_only_the_input():
+    fused = adapt(Sized(72, 136).to(DEVICE, torch.bfloat16), r=16)
+    for parameter in (p for p in fused.parameters() if p.requires_grad):
+        parameter.data = parameter.data.float()
+    fa.fuse(fused, keep="input")
+    assert wide_tensors(fused, randn(40, 72, dtype=torch.bfloat16), 136) == 0
+    assert fa.explain(fused).details[""].endswith("keeps only its input")
+
+
+@pytest.mark.filterwarnings("error:fused-activations")
+def test_a_scaling_that_changes_on_every_call_stays_fused():
+    fused, plain = pair()
+    for _ in range(12):
+        for layer in lora_layers(fused) + lora_layers(plain):
+            layer.scale_layer(0.9)
+        assert_alike(fused, plain)
+    assert wide_tensors(fused) == 2
+
+
+def test_frozen_lora_as_get_no_gradient_and_second_derivatives_use_the_forwards_adapters():
+    modules, x = pair(lora_dropout=0.3), example().requires_grad_()
+
+    def second(module):
+        module.gate_proj.lora_A.requires_grad_(False), module.down_proj.lora_A.requires_grad_(False)
+        torch.manual_seed(0)
+        trained, out = [p for p in module.parameters() if p.requires_grad], module(x)
+        vector_to_parameters(2 * parameters_to_vector(module.parameters()), module.parameters())
+        (slope,) = torch.autograd.grad(out.sin().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), [x, *trained])
+
+    torch.testing.assert_close(*map(second, modules))
+
+
 def test_a_called_base_under_autocast_and_compile():
     module, x = adapt(with_hooked_bases(Sized(64, 192).to(DEVICE)), r=16), randn(70, 64) / 8
     exact = varied_step(module, x)
@@ -458,7 +532,8 @@ CHANGES = {
 @pytest.mark.parametrize("name", ["up_proj", "down_proj"])
 def test_a_layer_that_does_anything_else_is_called(change, name):
     fused, plain = pair()
-    fused(example())
+    for _ in range(3):  # By then a guard has taken the place of reading the layers.
+        fused(example())
     for module in fused, plain:
         torch.manual_seed(0)
         CHANGES[change](getattr(module, name))
@@ -468,7 +543,8 @@ def test_a_layer_that_does_anything_else_is_called(change, name):
 
 def test_a_patch_of_pefts_class_is_noticed_and_so_is_its_end():
     fused, plain = pair()
-    fused(example())
+    for _ in range(3):
+        fused(example())
     with mock.patch.object(Linear, "_cast_input_dtype", lambda self, x, dtype: x.tanh()):
         assert_alike(fused, plain)
     assert wide_tensors(fused) == 2

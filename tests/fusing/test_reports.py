@@ -1,5 +1,7 @@
 """`explain`, `unfuse`, `exclude`, the report's words, and the warning when a module stops."""
 
+import copy
+import sys
 from types import MethodType
 
 import kernels
@@ -7,8 +9,9 @@ import pytest
 import torch
 from torch import nn
 
+from kinds import experts_of, with_lora
 from models import build, transformers
-from support import DEVICE, fa, one_warning
+from support import DEVICE, fa, one_warning, randn
 from twins import MLP, assert_alike, example, twins, wide_tensors
 
 JOINED = "gated silu with all the projections; keeps gate and up"
@@ -65,6 +68,67 @@ def test_the_details_follow_what_is_kept():
         assert fa.explain(mlp).skipped[""] == "a global module hook is set"
         assert wide_tensors(mlp) == 4
     assert fa.explain(mlp).details[""] == JOINED and wide_tensors(mlp) == 2
+
+
+class Watching(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.filterwarnings("ignore:Complex modules")
+def test_the_details_describe_the_last_call():
+    mlp, x = twins(MLP(nn.Tanh()))[0], example()
+
+    def details_after(x):
+        mlp(x)
+        return fa.explain(mlp).details[""]
+
+    whole = details_after(x)
+    with Watching():
+        assert "original forward, for a mode" in details_after(x)
+    assert "original forward, for a mode" in fa.explain(mlp).details[""]
+    assert details_after(x) == whole == JOINED.replace("silu", "tanh")
+    mlp.down_proj.bias = nn.Parameter(example(1))  # Only torch broadcasts a bias.
+    assert details_after(x).startswith("gated tanh; keeps gate and up, and the next layer may")
+    mlp.to(torch.complex128)
+    assert "ran the original forward" in details_after(x.to(torch.complex128))
+    assert fa.explain(copy.deepcopy(mlp)).details[""] == whole  # The copy has not run.
+
+
+def test_the_details_say_that_dropout_on_a_strided_input_has_the_layers_called():
+    mlp = twins(with_lora(MLP(), lora_dropout=0.1))[0]
+    mlp(example(4, 5).T)
+    assert "did not suit the whole operation" in fa.explain(mlp).details[""]
+    mlp(example())
+    assert "all the projections and their LoRA" in fa.explain(mlp).details[""]
+
+
+def test_the_details_of_experts_describe_the_last_call():
+    experts = twins(experts_of().requires_grad_(False))[0]
+    inputs = randn(6, 16), randn(6, 3).topk(2).indices, randn(6, 2).requires_grad_()
+    experts(*inputs)  # With only the routing weights trained, their own code saves less.
+    assert "ran the original forward" in fa.explain(experts).details[""]
+    experts(inputs[0].requires_grad_(), *inputs[1:])
+    assert "all the experts' projections" in fa.explain(experts).details[""]
+
+
+@pytest.mark.parametrize("patched", ["by Liger", "instance", "class"])
+def test_experts_that_another_kernel_has_taken_over_are_not_listed_as_fused(patched, monkeypatch):
+    model = build("mixtral", num_hidden_layers=1, experts_implementation="grouped_mm")
+    (path,) = fa.fuse(model).fused
+    experts = model.get_submodule(path)
+    if patched == "by Liger":
+        liger = pytest.importorskip("liger_kernel.transformers.monkey_patch")
+        liger._patch_swiglu_module(
+            experts, sys.modules["liger_kernel.transformers.swiglu"].LigerExperts
+        )
+    else:
+        forward = lambda *inputs: inputs[-3]  # noqa: E731
+        monkeypatch.setattr(experts if patched == "instance" else type(experts), "forward", forward)
+    report = fa.explain(model)
+    assert (
+        path not in report.fused and "does not call the gate that we fuse" in report.skipped[path]
+    )
 
 
 def test_kernelize_after_fuse_may_reset_a_module():

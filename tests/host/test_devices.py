@@ -81,6 +81,18 @@ def test_kernels_that_fail_to_compile_on_a_real_gpu_give_way_to_the_torch_backen
         one_warning("a kernel of the triton backend failed.*no such pass"),
     ):
         assert_identical([every_result(operands) for _ in range(2)], [expected] * 2)
+    assert fa.backend(operands) == "torch"
+
+
+@in_fresh_process(TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="")
+def test_backend_says_torch_once_a_kernel_has_failed():
+    backends, x = private("_runtime.backends"), torch.ones(4)
+    StandInGPU()
+    backends.backend_for = lambda *arguments: backends.Backend.TRITON  # As for a GPU's tensors.
+    assert fa.backend(x) == "triton"
+    with mock.patch.object(triton.JITFunction, "run", side_effect=RuntimeError("no such pass")):
+        torch.testing.assert_close(fa.silu(x), F.silu(x))
+    assert fa.backend(x) == "torch" and fa.backend(x.half()) == "triton"
 
 
 @compiling

@@ -43,7 +43,7 @@ each_backend_on_a_gpu = pytest.mark.parametrize(
 @pytest.fixture
 def tile(monkeypatch):
     """Sets the tokens in a tile."""
-    return partial(monkeypatch.setattr, private("_mlp.function"), "TILE_TOKENS")
+    return partial(monkeypatch.setattr, private("_mlp.tiles"), "TILE_TOKENS")
 
 
 @pytest.fixture(params=["projections", "input"])

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from .._core.geometry import Dims
 from .._core.tensors import Tensors, as_dtype, linear_dtype, widened
-from .._mlp.function import Composite, Half, Passes
+from .._mlp.composite import Composite
+from .._mlp.function import Half, Passes
 from .._mlp.linear import Backward
 from .._pointwise.autograd import ACTIVATE, Gradients
 from .._quantized.formats import has_row_scales
@@ -61,47 +62,39 @@ class ExpertsPasses(Passes):
         biasing = (owners, tensors[WEIGHTS], tensors[self.down_bias]) if self.down_bias else ()
         return steps[COMBINE, "output"]((rows, position, *biasing))
 
-    def backward(
-        self,
-        backward: Backward,
-        grads: Gradients,
-        projections: Tensors,
-        small: Tensors,
-        overwrites: bool,
-    ) -> None:
-        steps, tensors, needs, _, results, _ = backward
-        (order, _, position, ends), (dy, *exposed) = small, grads
-        dprojection: Any = exposed[0] if exposed else None  # Only a second derivative sends this.
+    def backward(self, state: Backward, grads: Gradients, half: Half, overwrites: bool) -> None:
+        steps, tensors, needs, _, results, _ = state
+        (_, (projection,), small), dy = half, grads[0]
+        order, _, position, ends = small
+        dprojection: Any = grads[1] if grads[1:] else None  # Only a second derivative sends this.
         if dy is not None:
-            own = self._through_down(backward, Routing(*small), dy, projections[0], overwrites)
+            own = self._through_down(state, Routing(*small), dy, projection, overwrites)
             dprojection = own if dprojection is None else own + dprojection
         if needs[X]:
             rows = steps[GROUPED_GEMM, "dx"]((dprojection, tensors[GATE_UP].mT, ends))
             (results[X],) = steps[COMBINE, "dx"]((*rows, position))
         if needs[GATE_UP]:
             rows = steps[GATHER, "x"]((tensors[X], order, position))
-            _weight_grad(backward, GATE_UP, dprojection, rows[0], ends)
+            _weight_grad(state, GATE_UP, dprojection, rows[0], ends)
 
     def _through_down(
-        self, backward: Backward, routing: Routing, dy: Tensor, projection: Tensor, overwrites: bool
+        self, state: Backward, routing: Routing, dy: Tensor, projection: Tensor, overwrites: bool
     ) -> Tensor:
         """Fill in the gradients of the second half's tensors, and return the projection's."""
-        steps, tensors, needs, _, results, _ = backward
+        steps, tensors, needs, _, results, _ = state
         (order, owners, position, ends), weights = routing, tensors[WEIGHTS]
         (rows,) = steps[GATHER, "dy"]((dy, order, position))
         operands = (projection, weights, order, owners, *[tensors[self.bias]] * (self.bias > 0))
         operands += steps[GROUPED_GEMM, "dhidden"]((rows, tensors[DOWN].mT, ends))
         dweights, dprojection, hidden = steps[ACTIVATE_ROWS, True, overwrites](operands)
         if needs[DOWN]:
-            _weight_grad(backward, DOWN, rows, hidden, ends)
+            _weight_grad(state, DOWN, rows, hidden, ends)
         if self.bias and needs[self.bias]:
-            _bias_grad(
-                backward, self.bias, torch.ones_like(order, dtype=dy.dtype), dprojection, ends
-            )
+            _bias_grad(state, self.bias, torch.ones_like(order, dtype=dy.dtype), dprojection, ends)
         if self.down_bias:
             if needs[self.down_bias]:
                 by_row = weights.flatten().index_select(0, order).to(dy.dtype)
-                _bias_grad(backward, self.down_bias, by_row, rows, ends)
+                _bias_grad(state, self.down_bias, by_row, rows, ends)
             chosen = owners[position].clamp(min=0).long()
             scores = dy.mm(tensors[self.down_bias].t()).gather(1, chosen).to(weights.dtype)
             dweights = dweights + torch.where(position >= 0, scores, 0)
@@ -109,15 +102,15 @@ class ExpertsPasses(Passes):
         return dprojection
 
 
-def _weight_grad(backward: Backward, index: int, dy: Tensor, x: Tensor, ends: Tensor) -> None:
-    run, transposed = backward.steps[GROUPED_WEIGHT_GRAD, index], backward.transposed[index]
-    backward.grads[index] = run((x, dy, ends))[0].mT if transposed else run((dy, x, ends))[0]
+def _weight_grad(state: Backward, index: int, dy: Tensor, x: Tensor, ends: Tensor) -> None:
+    run, transposed = state.steps[GROUPED_WEIGHT_GRAD, index], state.transposed[index]
+    state.grads[index] = run((x, dy, ends))[0].mT if transposed else run((dy, x, ends))[0]
 
 
-def _bias_grad(backward: Backward, index: int, factors: Tensor, dy: Tensor, ends: Tensor) -> None:
+def _bias_grad(state: Backward, index: int, factors: Tensor, dy: Tensor, ends: Tensor) -> None:
     """Each expert's weighted sum of its rows. Eight equal columns are aligned for a fast GEMM."""
-    (sums,) = backward.steps[GROUPED_WEIGHT_GRAD, index]((factors[:, None].repeat(1, 8), dy, ends))
-    backward.grads[index] = sums[:, 0].contiguous()
+    (sums,) = state.steps[GROUPED_WEIGHT_GRAD, index]((factors[:, None].repeat(1, 8), dy, ends))
+    state.grads[index] = sums[:, 0].contiguous()
 
 
 class WholeExperts(Composite[Experts]):

@@ -27,7 +27,7 @@ class Routing(NamedTuple):
 
 
 class Sort(Step[None]):
-    """From the index to the `Routing`. A stack of weights follows, to say how many experts exist."""
+    """From the index to the `Routing`. A stack of weights follows, for the number of experts."""
 
     def expression(self, settings: None, tensors: Tensors) -> Tensors:
         index, experts = tensors[0], tensors[1].shape[0]

@@ -109,9 +109,9 @@ def unfuse(model: nn.Module) -> None:
 def explain(model: nn.Module) -> Report:
     """Report on a model as it is now, without changing it.
 
-    `fused` lists only the modules where our code can run, and `details` says what each one saves for
-    backward. Once a module has run, that describes the route which its last call took, even if it was
-    the original forward. A module that has stopped is under `skipped`, with the reason.
+    `fused` lists only the modules where our code can run, and `details` says what each one saves
+    for backward. Once a module has run, that describes the route which its last call took, even if
+    it was the original forward. A module that has stopped is under `skipped`, with the reason.
 
     Args:
         model: Any module, fused or not.

@@ -102,7 +102,7 @@ def _is_zero_3s(hook: Any) -> bool:
 
 
 def quick_tests(module: nn.Module, state: str, name: Callable[[Any], str]) -> tuple[str, str]:
-    """The source of two tests: that its class's calls are unpatched, and that it has gained nothing.
+    """The source of two tests: that its class's calls are unpatched, and that it gained nothing.
 
     That is no hook, and no forward of its own but any method that it has now. `state` is the source
     for the module's `__dict__`, and `name` gives the source for a constant. Backward hooks count

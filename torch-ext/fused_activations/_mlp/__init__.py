@@ -3,5 +3,8 @@
 passes.py has its forward and its backward, which are made of the linear layers in linear.py and of
 the steps in epilogues.py. Those fuse the activation into a GEMM where a kernel for that is faster:
 hopper.py and few_tokens.py launch the kernels. adapters.py and masked.py have LoRA's own kernels.
-function.py runs the passes under autograd, for the experts too. functional.py has the public calls.
+functional.py has the public calls.
+
+The experts share the rest: function.py runs passes under autograd, tiles.py does so for
+keep="input", and composite.py chooses between those and the plain expression.
 """

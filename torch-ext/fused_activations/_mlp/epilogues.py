@@ -1,7 +1,7 @@
 """The steps that join an MLP's activation to a GEMM, and the rules that choose their kernels.
 
-Each step can run as the vendor's GEMM and a separate pointwise kernel. Where fixed rules say that it
-is faster, as measured on an H200, it runs as one kernel of ours with the activation as its epilogue.
+Each step can run as the vendor's GEMM and a separate pointwise kernel. It runs as one kernel of
+ours, with the activation as its epilogue, where fixed rules that were measured on Hopper favour it.
 """
 
 from __future__ import annotations
@@ -250,7 +250,7 @@ def _are_dense_16_bit(tensors: list[Tensor] | Tensors, *row_lengths: int) -> boo
 
 
 def is_host_bound(tokens: int, weights: int) -> bool:
-    """Whether a Hopper GPU trains layers of that many weights faster than the host launches them."""
+    """Whether Hopper trains layers of that many weights faster than the host launches them."""
     return tokens * weights <= 2**34
 
 

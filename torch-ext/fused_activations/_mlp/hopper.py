@@ -33,7 +33,8 @@ def forward(settings: Projecting, tensors: Tensors, programs: int) -> Run:
     sources, biases = settings.views(tensors)
     return _launch(
         form, tensors, sources, widths, (), targets, programs,
-        width=width, stored=range(len(targets)), biases=biases, transposed=is_transposed(tensors[1]),
+        width=width, stored=range(len(targets)), biases=biases,
+        transposed=is_transposed(tensors[1]),
         adapted=bool(group.lora_A), scaling=group.layers[0].scaling,
     )  # fmt: skip
 

@@ -29,52 +29,40 @@ from .masked import MASKED_INPUT_GRAD, MASKED_LINEAR, MASKED_WEIGHT_GRAD
 from .settings import Group
 
 
-def apply_lora_A(steps: Steps, group: Group, tensors: Sequence[Tensor], x: Tensor) -> Tensor:
+def apply_lora_A(steps: Steps, group: Group, tensors: Tensors, x: Tensor) -> Tensor:
     """xA."""
-    A = tensors[group.lora_A[0]]
-    if x.dtype is not A.dtype:
-        x = x.to(A.dtype)
-    if not group.masks:
-        return F.linear(x, A)
-    parts: list[Tensor] = []
-    for index, mask in zip(group.lora_A, group.masks):
+    x, parts = as_dtype(x, tensors[group.lora_A[0]].dtype), []
+    for index, mask in zip(group.lora_A, group.masks or (0,)):
         if mask:
-            operands = (x, tensors[mask], tensors[index])
-            parts += steps[MASKED_LINEAR, index](operands)
+            parts.append(steps[MASKED_LINEAR, index]((x, tensors[mask], tensors[index]))[0])
         else:
             parts.append(F.linear(x, tensors[index]))
-    return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+    return _side_by_side(parts)
 
 
-def forward(group: Group, tensors: Sequence[Tensor], x: Tensor) -> Tensors:
+def forward(group: Group, tensors: Tensors, x: Tensor) -> Tensors:
     """Each layer's y, without LoRA."""
-    results: Tensors = ()
-    for weight, bias, *_ in group.layers:
-        results += (F.linear(x, tensors[weight], tensors[bias] if bias else None),)
-    return results
+    return tuple([F.linear(x, tensors[w], tensors[b] if b else None) for w, b, *_ in group.layers])
 
 
 def forward_with_lora(
-    steps: Steps, group: Group, tensors: Sequence[Tensor], x: Tensor, xA: Tensor
+    steps: Steps, group: Group, tensors: Tensors, x: Tensor, xA: Tensor
 ) -> Tensors:
-    results: Tensors = ()
-    start = 0
-    for weight, bias, lora_B, scaling, base in group.layers:
-        B, b = tensors[lora_B], tensors[bias or base] if bias or base else None
-        share = xA.narrow(1, start, B.shape[1]) if len(group.layers) > 1 else xA
-        start += B.shape[1]
+    results = []
+    for (weight, bias, lora_B, scaling, base), share in zip(
+        group.layers, _shares(group, tensors, xA)
+    ):
+        B, addend = tensors[lora_B], tensors[bias or base] if bias or base else None
         if (weight or base) and tensors[weight or base].dtype is not B.dtype:
-            y = F.linear(x, tensors[weight], b) if weight else tensors[base]
-            term = F.linear(share, B) if scaling == 1 else _scaled_gemm(share, B.t(), scaling)
+            y = F.linear(x, tensors[weight], addend) if weight else tensors[base]
+            term = _gemm(share, B.t(), scaling)
             y = y.add_(term) if weight and steps.is_bound else as_dtype(y + term, y.dtype)
         else:
             # The narrow GEMM goes first, since the wide one has time to spare for reading the sum.
-            y = F.linear(share, B, b) if scaling == 1 else _scaled_gemm(share, B.t(), scaling, b)
-            if weight:
-                rows = x if x.dtype is y.dtype else x.to(y.dtype)
-                y = steps.add_gemm(y, rows, tensors[weight].t())
-        results += (y,)
-    return results
+            y = _gemm(share, B.t(), scaling, addend)
+            y = steps.add_gemm(y, as_dtype(x, y.dtype), tensors[weight].t()) if weight else y
+        results.append(y)
+    return tuple(results)
 
 
 class Backward(NamedTuple):
@@ -88,59 +76,49 @@ class Backward(NamedTuple):
     totals: dict[int, Tensor]  # In a tile, the sums to which weights' gradients are added instead.
 
 
-def through_lora_B(backward: Backward, group: Group, dys: Tensors, xA: Tensor) -> Tensors:
+def through_lora_B(state: Backward, group: Group, dys: Tensors, xA: Tensor) -> Tensors:
     """Fill in each dB, and return the columns of dxA that belong to each lora_A."""
-    tensors, start, parts = backward.tensors, 0, []
-    for (_, _, lora_B, scaling, _), dy in zip(group.layers, dys):
-        B = tensors[lora_B]
-        share = xA.narrow(1, start, B.shape[1]) if len(dys) > 1 else xA
-        start += B.shape[1]
-        if dy.dtype is not B.dtype:
-            dy = dy.to(B.dtype)
-        parts.append(dy.mm(B) if scaling == 1 else _scaled_gemm(dy, B, scaling))
-        if backward.needs[lora_B]:
-            dB = dy.t().mm(share) if scaling == 1 else _scaled_gemm(dy.t(), share, scaling)
-            backward.grads[lora_B] = dB
+    tensors, parts = state.tensors, []
+    for layer, dy, share in zip(group.layers, dys, _shares(group, tensors, xA)):
+        B = tensors[layer.lora_B]
+        dy = as_dtype(dy, B.dtype)
+        parts.append(_gemm(dy, B, layer.scaling))
+        if state.needs[layer.lora_B]:
+            state.grads[layer.lora_B] = _gemm(dy.t(), share, layer.scaling)
     if len(parts) == len(group.lora_A):
         return tuple(parts)
-    dxA = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
     if not group.masks:
-        return (dxA,)
+        return (_side_by_side(parts),)
     ranks = [tensors[index].shape[0] for index in group.lora_A]
-    return tuple([part.contiguous() for part in dxA.split_with_sizes(ranks, 1)])
+    return tuple([part.contiguous() for part in _side_by_side(parts).split_with_sizes(ranks, 1)])
 
 
-def parameter_grads(backward: Backward, group: Group, dys: Tensors, x: Any, dxAs: Tensors) -> None:
+def parameter_grads(state: Backward, group: Group, dys: Tensors, x: Any, dxAs: Tensors) -> None:
     """Fill in each dW, each bias's gradient and each dA. Unless one needs it, x may be None."""
-    steps, tensors, needs, transposed, grads, totals = backward
+    steps, tensors, needs, transposed, grads, totals = state
     for (weight, bias, _, _, base), dy in zip(group.layers, dys):
         if base and needs[base]:
             grads[base] = dy
-        if weight and needs[weight]:
-            rows = x if x.dtype is dy.dtype else x.to(dy.dtype)
-            if totals:
-                _accumulate(totals[weight], dy.t(), rows)
-            else:
-                grads[weight] = rows.t().mm(dy).t() if transposed[weight] else dy.t().mm(rows)
+        if weight and needs[weight] and totals:
+            _accumulate(totals[weight], dy.t(), as_dtype(x, dy.dtype))
+        elif weight and needs[weight]:
+            rows = as_dtype(x, dy.dtype)
+            grads[weight] = rows.t().mm(dy).t() if transposed[weight] else dy.t().mm(rows)
         if bias and needs[bias]:
-            dtype = totals[bias].dtype if totals else dy.dtype
-            grads[bias] = steps.unrecorded(_bias_grad, dy, dtype)
+            grads[bias] = steps.unrecorded(_bias_grad, dy, totals.get(bias, dy).dtype)
     for index, mask, dxA in zip(group.lora_A, group.masks or (0,), dxAs):
-        if needs[index]:
-            if x.dtype is not dxA.dtype:
-                x = x.to(dxA.dtype)
-            if mask:
-                operands = (x, tensors[mask], dxA)
-                grads[index] = steps[MASKED_WEIGHT_GRAD, index](operands)[0].t()
-            else:
-                grads[index] = dxA.t().mm(x)
+        x = as_dtype(x, dxA.dtype) if needs[index] else x
+        if needs[index] and mask:
+            grads[index] = steps[MASKED_WEIGHT_GRAD, index]((x, tensors[mask], dxA))[0].t()
+        elif needs[index]:
+            grads[index] = dxA.t().mm(x)
 
 
 def input_grad(
-    backward: Backward, group: Group, dys: Tensors, dxAs: Tensors, total: Any = None
+    state: Backward, group: Group, dys: Tensors, dxAs: Tensors, total: Any = None
 ) -> Tensor:
     """dx, plus any `total`, which is not written to."""
-    steps, tensors, is_ours = backward.steps, backward.tensors, total is None
+    steps, tensors, is_ours = state.steps, state.tensors, total is None
     terms = list(zip(group.lora_A, group.masks or (0,), dxAs))
     if is_ours and dxAs and not group.masks and dxAs[0].dtype is dys[0].dtype:
         total = dxAs[0].mm(tensors[terms.pop()[0]])  # As in forward, the narrow GEMM goes first.
@@ -170,11 +148,23 @@ def is_transposed(weight: Tensor) -> bool:
     return weight.dim() > 1 and weight.stride(-2) == 1 and weight.stride(-1) != 1
 
 
-def _scaled_gemm(left: Tensor, right: Tensor, scaling: float, bias: Tensor | None = None) -> Tensor:
-    """`scaling · left @ right`, plus any bias, rounded once."""
-    if bias is None:  # With a beta of 0, the first operand is not read.
-        return torch.addmm(left.new_empty(()), left, right, beta=0, alpha=scaling)
-    return torch.addmm(bias, left, right, alpha=scaling)
+def _side_by_side(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+
+
+def _shares(group: Group, tensors: Sequence[Tensor], xA: Tensor) -> Sequence[Tensor]:
+    """Each layer's columns of xA."""
+    ranks = [tensors[layer.lora_B].shape[1] for layer in group.layers]
+    return xA.split_with_sizes(ranks, 1) if len(ranks) > 1 else (xA,)
+
+
+def _gemm(left: Tensor, right: Tensor, scaling: float, addend: Tensor | None = None) -> Tensor:
+    """`scaling · left @ right`, plus any addend, rounded once."""
+    if addend is not None:
+        return torch.addmm(addend, left, right, alpha=scaling)
+    if scaling == 1:
+        return left.mm(right)
+    return torch.addmm(left.new_empty(()), left, right, beta=0, alpha=scaling)
 
 
 def _bias_grad(dy: Tensor, dtype: torch.dtype) -> Tensor:

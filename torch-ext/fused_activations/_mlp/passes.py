@@ -5,7 +5,7 @@
     out      = down(hidden)           dx         = the first layers' input gradient
 
 Backward reads gate and up, and computes `hidden` again in the pass that gives their gradients. If
-nothing before the down layer is trained, it keeps `hidden` instead, which is one tensor and not two.
+nothing before the down layer is trained, it keeps `hidden` instead, which is half the size.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from .._runtime.backends import Backend
 from .._runtime.operation import Plan
 from .._runtime.step import Steps
 from . import linear
+from .composite import Composite
 from .epilogues import (
     ACTIVATION,
     ACTIVATION_BACKWARD,
@@ -31,7 +32,7 @@ from .epilogues import (
     PROJECT,
     project_separately,
 )
-from .function import Composite, Half, Passes
+from .function import Half, Passes
 from .linear import Backward
 from .masked import unpacked
 from .settings import MLP, Keep
@@ -46,7 +47,7 @@ class MLPPasses(Passes):
     def describe(self, tensors: Tensors) -> None:
         mlp: MLP = self.plan.settings
         self.first, self.down = first, down = mlp.first, mlp.down
-        self.inputs, needs = mlp.input_count(), self.needs
+        self.inputs, needs, self.keeps_input = mlp.input_count(), self.needs, mlp.keep is Keep.INPUT
         masks = [i for i in first.masks + down.masks if i]
         self.with_tokens = [*range(self.inputs), *masks]
         self.takes_x, self.has_second_half = bool(first.layers), bool(down.layers)
@@ -59,7 +60,7 @@ class MLPPasses(Passes):
         # Which of the projections get a gradient, and what the parameters' gradients read.
         self.needed = needs[: self.inputs]
         if self.takes_x:
-            is_reached = self.is_tiled or any(
+            is_reached = self.keeps_input or any(
                 [needs[i] for i in (*range(self.inputs), *first.parameters())]
             )
             self.needed = (is_reached,) * len(first.layers)
@@ -73,7 +74,7 @@ class MLPPasses(Passes):
         dtypes = {i: linear_dtype(tensors[i].dtype, device) for i in [0] * self.takes_x + converted}
         self.dtypes = {i: dtype for i, dtype in dtypes.items() if dtype is not tensors[i].dtype}
         is_decoding = not (self.records or is_adapted or self.plan.in_graph)
-        if is_decoding and not self.is_tiled and self.dtypes.keys() - {0}:
+        if is_decoding and not self.keeps_input and self.dtypes.keys() - {0}:
             self.dtypes, is_decoding = {}, False  # `F.linear` then uses autocast's cached copies.
         self.decodes_down = is_decoding and self.is_opaque and not self.steps.shows_gemms
         # Whether the down layer's input gradient is one GEMM, which can have an epilogue.
@@ -86,7 +87,7 @@ class MLPPasses(Passes):
     def unpack(self, tile: Tensors) -> Tensors:
         """The down layer's dropout masks are wide, and so have been packed into bits."""
         tensors = list(tile)
-        for A, mask in zip(self.down.lora_A, self.down.masks) if self.is_tiled else ():
+        for A, mask in zip(self.down.lora_A, self.down.masks) if self.keeps_input else ():
             if mask:
                 tensors[mask] = unpacked(tile[mask], tile[A].shape[1])
         return tuple(tensors)
@@ -128,24 +129,18 @@ class MLPPasses(Passes):
             return steps[DECODE_DOWN,]((hidden, *tensors[down.layers[0].weight :]))
         return linear.forward(down, tensors, hidden) or (hidden,)
 
-    def backward(
-        self,
-        backward: Backward,
-        grads: Gradients,
-        projections: Tensors,
-        small: Tensors,
-        overwrites: bool,
-    ) -> None:
-        steps, tensors, first, down = backward.steps, backward.tensors, self.first, self.down
-        if not steps.is_bound and is_grad_enabled():
-            small = self._differentiable(backward, projections, small)
+    def backward(self, state: Backward, grads: Gradients, half: Half, overwrites: bool) -> None:
+        steps, tensors, first, down = state.steps, state.tensors, self.first, self.down
+        _, projections, small = half
+        if is_grad_enabled():
+            small = self._differentiable(state, projections, small)
 
         # From the results to the projections. Either of dy and dhidden may be missing.
         dys: Any = grads[:1] if down.layers and grads[0] is not None else ()
         dhidden: Any = None if down.layers and self.results == 1 else grads[self.results - 1]
         dxAs, dprojections, hidden = (), (), small[-1:]  # type: Tensors, Tensors, Tensors
         if dys and down.lora_A:
-            dxAs = linear.through_lora_B(backward, down, dys, small[1 if first.lora_A else 0])
+            dxAs = linear.through_lora_B(state, down, dys, small[1 if first.lora_A else 0])
         if self.reaches_first and (dys or dhidden is not None):
             options = self.needed, self.reads_hidden, overwrites and self.may_overwrite
             if self.fuses_backward and (steps.is_bound or steps.plan.in_graph):
@@ -154,35 +149,32 @@ class MLPPasses(Passes):
                 dprojections = steps[(DOWN_BACKWARD, *options)](operands)
             else:
                 owns = bool(dys) and not (steps.plan.in_graph or is_grad_enabled())
-                dhidden = linear.input_grad(backward, down, dys, dxAs, dhidden) if dys else dhidden
+                dhidden = linear.input_grad(state, down, dys, dxAs, dhidden) if dys else dhidden
                 dprojections = steps[(ACTIVATION_BACKWARD, *options, owns)]((*projections, dhidden))
             if self.reads_hidden:
                 dprojections, hidden = dprojections[:-1], dprojections[-1:]
         if dys:
-            linear.parameter_grads(backward, down, dys, hidden[0] if hidden else None, dxAs)
+            linear.parameter_grads(state, down, dys, hidden[0] if hidden else None, dxAs)
         del hidden, dhidden
 
         # From the projections to the inputs.
         if not self.takes_x:
-            backward.grads[: self.inputs] = (
+            state.grads[: self.inputs] = (
                 spread(dprojections, self.needed) if dprojections else [None] * self.inputs
             )
             return
-        if not steps.is_bound:
-            dprojections = _with_exposed(dprojections, grads[1:])
+        dprojections = _with_returned(dprojections, grads[self.results :])
         if dprojections:
             dxAs = (
-                linear.through_lora_B(backward, first, dprojections, small[0])
-                if first.lora_A
-                else ()
+                linear.through_lora_B(state, first, dprojections, small[0]) if first.lora_A else ()
             )
-            linear.parameter_grads(backward, first, dprojections, tensors[0], dxAs)
+            linear.parameter_grads(state, first, dprojections, tensors[0], dxAs)
             if self.needs[0]:
-                backward.grads[0] = linear.input_grad(backward, first, dprojections, dxAs)
+                state.grads[0] = linear.input_grad(state, first, dprojections, dxAs)
 
-    def _differentiable(self, backward: Backward, projections: Tensors, small: Tensors) -> Tensors:
+    def _differentiable(self, state: Backward, projections: Tensors, small: Tensors) -> Tensors:
         """The small tensors again, in a form that a second derivative can go through."""
-        steps, tensors, again = backward.steps, backward.tensors, []
+        steps, tensors, again = state.steps, tuple(state.tensors), []
         if self.first.lora_A:
             again.append(linear.apply_lora_A(steps, self.first, tensors, tensors[0]))
         if self.down.lora_A and (projections or self.reads_hidden):
@@ -191,12 +183,12 @@ class MLPPasses(Passes):
         return (*again, *small[len(again) :])
 
 
-def _with_exposed(own: Tensors, exposed: Gradients) -> Tensors:
+def _with_returned(own: Tensors, returned: Gradients) -> Tensors:
     """Add any gradients that a second derivative has sent to the projections themselves."""
-    some = next((grad for grad in exposed if grad is not None), None)
+    some = next((grad for grad in returned if grad is not None), None)
     if some is None:
         return own
-    filled = [torch.zeros_like(some) if grad is None else grad for grad in exposed]
+    filled = [torch.zeros_like(some) if grad is None else grad for grad in returned]
     return tuple([a + b for a, b in zip(own, filled)] if own else filled)
 
 

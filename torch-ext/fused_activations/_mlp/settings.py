@@ -39,7 +39,7 @@ def read_keep(keep: str) -> Keep:
 class Linear(NamedTuple):
     """x·Wᵀ + bias + scaling·xA·Bᵀ, where xA is this layer's columns of its group's x·Aᵀ.
 
-    If its base layer has been called as a module, `base` is that result, in place of the first terms.
+    If its base layer was called as a module, `base` is that result, in place of the first terms.
     """
 
     weight: int = 0

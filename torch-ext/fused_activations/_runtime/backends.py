@@ -125,7 +125,7 @@ def warn_once(message: str) -> None:
 def backend(x: Tensor) -> str:
     """The name of the backend that would run for a tensor: "triton", "torch" or "npu".
 
-    It is "torch" once a kernel has failed on that device and dtype, and plain PyTorch has taken over.
+    It is "torch" once a kernel has failed on that device and dtype, and PyTorch has taken over.
 
     Args:
         x: A tensor on the device in question. Nothing is computed from it, or saved.

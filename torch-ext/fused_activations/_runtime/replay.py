@@ -1,7 +1,7 @@
 """Records the launches that a function makes, and from then on repeats just those.
 
 Within one state, a forward or a backward takes the same branches on every call. On a few hundred
-tokens those branches take longer than the GPU does. So the first call is written out as flat source:
+tokens those branches take longer than the GPU does. So the first call is recorded as flat code:
 
     def replay(arguments):
         (t0, t1, t2) = arguments

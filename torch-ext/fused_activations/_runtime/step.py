@@ -38,8 +38,8 @@ class Steps(dict[tuple[Any, ...], Any]):
         # `add_gemm(total, left, right)` takes a total that the caller owns.
         self.add_gemm: Callable[..., Tensor] = Tensor.addmm_ if is_bound else torch.addmm
 
-    def unrecorded(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
-        """Call a function that looks at the number of tokens, and so must run afresh in a replay."""
+    def unrecorded(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a function that looks at the number of tokens, so a replay must run it afresh."""
         return function(*arguments)
 
     def __missing__(self, key: tuple[Any, ...]) -> Callable[[Any], Any]:

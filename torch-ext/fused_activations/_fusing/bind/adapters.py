@@ -1,7 +1,7 @@
 """Runs an MLP whose projections have LoRA adapters: it reads and joins them, and draws their masks.
 
-LoRA's scaling and dropout's factor are multiplied into lora_A as it is joined. In float16 the scaling
-is not, because there it could overflow a value that peft's order of steps keeps finite.
+LoRA's scaling and dropout's factor are multiplied into lora_A as it is joined. In float16 the
+scaling is not, because there it could overflow a value that peft's order of steps keeps finite.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from torch.utils.checkpoint import CheckpointError
 
 from ..._core.tensors import Run, Tensors, are_plain, as_dtype, autocast_dtype, linear_dtype
 from ..._host.checkpointing import as_in_forward, saved_tensor_hooks
-from ..._mlp import function
+from ..._mlp import tiles
 from ..._mlp.adapters import JOIN, RANK_STEP, Joined, Part
 from ..._mlp.masked import draw_mask, draw_packed_mask
 from ..._mlp.passes import WHOLE_MLP
@@ -25,7 +25,6 @@ from ..._mlp.settings import MLP, Group, Keep, Linear
 from ..._runtime.modes import EAGER, Mode, describe
 from ..peers import lora
 from ..peers.lora import Adapter, Layer
-from .guards import write_lora_guard
 
 _REMEMBERED = 8  # A module keeps the guards for this many states of its adapters.
 
@@ -49,7 +48,7 @@ class Reader:
             states, tensors = lora.read(layers, self._needs_bases)
             # Writing a guard is slow, so it waits until a state has come back.
             if states and states in self._seen:
-                known = states, write_lora_guard(layers, states)
+                known = states, lora.write_guard(layers, states)
                 self._known = (known, *self._known[: _REMEMBERED - 1])
             self._seen.append(states)
         if is_grad_enabled() and (hooks := saved_tensor_hooks()):
@@ -116,12 +115,8 @@ def obstacle_to_adapters(mlp: MLP, layers: tuple[Layer, ...], tensors: Tensors) 
             shape = tensors[linear.weight].shape if linear.weight else (*B.shape[:1], *A.shape[1:])
             if A.dim() != 2 or (A.shape[1], *B.shape) != (shape[-1], shape[0], A.shape[0]):
                 return True
-            if any(
-                [
-                    y.device != device or linear_dtype(y.dtype, device) is not dtypes[0]
-                    for y in (A, B)
-                ]
-            ):
+            kinds = [(y.device, linear_dtype(y.dtype, device)) for y in (A, B)]
+            if kinds != [(device, dtypes[0])] * 2:
                 return True
             if dtypes[0] is not linear_dtype(x.dtype, device) and not _casts_input(adapter, device):
                 return True
@@ -135,8 +130,8 @@ def obstacle_to_adapters(mlp: MLP, layers: tuple[Layer, ...], tensors: Tensors) 
 class WithAdapters:
     """Its `run` takes the tensors that `lora.read` gives.
 
-    The MLP gets the inputs and the base layers' tensors, and then the joined matrices, the masks, and
-    the sums of the biases.
+    The MLP gets the inputs and the base layers' tensors, and then the joined matrices, the masks,
+    and the sums of the biases.
     """
 
     def __init__(
@@ -161,7 +156,7 @@ class WithAdapters:
                 given = linear_dtype(given, device)
             draw: Any = draw_mask
             if is_down and mlp.keep is Keep.INPUT:
-                draw = partial(draw_packed_mask, function.TILE_TOKENS)
+                draw = partial(draw_packed_mask, tiles.TILE_TOKENS)
             for adapter, index in placed[position]:
                 if adapter.dropout > 0:
                     masks[index] = start + len(self._matrices) + len(self._draws)
@@ -197,17 +192,15 @@ class WithAdapters:
         for linear, adapters in zip(group.layers, placed):
             parts_of_B = [part(index + 1) for _, index in adapters]
             for (_, scaling, dropout, *_), index in adapters:
-                parts_of_A.append(
-                    (index, part(index, (scaling if is_folded else 1) / (1 - dropout)))
-                )
+                factor = (scaling if is_folded else 1) / (1 - dropout)
+                parts_of_A.append((index, part(index, factor)))
             if not adapters:  # Its sibling has a LoRA term, so it needs one too.
                 outputs, inputs = tensors[linear.weight].shape
                 parts_of_A.append((0, Part(None, (RANK_STEP, inputs), self._dtype)))
                 parts_of_B = [Part(None, (outputs, RANK_STEP), self._dtype)]
             scaling = 1 if is_folded or not adapters else adapters[0].adapter.scaling
-            linears.append(
-                Linear(linear.weight, linear.bias, add(1, parts_of_B), scaling, linear.base)
-            )
+            lora_B = add(1, parts_of_B)
+            linears.append(Linear(linear.weight, linear.bias, lora_B, scaling, linear.base))
         if not any([each.adapter.dropout > 0 for adapters in placed for each in adapters]):
             return linears, (add(0, [each for _, each in parts_of_A]),), []
         lora_A = tuple([add(0, [each]) for _, each in parts_of_A])

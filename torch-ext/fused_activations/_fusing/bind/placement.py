@@ -53,8 +53,8 @@ class Placement:
         plain_layers = [steps[i] for i in (*group.sources, user) if matcher.is_plain_linear(i)]
         self.call = Call(
             spec, len(group.sources), saves, keep,
-            alike=in_place or narrows, widens=widens, serves_float64=matcher.holds_in_float64(group),
-            up_first=group.sources[0] > group.sources[-1],
+            alike=in_place or narrows, widens=widens, up_first=group.sources[0] > group.sources[-1],
+            serves_float64=matcher.holds_in_float64(group),
             linear=plain_layers[-1].target if plain_layers else None,
         )  # fmt: skip
 
@@ -126,7 +126,8 @@ class Placement:
             return f"{name}; keeps {self.call.saves.value}"
         kept = ("gate and up" if gated else "its projection") + " in FP8" * (keep is Keep.FP8)
         if projects and joined:
-            return f"{name} with all {joined}; keeps {'only its input' if keep is Keep.INPUT else kept}"
+            kept = "only its input" if keep is Keep.INPUT else kept
+            return f"{name} with all {joined}; keeps {kept}"
         if joined:
             return f"{name} with {joined}; keeps {kept}"
         name += f" with the projection{'s' * gated} before it" * projects

@@ -1,7 +1,7 @@
 """Chooses how much of a fused module's work is ours, for the tensors that a call meets.
 
-A program asks at up to two places: `from_input` before the projections, and `from_projections` after
-them, if it has had to compute them itself. Each answer is remembered for its state (see binding.py).
+A program asks at up to two places: `from_input` before the projections, and `from_projections`
+after them, if it has had to compute them itself. binding.py remembers each answer for its state.
 Tensors that only torch takes, such as a bool mask, get the module's own steps. So a fused module
 raises only where its own code would.
 """

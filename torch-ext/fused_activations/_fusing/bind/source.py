@@ -13,6 +13,7 @@ class Source:
     def __init__(self, function: Any, facts: list[Fact]) -> None:
         self._function, self._facts = function, facts
         self._constants: dict[str, Any] = {}
+        self.lines: list[str] = []  # Those of a guard.
 
     def constant(self, value: Any) -> str:
         """The name under which the function can read `value`."""
@@ -50,6 +51,15 @@ class Source:
         if access is Access.CELL:
             return f"{parent}.__closure__[{key}].cell_contents"
         return f"type({parent})"
+
+    def require(self, test: str) -> None:
+        self.lines.append(f"if not ({test}): return False")
+
+    def guard(self, signature: str, result: str = "True") -> Any:
+        """The function of the `lines`. It also returns False if what they read no longer exists."""
+        body = ["try:", *[f"    {line}" for line in dict.fromkeys(self.lines)]]
+        body += ["except (AttributeError, LookupError, ValueError):", "    return False"]
+        return self.function(signature, [*body, f"return {result}"])
 
     def function(self, signature: str, body: list[str]) -> Any:
         text = "\n    ".join([f"def {signature}:", *body])

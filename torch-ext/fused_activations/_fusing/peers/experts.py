@@ -101,7 +101,7 @@ def _choose(request: tuple[Call, str], tensors: Tensors, is_bound: bool) -> Run 
             [each.requires_grad for each in (x, tensors[GATE_UP], *tensors[DOWN + 1 : DOWN + 2])]
         ):
             return None  # Nothing before the down projection is trained, so its code saves less.
-        # That code saves only what it has gathered, so a caller may write to the rest before backward.
+        # That code saves only what it gathers, so a caller may write to the rest before backward.
         keeps_input = call.keep is Keep.INPUT
         copied = [WEIGHTS, *range(DOWN + 1, len(tensors))] + [INDEX] * keeps_input
         copied += [X] * (x.dtype is dtype and (tensors[GATE_UP].requires_grad or keeps_input))

@@ -2,13 +2,14 @@
 
 A class is trusted only once a trial has shown that its forward follows the switches that are read
 here, and reads no others. Dynamo follows `read`, and so guards compiled code on each switch. Eager
-calls have a guard of our own for that (see guards.py).
+calls have the guard that `write_guard` makes.
 """
 
 from __future__ import annotations
 
+import copy
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,11 +17,14 @@ from torch import Tensor, nn
 
 from ..._core.tensors import Tensors, are_plain
 from ..._host.dynamo import constant
-from ..._host.modules import children, is_bare, parameters
+from ..._host.modules import CHILDREN, children, is_bare, parameters, quick_tests, registry_of
 from ..._runtime.cache import Cache
+from ..bind.source import Source
 from ..trace.facts import is_torchs
 from ..trace.symbols import Unproven
 from . import trials
+
+_CASTS = "cast_input_dtype_enabled"
 
 
 class Adapter(NamedTuple):
@@ -72,7 +76,7 @@ def read(layers: tuple[Any, ...], needs_bases: bool) -> tuple[tuple[Layer, ...],
 
 def _adapters_of(layer: Any) -> tuple[tuple[Adapter, ...], Tensors] | str:
     """Those whose terms it adds to its base layer's result, or why it must be called."""
-    obstacle, methods, always_casts = trial_of(type(layer), type(layer).forward)
+    obstacle, methods, always_casts = _trial_of(type(layer), type(layer).forward)
     if obstacle or not is_bare(layer):
         return obstacle or "it has hooks, or its forward has been replaced"
     for name in methods:
@@ -80,7 +84,7 @@ def _adapters_of(layer: Any) -> tuple[tuple[Adapter, ...], Tensors] | str:
             return f"its {name} has been replaced"
     if layer.disable_adapters or layer.merged:
         return "it is about to unmerge" if layer.disable_adapters and layer.merged else ((), ())
-    casts = getattr(layer, "cast_input_dtype_enabled", True)
+    casts = getattr(layer, _CASTS, True)
     adapters, tensors, parts = [], (), children(layer)  # type: list[Adapter], Tensors, Any
     for name in layer.active_adapters:
         if name not in children(parts["lora_A"]):
@@ -94,6 +98,74 @@ def _adapters_of(layer: Any) -> tuple[tuple[Adapter, ...], Tensors] | str:
         adapters.append(Adapter(name, scaling, dropout, len(B) == 2, casts, casts and always_casts))
         tensors += A + B
     return tuple(adapters), tensors
+
+
+def write_guard(layers: tuple[Any, ...], states: tuple[Layer, ...]) -> Callable[..., Any]:
+    """A flat function of the layers. It gives the tensors if `read` would find the same states.
+
+    It returns False otherwise. It must test all that `read` and `_adapters_of` look at.
+    """
+    source, bases, adapters = Source(None, []), [], []  # type: Source, list[str], list[str]
+    name, require = source.constant, source.require
+    require(f"{name(F)}.linear is {name(F.linear)} and {name(F)}.dropout is {name(F.dropout)}")
+
+    def equal(expression: str, value: Any) -> None:
+        require(f"type(x := {expression}) is {name(type(value))} and x == {name(copy.copy(value))}")
+
+    def bare(path: str, module: nn.Module) -> tuple[str, str]:
+        """The variables for the module and for its `__dict__`."""
+        own, state, kind = f"m{len(source.lines)}", f"d{len(source.lines)}", type(module)
+        source.lines += [f"{own} = {path}", f"{state} = {own}.__dict__"]
+        unpatched, is_unhooked = quick_tests(module, state, name)
+        require(f"{name(kind)}.forward is {name(kind.forward)} and {unpatched}")
+        require(f"type({own}) is {name(kind)} and {is_unhooked}")
+        return own, state
+
+    def linear(path: str, module: nn.Module) -> list[str]:
+        own, state = bare(path, module)
+        for key in "weight", "bias":
+            registry = registry_of(module, key)
+            found = f"{state}[{registry!r}][{key!r}]" if registry else f"{own}.{key}"
+            require(f"type({own}{key} := {found}) is {name(type(getattr(module, key)))}")
+            require(f"{key!r} not in {state}" if registry else "True")
+        return [own + key for key in ("weight", "bias")][: len(plain_linear(module))]
+
+    for i, (layer, (base, found, is_quantized)) in enumerate(zip(layers, states)):
+        if type(layer) is tuple:
+            bases.append(f"*layer{i}")
+            continue
+        (own, state), kind = bare(f"layer{i}", layer), type(layer)
+        child = f"{state}[{CHILDREN!r}][{{!r}}]".format
+        for method in _trial_of(kind, kind.forward)[1]:
+            require(f"{name(kind)}.{method} is {name(getattr(kind, method))}")
+            require(f"{method!r} not in {state}")
+        if base:
+            bases += linear(child("base_layer"), layer.base_layer)
+        elif is_quantized:
+            bare(child("base_layer"), layer.base_layer)
+        else:
+            require(f"not {name(plain_linear)}({child('base_layer')})")
+            require(f"not {name(is_bitsandbytes)}({child('base_layer')})")
+        equal(f"({own}.disable_adapters, {own}.merged)", (layer.disable_adapters, layer.merged))
+        if layer.disable_adapters or layer.merged:
+            continue
+        equal(f"getattr({own}, {_CASTS!r}, True)", getattr(layer, _CASTS, True))
+        equal(f"{own}.active_adapters", layer.active_adapters)
+        for key in layer.active_adapters:
+            part = f"{{}}.{CHILDREN}[{key!r}]".format
+            if key not in [adapter.name for adapter in found]:
+                require(f"{key!r} not in {child('lora_A')}")
+                continue
+            require(f"{key!r} not in getattr({own}, 'lora_variant', ())")
+            require(f"not getattr({own}, 'use_dora', {{}}).get({key!r})")
+            equal(f"{own}.scaling[{key!r}]", layer.scaling[key])
+            adapters += linear(part(child("lora_A")), layer.lora_A[key])
+            adapters += linear(part(child("lora_B")), layer.lora_B[key])
+            d, _ = bare(part(child("lora_dropout")), dropout := layer.lora_dropout[key])
+            if hasattr(dropout, "p"):
+                equal(f"({d}.p, {d}.training, {d}.inplace)", (dropout.p, dropout.training, False))
+    signature = f"gather({''.join([f'layer{i}, ' for i in range(len(layers))])}recording=True)"
+    return source.guard(signature, f"({''.join([f'{x}, ' for x in bases + adapters])})")
 
 
 def why_it_is_called(layer: Any, needs_base: bool) -> str:
@@ -154,7 +226,7 @@ _verdicts: Cache[_Verdict] = Cache(256)
 
 
 @constant
-def trial_of(kind: type, forward: object) -> tuple[str, tuple[str, ...], bool]:
+def _trial_of(kind: type, forward: object) -> tuple[str, tuple[str, ...], bool]:
     """The class's verdict, with only the methods' names. `forward` is there for Dynamo to guard."""
     verdict = _verdicts.get(kind)
     if not (verdict and trials.has_methods(kind, verdict.methods)):
