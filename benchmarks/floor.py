@@ -51,9 +51,9 @@ SETUPS: dict[str, tuple[Callable[[], nn.Module], bool]] = {
 def times(module: nn.Module, ours: nn.Module, autocasts: bool, lengths: list[int]) -> Row:
     """Each contender's µs for "inference" and "training". Its calls take the lengths in turn."""
     leaf, grad = randn(1, max(lengths), HIDDEN).requires_grad_(), randn(1, max(lengths), HIDDEN)
-    batches = [
+    batches = [  # As in a model, they are no leaves.
         (leaf[:, :length], grad[:, :length]) for length in lengths
-    ]  # As in a model, no leaf.
+    ]
     trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
 
     def step(forward: nn.Module, turns: Iterator[tuple[Tensor, Tensor]]) -> None:

@@ -261,7 +261,7 @@ def mlp_decoding_table(rows: Rows) -> str:
 
 def mlp_prefill_table(rows: Rows) -> str:
     cells = ([shape_of(row), f"{row['bare']:.0f}", f"{row['ours']:.0f}"] for row in rows)
-    heading = ["size", "cuBLAS's two products alone", "ours, with the gate"]
+    heading = ["size", "cuBLAS's two GEMMs alone", "ours, with the gate"]
     return table("The two projections without gradients: µs", heading, cells)
 
 

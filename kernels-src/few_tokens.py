@@ -54,9 +54,9 @@ def project_few_tokens(
         else:
             part = tl.load(x + token * DEPTH + k[:, None], inside[:, None] & (token < tokens), 0.0)
         offsets = existing * DEPTH + k[None, :]
-        first = add_product(first, inputs[1] + offsets, inside[None, :], part, TOKENS)
+        first = add_dot(first, inputs[1] + offsets, inside[None, :], part, TOKENS)
         if len(BIASES) == 2:
-            second = add_product(second, inputs[2] + offsets, inside[None, :], part, TOKENS)
+            second = add_dot(second, inputs[2] + offsets, inside[None, :], part, TOKENS)
 
     projections = ()  # type: tl.tuple
     for i in tl.static_range(len(BIASES)):
@@ -75,7 +75,7 @@ def project_few_tokens(
 
 
 @triton.jit
-def add_product(
+def add_dot(
     total: tl.tensor, pointers: tl.tensor, mask: tl.tensor, part: tl.tensor, TOKENS: tl.constexpr
 ) -> tl.tensor:
     weight = tl.load(pointers, mask, 0.0, eviction_policy="evict_first")

@@ -1,4 +1,4 @@
-"""Matrix products in which each expert has a run of the rows. `ends` says where each run ends.
+"""Grouped GEMMs, in which each expert has a run of the rows. `ends` says where each run ends.
 
 The host does not know the runs, so it launches as many programs as could be needed. Rows past the
 last run are neither read nor written, and nor are the weights of an expert without rows.
@@ -9,7 +9,7 @@ import triton.language as tl
 
 
 @triton.jit
-def add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tensor:
+def add_dot(total: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tensor:
     if total.dtype == tl.float64:
         left, right = left.to(tl.float64), right.to(tl.float64)
     return tl.dot(left, right, total, input_precision="ieee", out_dtype=total.dtype)
@@ -60,7 +60,7 @@ def grouped_gemm(
         for start in range(0, DEPTH, BLOCK):
             inside = k < DEPTH - start if DEPTH % BLOCK else tl.full((BLOCK,), 1, tl.int1)
             part = tl.load(left, inside[None, :], 0.0)
-            total = add_product(total, part, tl.load(right, inside[:, None] & exists, 0.0))
+            total = add_dot(total, part, tl.load(right, inside[:, None] & exists, 0.0))
             left += BLOCK
             right += BLOCK * STRIDES[2]
         target = outputs[0] + rows.to(tl.int64)[:, None] * WIDTH + columns
@@ -93,6 +93,6 @@ def grouped_weight_grad(
         inside, k = k < stop, k.to(tl.int64)
         a = tl.load(left + k[None, :] * HEIGHT + rows, inside[None, :] & (rows < HEIGHT), 0.0)
         b = tl.load(right + k[:, None] * WIDTH + columns, inside[:, None] & (columns < WIDTH), 0.0)
-        total = add_product(total, a, b)
+        total = add_dot(total, a, b)
     target = outputs[0] + (expert.to(tl.int64) * HEIGHT + rows) * WIDTH + columns
     tl.store(target, total, (rows < HEIGHT) & (columns < WIDTH))

@@ -1,15 +1,15 @@
-"""A matrix product for Hopper GPUs, which applies a rule to its result on the way to memory.
+"""A persistent GEMM for Hopper GPUs, whose epilogue is one of the rules in rules.py.
 
-The product is x @ weight.T, for one weight or for gate's and up's at once. Each program stays on
+The GEMM is x @ weight.T, for one weight or for gate's and up's at once. Each program stays on
 one multiprocessor and works through tiles of 128 rows. A tile has 256 columns of one weight, or the
 same 128 columns of each of two. Its warps have two jobs:
 
 - Two groups multiply, each for 64 of the rows. They round the result and hand it over, through
   shared memory, in blocks of 64 by 64. The second group also starts the loads of the operands.
 - The finishing group applies the rule to each block and stores the results. Meanwhile the others
-  have begun the next tile, which hides most of the rule's time if the product is deep enough.
+  have begun the next tile, which hides most of the epilogue's time if the GEMM is deep enough.
 
-A low-rank adapter is a second, narrow product, whose operands follow the first's as further steps.
+A LoRA adapter is a second, narrow GEMM, whose operands follow the first's as further steps.
 To scale it, the sum is divided by the scaling before those steps, and multiplied by it afterwards.
 
 Operands and blocks each travel through a ring of slots in shared memory, in numbered turns. A ring
@@ -159,7 +159,7 @@ def load_biases(
 @gluon.jit
 def rounded(block: gl.tensor, like: gl.tensor) -> gl.tensor:
     """The opaque move pins the rounding here. If it sank into the next tile's loop, the assembler
-    would see the accumulator being read there, and would stop overlapping the products."""
+    would see the accumulator being read there, and would stop overlapping the multiplications."""
     return gl.inline_asm_elementwise(
         "mov.b32 $0, $1;", "=r,r", [block.to(like.dtype)], like.dtype, is_pure=False, pack=2
     )
@@ -287,7 +287,7 @@ def finish(
     RULE_ARGUMENT: gl.constexpr,
     FORMULA: gl.constexpr,
     STORED: gl.constexpr,
-    PRODUCT: gl.constexpr,
+    HIDDEN: gl.constexpr,
     WEIGHTS: gl.constexpr,
 ) -> None:
     """An output may be a saved tensor, because the thread that stores an element has loaded it."""
@@ -315,7 +315,7 @@ def finish(
                 wide += (narrow[i].to(gl.float32),)
             results = RULE(wide, options, FORMULA, RULE_ARGUMENT) + narrow
             for i in gl.static_range(len(outputs)):
-                own_stride = sizes[1] if STORED[i] == PRODUCT else stride
+                own_stride = sizes[1] if STORED[i] == HIDDEN else stride
                 at, mask = locate(outputs[i], own_stride, row + 32 * half, column, sizes)
                 gl.store(
                     at, results[STORED[i]].to(slots.dtype), mask, eviction_policy="evict_first"
@@ -323,7 +323,7 @@ def finish(
 
 
 @gluon.jit(do_not_specialize=["tokens", "width", "depth", "rank", "second_start", "stride"])
-def multiply_and_apply(
+def gemm_with_epilogue(
     inputs: gl.tuple,
     outputs: gl.tuple,
     x: tma.tensor_descriptor,
@@ -346,7 +346,7 @@ def multiply_and_apply(
     FORMULA: gl.constexpr,
     SAVED: gl.constexpr,
     STORED: gl.constexpr,
-    PRODUCT: gl.constexpr,
+    HIDDEN: gl.constexpr,
     BIASES: gl.constexpr,
     TRANSPOSED: gl.constexpr,
     REGISTERS: gl.constexpr,
@@ -361,7 +361,7 @@ def multiply_and_apply(
     - BIASES has, for each weight, the index of its bias among the inputs, or 0 for none.
     - The results are the rule's own, and then its inputs. Output i gets result STORED[i].
     - Each multiplying thread gets REGISTERS, and the finishing threads share what is left.
-    - The rows of result PRODUCT are dense. All others, and the saved inputs, have `stride`.
+    - The rows of result HIDDEN are dense. All others, and the saved inputs, have `stride`.
     """
     sources = (x, weight)  # type: gl.tuple
     if third is not None:
@@ -375,7 +375,7 @@ def multiply_and_apply(
         saved += (inputs[i],)
     WEIGHTS: gl.constexpr = len(BIASES)
     sizes = (tokens, width, depth)  # type: gl.tuple
-    if len(sources) > 1 + WEIGHTS:  # The depth of both products, and where the second begins.
+    if len(sources) > 1 + WEIGHTS:  # The depth of both GEMMs, and where the second begins.
         sizes = (
             tokens,
             width,
@@ -401,7 +401,7 @@ def multiply_and_apply(
     gl.warp_specialize(
         [
             (finish, (saved, outputs, stride, blocks, sizes, tiles, options,
-                      RULE, RULE_ARGUMENT, FORMULA, STORED, PRODUCT, WEIGHTS)),
+                      RULE, RULE_ARGUMENT, FORMULA, STORED, HIDDEN, WEIGHTS)),
             (multiply, (inputs, sources, operands, blocks, sizes, tiles, scalings,
                         UPPER, BIASES, TRANSPOSED)),
             (multiply, (inputs, sources, operands, blocks, sizes, tiles, scalings,

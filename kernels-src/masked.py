@@ -1,4 +1,4 @@
-"""The narrow matrix products of a low-rank adapter with dropout, which apply its mask on the way.
+"""The narrow GEMMs of a LoRA adapter with dropout, which apply its mask on the way.
 
 Their time is all in passing once over a long tensor. Masking it beforehand would treble that.
 """

@@ -1,4 +1,4 @@
-"""Our own matrix products. `make sanitize` runs this file."""
+"""Our own GEMMs. `make sanitize` runs this file."""
 
 from functools import partial
 from unittest import mock
@@ -202,7 +202,7 @@ def check_on_hopper(launches, kind, activation, inputs, **options):
     launches.clear()
     first, second = (value_and_grads(function, inputs, grad) for _ in range(2))
     assert_identical(first, second)
-    assert launches == {"multiply_and_apply": 4}
+    assert launches == {"gemm_with_epilogue": 4}
     if len(grad) > 64:  # With fewer, the down projection may be our own.
         assert_identical(function(*inputs), first[0])
 
@@ -219,7 +219,7 @@ def test_hopper_with_every_activation(at_any_size, launches, activation):
 @every_kind
 @pytest.mark.parametrize("transposed", [False, True])
 def test_hopper_at_ragged_sizes_with_one_binary(at_any_size, launches, kind, transposed):
-    kernel, binaries = private("_kernels.hopper").multiply_and_apply, set()
+    kernel, binaries = private("_kernels.hopper").gemm_with_epilogue, set()
     sizes = [(1, 8, 16), (65, 64, 8), (127, 72, 120), (129, 520, 264), (2200, 136, 4360)]
     for tokens, hidden, width in [*sizes, (17000, 8, 264), (4099, 1032, 1800)]:
         inputs = operands(kind, tokens, hidden=hidden, width=width, outputs=hidden + 56)
@@ -252,7 +252,7 @@ def test_hopper_adds_adapters_at_ragged_sizes(at_any_size, launches, kind, dtype
         ((4099, 1032, 1800), (128, 8, 64)),
     ]:
         check_adapted(kind, sizes, ranks, dtype, masked=False, scaling=scaling)
-    assert set(launches) == {"multiply_and_apply"}
+    assert set(launches) == {"gemm_with_epilogue"}
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
@@ -290,7 +290,7 @@ def test_hopper_serves_gated_linear_and_spares_the_callers_tensors(at_any_size, 
     weight, copies = (randn(72, 264) / 16).half().requires_grad_(), [x.clone() for x in inputs]
     sources = [inputs[1 - frozen], weight]
     actual = torch.autograd.grad(fa.gated_linear(*inputs, weight).sum(), sources)
-    assert launches["multiply_and_apply"] and launches["fused_activation"] == 1
+    assert launches["gemm_with_epilogue"] and launches["fused_activation"] == 1
     expected = torch.autograd.grad((fa.silu_mul(*inputs) @ weight.T).sum(), sources)
     assert max(map(relative_error, actual, expected)) < 2**-10
     assert_identical(inputs, copies)
@@ -315,7 +315,7 @@ def step_of(function, inputs):
 def test_hopper_at_a_size_that_the_rule_chooses(launches, way):
     inputs = operands("gated", 9000, hidden=1024, width=4096, outputs=1024, dtype=torch.bfloat16)
     expected = step_of(ours("gated"), inputs)
-    assert set(launches) == {"multiply_and_apply"}
+    assert set(launches) == {"gemm_with_epilogue"}
     function = {
         "compiled": compiled(ours("gated")),
         "checkpointed": partial(checkpoint, ours("gated"), use_reentrant=False),
@@ -331,7 +331,7 @@ def test_hopper_at_a_size_that_the_rule_chooses(launches, way):
     if way == "a graph":
         graph.replay()
     torch.cuda.synchronize()
-    assert launches["multiply_and_apply"] >= 2
+    assert launches["gemm_with_epilogue"] >= 2
     assert max(map(relative_error, actual, expected)) < (2**-4 if way == "fp8" else 2**-8)
 
 
@@ -341,7 +341,7 @@ def test_a_small_gemm_is_one_launch_except_in_a_graph(launches, transposed):
     inputs = operands("gated", 384, hidden=1024, width=3072, outputs=64, dtype=torch.bfloat16)
     inputs[1:3] = [x.t().contiguous().t() if transposed else x for x in inputs[1:3]]
     assert_accurate("gated", "silu", inputs)
-    assert set(launches) == {"multiply_and_apply" if transposed else "project_few_tokens"}
+    assert set(launches) == {"gemm_with_epilogue" if transposed else "project_few_tokens"}
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         captured = ours("gated")(*inputs)
     graph.replay()
@@ -373,7 +373,7 @@ def test_a_hopper_kernel_that_computes_something_else_is_not_used(untried, launc
     with wrong as formula_for, one_warning("its trial gave other results"):
         formula_for.return_value = private("_kernels.formulas").quick_gelu
         actual = [step_of(ours("gated"), untried) for _ in range(2)][-1]
-    assert launches == {"multiply_and_apply": 2, "fused_activation": 4}
+    assert launches == {"gemm_with_epilogue": 2, "fused_activation": 4}
     assert max(map(relative_error, actual, step_of(plain("gated"), untried))) < 2**-7
 
 
@@ -391,7 +391,7 @@ def test_the_trial_waits_for_a_capture_to_end_and_draws_no_random_number(untried
         ours("gated")(*untried)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert launches["multiply_and_apply"] == 3 and torch.equal(state, torch.cuda.get_rng_state())
+    assert launches["gemm_with_epilogue"] == 3 and torch.equal(state, torch.cuda.get_rng_state())
 
 
 @needs_gpu

@@ -82,7 +82,7 @@ def test_an_install_has_every_file_and_runs_the_readmes_job(source, tmp_path):
     assert installed == {**sources, "_ops.py": installed["_ops.py"]}
 
     printed = run_the_readmes_job(examples("README.md")[0], site, ONLY_FOR_INSTALLS)
-    assert "FusedActivationBackward ['1', '2'] FusedActivationBackward\n" in printed
+    assert "FusedActivationBackward ['1', '2'] FusedBackward\n" in printed
     assert "kernel_mapping needs the kernels package: pip install kernels\n" in printed
     assert re.search(r"fused-activations: [\d.]+ \(_fused_activations_wheel_\w+\)", printed)
     assert printed.endswith("self-check: passed\n")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from .._core import checks
+from .._core.carried import examples
 from .._core.gating import Gating, gating_spec
 from .._core.spec import PACKINGS, Spec
 from .._core.tensors import Run, Tensors
@@ -30,7 +31,7 @@ def gated_experts(
 ) -> Tensor:
     """For each token t, the sum over k of `weights[t, k]` · expert `index[t, k]`'s MLP of `x[t]`.
 
-    Backward saves x, the weights and the packed projection, but no gathered input, product or
+    Backward saves x, the weights and the packed projection, but no gathered input, activation or
     expert's output. Results and gradients are deterministic. Autocast applies as in `F.linear`.
 
     Args:
@@ -59,7 +60,7 @@ def gated_experts(
 
 
 def _bind(request: tuple[Spec, tuple[bool, bool], Keep], tensors: Tensors, is_bound: bool) -> Run:
-    spec, biased, keep = request
+    (spec, biased, keep), tensors = request, examples(tensors)
     experts = Experts(forms.initial(spec, 1), biased, keep)
     for name, tensor in zip(experts.names(), tensors):
         (checks.tensor if name == "index" else checks.floating)(name, tensor)

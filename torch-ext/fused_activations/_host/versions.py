@@ -9,7 +9,7 @@ Release = tuple[int, ...]
 OLDEST_TORCH = (2, 8)
 OLDEST_TRITON = (3, 4)
 OLDEST_FLOAT64_DOT = (3, 6)  # Triton 3.4 has no `tl.dot` of float64.
-OLDEST_GLUON = (3, 6)  # The Hopper matrix product needs this release of Triton.
+OLDEST_GLUON = (3, 6)  # The Hopper GEMM needs this release of Triton.
 # Before this torch, `grouped_mm` on Blackwell leaves an empty group's result unwritten.
 OLDEST_BLACKWELL_GROUPS = (2, 11)
 

@@ -7,6 +7,7 @@ from typing import Optional
 from torch import Tensor
 
 from .._core import checks
+from .._core.carried import examples
 from .._core.gating import Gating, gating_spec, named_spec
 from .._core.spec import Spec
 from .._core.tensors import Run, Tensors
@@ -126,7 +127,7 @@ def call(spec: Spec, keep: Keep, inputs: Tensors, layers: tuple[Layer, ...]) -> 
 
 
 def _bind(request: tuple[Spec, Keep, tuple[int, ...]], tensors: Tensors, is_bound: bool) -> Run:
-    spec, keep, counts = request
+    (spec, keep, counts), tensors = request, examples(tensors)
     mlp = lay_out(spec, keep, 2 if len(counts) == 1 else 0, counts[:-1], counts[-1:])
     checks.operands(("x",) if mlp.first.layers else ("gate", "up"), tensors[: mlp.input_count()])
     for name, index in named_parameters(mlp).items():

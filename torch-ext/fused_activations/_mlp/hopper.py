@@ -13,7 +13,7 @@ from .._core.geometry import Sized, View, row_major
 from .._core.spec import Spec
 from .._core.tensors import Run, Tensors
 from .._kernels.gluon_names import TensorDescriptor, gl
-from .._kernels.hopper import multiply_and_apply
+from .._kernels.hopper import gemm_with_epilogue
 from .._pointwise.forms import Form, Kind
 from .._pointwise.on_triton import places_of_sums, rule_for
 from .._runtime.kernel_arguments import formula_for, given_options, options_used
@@ -109,7 +109,7 @@ def _launch(
         FORMULA=formula_for(spec.activation, (main[0],)),
         SAVED=(1 + form.gated) * is_backward,
         STORED=tuple(stored),
-        PRODUCT=2 if is_backward else 0,
+        HIDDEN=2 if is_backward else 0,
         BIASES=biases,
         TRANSPOSED=transposed,
         REGISTERS=_multiplying_registers(is_backward, form.gated),
@@ -125,13 +125,13 @@ def _launch(
         return Sized(min(programs, -(-tokens // 128) * across), own, outputs, None, own_shapes)
 
     return Launch(
-        multiply_and_apply, sized, tensors, overwritten, sources, targets, descriptors,
+        gemm_with_epilogue, sized, tensors, overwritten, sources, targets, descriptors,
         num_warps=4, maxnreg=168,
     ).run  # fmt: skip
 
 
 def _descriptors(operands: list[Tensor], width: int, transposed: bool) -> list[Any]:
-    """For the left operand of a product and for each weight. They list sizes in memory's order."""
+    """For the left operand of a GEMM and for each weight. They list sizes in memory's order."""
     x, *weights = operands
     tokens, depth, columns = math.prod(x.shape[:-1]), x.shape[-1], 256 // len(weights)
     descriptors = [TensorDescriptor(x, [tokens, depth], [depth, 1], [128, 64], _SHARED)]
