@@ -1,6 +1,7 @@
 """Whatever may happen between a forward and its backward unfused may happen fused."""
 
 import copy
+import gc
 from functools import partial
 
 import pytest
@@ -13,7 +14,7 @@ from torch.utils.checkpoint import CheckpointError, checkpoint
 
 from kinds import IMPLEMENTATIONS, KINDS, built, call, lora_layers, sources_of, with_lora
 from support import DEVICE, assert_identical, fa, randn
-from twins import MLP, example, step, twins
+from twins import MLP, example, step, twins, with_forward
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
@@ -231,3 +232,21 @@ def test_a_merged_layer_that_is_disabled_unmerges_itself_under_a_checkpoint():
     torch.testing.assert_close(
         *(step(m, x, partial(checkpoint, m, use_reentrant=False)) for m in modules)
     )
+
+
+def projections_only(self, x):
+    return self.act_fn(self.gate_proj(x)) * self.up_proj(x)
+
+
+@pytest.mark.parametrize("kind", ["gated", "no down projection", "relu"])
+def test_a_checkpoint_that_stops_early_leaves_no_tensor_behind(kind):
+    module = {"gated": MLP(), "no down projection": with_forward(projections_only, MLP)}.get(kind)
+    module = nn.Sequential(nn.ReLU()) if module is None else module
+    assert fa.fuse(module).fused
+
+    def tensors_after_a_step():
+        checkpoint(module, example().requires_grad_(), use_reentrant=False).sum().backward()
+        gc.collect()
+        return sum(type(x) is torch.Tensor for x in gc.get_objects())
+
+    assert tensors_after_a_step() >= tensors_after_a_step()

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Callable, TypeVar
 from weakref import WeakKeyDictionary
 
 from torch import is_grad_enabled
@@ -49,3 +49,16 @@ def as_in_forward(hooks: tuple[Any, Any], chooser: object, choice: T) -> T:
     else:
         report_missing("the frame of torch.utils.checkpoint")
     return choice
+
+
+def apply_saving_outputs(apply: Callable[..., T], *args: Any) -> T:
+    """Apply a Function that saves an output. The last argument is a list, to which it adds its ctx.
+
+    A checkpoint ends its recomputation by raising while tensors are being saved. torch 2.8 then
+    leaves the ctx and that output holding each other, in a cycle that is never collected.
+    """
+    try:
+        return apply(*args)
+    finally:
+        for ctx in args[-1][:1]:
+            ctx.save_for_backward()

@@ -18,7 +18,7 @@ from .._core.geometry import Dims
 from .._core.tensors import Tensors, as_rows, autocast_dtype, without_autocast
 from .._host.aliases import with_own_storage
 from .._host.autograd import direct_apply
-from .._host.checkpointing import saved_tensor_hooks
+from .._host.checkpointing import apply_saving_outputs, saved_tensor_hooks
 from .._host.saved_tensors import take_over
 from .._pointwise.autograd import Gradients, no_gradients
 from .._quantized import fp8_cache
@@ -108,13 +108,13 @@ class Passes:
             else:
                 results = self.steps[self.both_halves,](tensors)
             return _shaped(results, tensors[0].shape) if self.flattened else results
-        if not (saved_tensor_hooks() and self.has_second_half):
+        if not saved_tensor_hooks():
             return _apply(*tensors, self, None)[: self.results]
         # A checkpoint stops recomputing once the last tensor is saved, and a Function saves only
         # after its forward. So the second half gets a node of its own, which is then skipped.
-        pending: list[Callable[[], Tensor]] = []
-        placeholder, *others = _apply(*tensors, self, pending)[: self.results]
-        return stand_in_for(placeholder, pending.pop()), *others
+        pending: list[Any] = []
+        out, *others = apply_saving_outputs(_apply, *tensors, self, pending)[: self.results]
+        return stand_in_for(out, pending.pop()) if self.has_second_half else out, *others
 
     def _matrices(self, tensors: Tensors) -> Tensors:
         return (*map(as_rows, tensors[: self.flattened]), *tensors[self.flattened :])
@@ -166,8 +166,9 @@ def _backward_steps(request: tuple[Any, ...], tensors: Tensors, is_bound: bool) 
 
 
 class Fused(Function):
-    """Takes a call's tensors, its `Passes`, and None or a list in which to leave the second half.
+    """Takes a call's tensors, its `Passes`, and under saved-tensor hooks a list, or else None.
 
+    In that list it leaves its ctx and any second half, and then gives a placeholder for the output.
     After the results it returns the projections that it has computed and saved. Only a second
     derivative sends them a gradient.
     """
@@ -176,13 +177,16 @@ class Fused(Function):
     def forward(ctx: Any, *args: Any) -> Tensors:
         tensors, passes, pending = args[:-2], args[-2], args[-1]
         steps, shape = passes.steps, tensors[0].shape
-        results, half, wide, others = steps[passes.forward, pending is not None](tensors)
+        defers = pending is not None and passes.has_second_half
+        results, half, wide, others = steps[passes.forward, defers](tensors)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*wide, *with_own_storage(tensors, passes.saved_parameters), *others)
         # A hook may give a saved tensor back in another layout.
         ctx.call = passes, shape, len(wide), steps.is_bound and not saved_tensor_hooks()
 
         if pending is not None:
+            pending.append(ctx)
+        if defers:
             pending.append(partial(passes.deferred_output, tensors, half))
             sizes, dtype = passes.output_layout(tensors)
             placeholder = tensors[0].new_empty_strided(sizes, (0,) * len(sizes), dtype=dtype)

@@ -19,6 +19,7 @@ from .._core.recurrences import scaled
 from .._core.spec import Options, Spec
 from .._core.tensors import Run, Tensors, as_dtype
 from .._host.autograd import apply_under_transforms, direct_apply
+from .._host.checkpointing import apply_saving_outputs
 from .._host.torch_state import unwrap_if_dead
 from .._runtime.modes import EAGER
 from .._runtime.operation import Plan
@@ -171,11 +172,19 @@ class FusedReLU(FusedActivation):
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
-        x, ctx.plan = args
+        x, ctx.plan, contexts = args
+        contexts.append(ctx)
         (out,) = ctx.plan.run((x,))
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(out)
         return out
+
+
+class ReLUSavingOutput(Activate):
+    def record(self, plan: Plan[Form], tensors: Tensors) -> Tensors:
+        if plan.mode is not EAGER:
+            return super().record(plan, tensors)
+        return (apply_saving_outputs(self._apply, *tensors, plan, []),)
 
 
 class FusedDerivative(Function):
@@ -239,4 +248,4 @@ _apply_transformed = apply_under_transforms(Transformed)
 
 DERIVATIVE = Derivative("derivative")
 ACTIVATE = Activate("activate", FusedActivation)
-RELU_SAVING_OUTPUT = Activate("relu_saving_output", FusedReLU)
+RELU_SAVING_OUTPUT = ReLUSavingOutput("relu_saving_output", FusedReLU)
