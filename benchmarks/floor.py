@@ -48,7 +48,9 @@ SETUPS: dict[str, tuple[Callable[[], nn.Module], bool]] = {
 }
 
 
-def times(module: nn.Module, ours: nn.Module, autocasts: bool, lengths: list[int]) -> Row:
+def times(
+    module: nn.Module, ours: nn.Module, autocasts: bool, lengths: list[int], rounds: int
+) -> Row:
     """Each contender's µs for "inference" and "training". Its calls take the lengths in turn."""
     leaf, grad = randn(1, max(lengths), HIDDEN).requires_grad_(), randn(1, max(lengths), HIDDEN)
     batches = [  # As in a model, they are no leaves.
@@ -68,7 +70,7 @@ def times(module: nn.Module, ours: nn.Module, autocasts: bool, lengths: list[int
         forwards = {"eager": module, "ours": ours}
         steps = {name: partial(step, f, itertools.cycle(batches)) for name, f in forwards.items()}
         with torch.set_grad_enabled(records):
-            row[mode] = interleaved({n: wall_time(s, CALLS) for n, s in steps.items()}, ROUNDS)
+            row[mode] = interleaved({n: wall_time(s, CALLS) for n, s in steps.items()}, rounds)
     return row
 
 
@@ -78,9 +80,10 @@ def sweep(varies: bool) -> Iterator[Row]:
         free_memory()
         module = build()
         ours = (block_variant if case == "experts" else variant)(module, "ours")
+        rounds = ROUNDS * (4 if case == "plain" else 1)  # Its margin is close to the host's noise.
         for tokens in TOKENS[varies:]:
             lengths = [*range(tokens, tokens - (CALLS if varies else 1), -1)]
-            yield {"case": case, "tokens": tokens} | times(module, ours, autocasts, lengths)
+            yield {"case": case, "tokens": tokens} | times(module, ours, autocasts, lengths, rounds)
 
 
 @contextmanager

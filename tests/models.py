@@ -98,7 +98,8 @@ def our_calls():
 
     sys.setprofile(spy)
     try:
-        yield specs
+        with torch.autograd.set_multithreading_enabled(False):  # The spy sees only this thread.
+            yield specs
     finally:
         sys.setprofile(None)
 

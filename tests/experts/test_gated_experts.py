@@ -233,7 +233,10 @@ def test_checkpointing_and_a_second_backward(backend, keep, options):
 def test_checkpointing_does_not_repeat_the_down_gemm(backend):
     (index, inputs), step = problem(6), private("_experts.grouped").GroupedGemm
     forget_plans()
-    with mock.patch.object(step, "expression", autospec=True, side_effect=step.expression) as gemms:
+    with (
+        mock.patch.object(step, "expression", autospec=True, side_effect=step.expression) as gemms,
+        torch.autograd.set_multithreading_enabled(False),  # Only this thread has that backend.
+    ):
         value_and_grads(partial(checkpoint, ours(index), use_reentrant=False), inputs)
     forget_plans()
     assert gemms.call_count == 5  # Two in forward, one of them again, and two in backward.

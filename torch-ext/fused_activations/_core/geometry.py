@@ -100,6 +100,15 @@ def row_major(shape: Dims, dtype: dtype) -> Layout:
     return Layout(tuple(shape), strides, dtype)
 
 
+def dense_rows(leading: Dims, widths: Sequence[int], dtype: dtype) -> list[Layout]:
+    """A contiguous layout for each width. This runs for each new number of tokens."""
+    layouts: list[Layout] = []
+    for width in widths:
+        is_repeated = layouts and layouts[-1].shape[-1] == width
+        layouts.append(layouts[-1] if is_repeated else row_major((*leading, width), dtype))
+    return layouts
+
+
 def dense_strides(shape: Dims, examples: Sequence[Dims]) -> Dims:
     """Strides without gaps, ordered like the first of `examples` that is not broadcast."""
     order: Sequence[int] = range(len(shape))[::-1]

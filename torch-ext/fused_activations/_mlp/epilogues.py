@@ -132,7 +132,7 @@ def _project(settings: Projecting, tensors: Tensors, vendor: Run) -> Run:
         tokens = shape[:-1].numel()
         # Our plain kernel is the quickest to launch, which counts while the host sets the pace.
         is_quick = outruns_host and is_host_bound(tokens, width * depth * (2 if keeps else 4))
-        if hopper_wins(processors, tokens, columns, depth, False) and not (decodes and is_quick):
+        if not (decodes and is_quick) and hopper_wins(processors, tokens, columns, depth, False):
             return [hopper]
         if decodes and is_decode_size(processors, tokens, width):
             return [few[next((n for n in few if tokens <= n), 64)]]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.geometry import Sized, View, row_major
+from .._core.geometry import Sized, View, dense_rows
 from .._core.spec import Spec
 from .._core.tensors import Run, Tensors
 from .._kernels.gluon_names import TensorDescriptor, gl
@@ -115,13 +115,15 @@ def _launch(
         REGISTERS=_multiplying_registers(is_backward, form.gated),
     )
     shapes = [descriptor.shape for descriptor in descriptors]
+    values, at_tokens = [*arguments.values()], [*arguments].index("tokens")
+    lefts = range(0, len(shapes), 1 + len(biases))  # These operands have the tokens.
 
     def sized(shape: torch.Size) -> Sized:
-        tokens, own_shapes = shape[:-1].numel(), list(shapes)
-        for left in range(0, len(shapes), 1 + len(biases)):  # The left operands have the tokens.
+        leading, own, own_shapes = shape[:-1], values.copy(), shapes.copy()
+        own[at_tokens] = tokens = leading.numel()
+        for left in lefts:
             own_shapes[left] = [tokens, shapes[left][1]]
-        outputs = [row_major((*shape[:-1], each), dtype) for each in widths]
-        own = [*(arguments | {"tokens": tokens}).values()]
+        outputs = dense_rows(leading, widths, dtype)
         return Sized(min(programs, -(-tokens // 128) * across), own, outputs, None, own_shapes)
 
     return Launch(
