@@ -239,14 +239,16 @@ def projections_only(self, x):
 
 
 @pytest.mark.parametrize("kind", ["gated", "no down projection", "relu"])
-def test_a_checkpoint_that_stops_early_leaves_no_tensor_behind(kind):
+@pytest.mark.parametrize("backend", ["torch"], indirect=True)  # The interpreter leaves cycles.
+def test_a_checkpoint_that_stops_early_leaves_no_tensor_behind(backend, kind, request):
     module = {"gated": MLP(), "no down projection": with_forward(projections_only, MLP)}.get(kind)
     module = nn.Sequential(nn.ReLU()) if module is None else module
     assert fa.fuse(module).fused
 
     def tensors_after_a_step():
         checkpoint(module, example().requires_grad_(), use_reentrant=False).sum().backward()
-        gc.collect()
         return sum(type(x) is torch.Tensor for x in gc.get_objects())
 
+    gc.disable()
+    request.addfinalizer(gc.enable)
     assert tensors_after_a_step() >= tensors_after_a_step()
