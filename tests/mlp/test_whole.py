@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import sys
 import weakref
 from functools import partial
 
@@ -420,6 +421,24 @@ def test_borrowed_memory_is_not_written(backend, no_garbage):
     before = [array.copy() for array in arrays]
     out.sum().backward()
     assert_identical(arrays, before)
+
+
+@triton_only
+def test_the_fp8_cache_is_freed_before_the_gemms_of_backward(backend, no_garbage):
+    inputs = [x.requires_grad_() for x in operands("gated", 6)]
+    for _ in range(2):  # The second step is a replay.
+        out, freed = ours("gated", keep="fp8")(*inputs), []
+        cache = [StorageWeakRef(x.untyped_storage()) for x in out.grad_fn.saved_tensors[:4]]
+
+        def spy(frame, event, function, cache=cache, freed=freed):
+            if event == "c_call" and function.__name__ == "mm":
+                freed.append(all(storage.expired() for storage in cache))
+
+        with torch.autograd.set_multithreading_enabled(False):
+            sys.setprofile(spy)
+            out.sum().backward()
+            sys.setprofile(None)
+        assert freed and all(freed)
 
 
 def test_nothing_outlives_a_step(backend, no_garbage, keep):

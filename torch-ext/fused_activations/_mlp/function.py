@@ -133,6 +133,8 @@ class Passes:
         wide = projections if self.takes_x else tensors[: len(projections)]
         wide = tuple(fp8_cache.compress(steps, projections)) if self.saves_fp8 else wide
         results = () if defers else self.second_half(steps, matrices, half)
+        if self.saves_fp8 and not defers:  # A replay then frees the projections sooner.
+            half = half[0], (), small
         return results, half, wide, (*[tensors[i] for i in self.saved_with_tokens], *small)
 
     def _finish(self, steps: Steps, arguments: tuple[Tensors, Half]) -> Tensors:
@@ -145,7 +147,6 @@ class Passes:
     def differentiate(self, steps: Steps, overwrites: bool, arguments: Any) -> Gradients:
         """From the results' gradients, and the wide and other saved tensors, to the call's."""
         (grads, wide, others), indices = arguments, self.saved_parameters + self.saved_with_tokens
-        wide = fp8_cache.restore(steps, wide) if self.saves_fp8 and wide else tuple(wide)
         if self.flattened:
             grads = tuple([grad if grad is None else as_rows(grad) for grad in grads])
             wide = tuple(map(as_rows, wide))
@@ -207,6 +208,7 @@ class Fused(Function):
         if not checked:
             return no_gradients(ctx)
         (passes, shape, count, is_unchanged), saved = ctx.call, ctx.saved_tensors
+        wide: Any
         wide, others, end = list(saved[:count]), saved[count:], len(passes.saved_parameters)
         # The steps depend on how the gradients lie in memory, and on all that may have changed.
         with_tokens = checked if is_unchanged else (*checked, *wide, *others[end:])
@@ -215,8 +217,9 @@ class Fused(Function):
         steps = passes.backward_steps.route(request, checked, len(with_tokens))
         del saved, checked, with_tokens
 
+        overwrites = steps.is_bound and (take_over(ctx, wide) or passes.saves_fp8)
+        wide = fp8_cache.restore(steps, wide) if passes.saves_fp8 and wide else tuple(wide)
         if steps.is_bound:
-            overwrites = passes.saves_fp8 or take_over(ctx, wide)
             results = steps[passes.differentiate, overwrites]((grads, wide, others))
         else:
             others = _reconnected(ctx, passes, others) if is_grad_enabled() else others
