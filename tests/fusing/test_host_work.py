@@ -17,7 +17,17 @@ from torch.utils.flop_counter import FlopCounterMode
 from kinds import KINDS, built, call, experts_of, sources_of, with_lora
 from models import build
 from reference import relative_error
-from support import DEVICE, ON_GPU, fa, forget_plans, in_fresh_process, needs_triton, private, randn
+from support import (
+    DEVICE,
+    ON_GPU,
+    exhaustive,
+    fa,
+    forget_plans,
+    in_fresh_process,
+    needs_triton,
+    private,
+    randn,
+)
 from twins import MLP, example, twins
 
 PACKAGE = str(Path(fa.__file__).parent)
@@ -126,7 +136,7 @@ def checkpointed(module, *inputs):
     "keep, function",
     [("projections", call), ("projections", checkpointed), ("fp8", call), ("input", call)],
 )
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [exhaustive(k) if "mixtral" in k else k for k in KINDS])
 def test_a_new_number_of_tokens_decides_nothing_and_gives_its_own_results(
     backend, kind, keep, function
 ):

@@ -28,6 +28,7 @@ from support import (
     TensorsMade,
     allocations,
     assert_identical,
+    exhaustive,
     fa,
     randn,
     real_checkpoint,
@@ -50,7 +51,7 @@ EXPECTED = {
 }
 
 
-@pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
+@pytest.mark.parametrize("training", [True, exhaustive(False)], ids=["train", "eval"])
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_our_code_runs_and_changes_neither_logits_nor_gradients(backend, kind, training):
     model = build(kind).train(training)
