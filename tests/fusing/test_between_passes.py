@@ -252,3 +252,18 @@ def test_a_checkpoint_that_stops_early_leaves_no_tensor_behind(backend, kind, re
     gc.disable()
     request.addfinalizer(gc.enable)
     assert tensors_after_a_step() >= tensors_after_a_step()
+
+
+def test_adapters_of_one_rank_that_are_switched_beside_called_layers_raise():
+    module = with_lora(built("LoRA on hooked layers"), "other", r=8).to(DEVICE)
+
+    def switch_to(name):
+        for layer in lora_layers(module):
+            layer.set_adapter(name)
+
+    switch_to("default")
+    fa.fuse(module)
+    out = checkpoint(module, randn(5, 16).requires_grad_(), use_reentrant=False)
+    switch_to("other")
+    with pytest.raises(CheckpointError, match="adapters have been switched"):
+        out.sum().backward()
