@@ -68,8 +68,8 @@ class Reader:
         if then is now or (then[0], then[3]) == (states, now[3]):
             return states, tensors
         # Here gate and up have been called as modules, which would use such new adapters unnoticed.
-        is_swapped = [each.adapters for each in then[0]] != [each.adapters for each in states]
-        if is_swapped and then[3] == now[3] and not self._needs_bases:
+        old, new = ([a for each in own for a in each.adapters] for own in (then[0], states))
+        if old != new and then[3] == now[3] and not self._needs_bases:
             raise CheckpointError("a LoRA layer's adapters have been switched since its forward")
         for layer, was_merged in zip(layers, then[2]) if then[0] else ():
             if was_merged != layer.merged:
