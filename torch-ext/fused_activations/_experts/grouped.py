@@ -71,13 +71,13 @@ def _gather_and_multiply(prepare_gather: Any, tensors: Tensors) -> Run:
     return run
 
 
-def _launch_gemm(is_short: bool, tensors: Tensors) -> Run:
+def _launch_gemm(short_runs: bool, tensors: Tensors) -> Run:
     from .._kernels.grouped import grouped_gemm
     from .._runtime.launch import Launch
 
     x, weight, _, *gathering = tensors
     (experts, width, depth), dtype = weight.shape, x.dtype
-    choices, (tile, options) = gathering[1].shape[1] if gathering else 1, _tile(x, is_short)
+    choices, (tile, options) = gathering[1].shape[1] if gathering else 1, _tile(x, short_runs)
     arguments = [choices, weight.stride(), 1 << (experts - 1).bit_length()]
     arguments += [experts, width, depth, _accumulator(x), *tile]
 
@@ -111,18 +111,18 @@ class GroupedWeightGrad(Step[None]):
         dy = tensors[0]
         if not devices.dot_accepts(dy.dtype):
             return self.on_torch(settings, tensors)
-        is_short = dy.shape[1] <= _SHORT_RUN
+        short_runs = dy.shape[1] <= _SHORT_RUN
         kernels = _vendor(tensors, lambda tensors: _vendors_weight_grad) * (
-            dy.is_cuda and not is_short
+            dy.is_cuda and not short_runs
         )
-        kernels.append(Kernel(_OURS, (self.name, is_short), partial(self._launch, is_short)))
+        kernels.append(Kernel(_OURS, (self.name, short_runs), partial(self._launch, short_runs)))
         return BySize(lambda shape: kernels, super().on_torch(settings, tensors))
 
-    def _launch(self, is_short: bool, tensors: Tensors) -> Run:
+    def _launch(self, short_runs: bool, tensors: Tensors) -> Run:
         from .._kernels.grouped import grouped_weight_grad
         from .._runtime.launch import Launch
 
-        (output,), (tile, options) = self.layouts(None, tensors), _tile(tensors[0], is_short)
+        (output,), (tile, options) = self.layouts(None, tensors), _tile(tensors[0], short_runs)
         experts, height, width = output.shape
         programs = experts * math.ceil(height / tile[0]) * math.ceil(width / tile[1])
         sized = Sized(programs, [height, width, _accumulator(tensors[0]), *tile], [output])
@@ -167,10 +167,10 @@ def _accumulator(x: Tensor) -> Any:
     return tl.float64 if widens or x.dtype is torch.float64 else tl.float32
 
 
-def _tile(x: Tensor, is_short: bool) -> tuple[tuple[int, int, int], dict[str, Any]]:
+def _tile(x: Tensor, short_runs: bool) -> tuple[tuple[int, int, int], dict[str, Any]]:
     """A program's rows and columns, the depth of a step, and the options of the launch."""
     size, shared = x.element_size(), devices.shared_memory(x.device)
-    if is_short:
+    if short_runs:
         tile, warps, stages = (16, 64, 256 // size), 4, 5
     elif size > 2:
         tile, warps, stages = (64, 64, 128 // size), 4, 3

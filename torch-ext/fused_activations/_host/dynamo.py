@@ -104,19 +104,20 @@ _TensorGuards = find("torch._C:_dynamo.guards.TensorGuards") if IS_KNOWN_TORCH e
 
 
 def tensor_test(
-    tensors: Sequence[torch.Tensor], count: int, sized: int
+    tensors: Sequence[torch.Tensor], count: int, trailing: int
 ) -> Callable[..., bool] | None:
     """A test in C that its arguments are like these, or None. It is the one that Dynamo uses.
 
     It compares their classes, dtypes, devices, sizes, strides and `requires_grad`, and their
     dispatch keys as the thread's state leaves them, which covers autocast, lazy signs, dispatch
     modes, tracers and transforms. No tensor may be there twice. Of the first `count` tensors it
-    compares no strides, and only the last `sized` sizes.
+    compares no strides, and only the last `trailing` sizes.
     """
     if _TensorGuards is None or len(set(map(id, tensors))) < len(tensors):
         return None
     sizes: list[list[Any]] = [list(x.shape) for x in tensors]
     strides: list[list[Any]] = [list(x.stride()) for x in tensors]
     for i, x in enumerate(tensors[:count]):
-        sizes[i][: x.dim() - sized], strides[i] = [None] * (x.dim() - sized), [None] * x.dim()
+        leading = x.dim() - trailing
+        sizes[i][:leading], strides[i] = [None] * leading, [None] * x.dim()
     return _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check

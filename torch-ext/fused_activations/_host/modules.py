@@ -102,11 +102,12 @@ def _is_zero_3s(hook: Any) -> bool:
 
 
 def quick_tests(module: nn.Module, state: str, name: Callable[[Any], str]) -> tuple[str, str]:
-    """The source of two tests: that its class's calls are unpatched, and that it gained nothing.
+    """The source of two tests for a guard: one of the module's class, and one of the module.
 
-    That is no hook, and no forward of its own but any method that it has now. `state` is the source
-    for the module's `__dict__`, and `name` gives the source for a constant. Backward hooks count
-    only if the variable `recording` is true.
+    The first passes while the class's `__call__` is torch's. The second passes while the module has
+    no hook, and no `forward` in its `__dict__` other than a method that it has there now. Backward
+    hooks count only if the variable `recording` is true. `state` is the source for that `__dict__`,
+    and `name` gives the source for a constant.
     """
     kind, own = name(type(module)), getattr(module.__dict__.get("forward"), "__func__", None)
     calls = f"{kind}.__call__ is {name(_CALL)} and {kind}._call_impl is {name(_CALL_IMPL)}"

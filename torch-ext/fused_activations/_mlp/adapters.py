@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch.autograd import Function
 
 from .._core.geometry import Layout, Sized, View, row_major
-from .._core.tensors import Run, Tensors, any_float64
+from .._core.tensors import Run, Tensors, any_float64, as_dtype
 from .._host.autograd import direct_apply
 from .._pointwise.autograd import Gradients, no_gradients
 from .._runtime.binding import Binder
@@ -94,7 +94,7 @@ class Join(Operation[Matrices]):
                 x = tensors[0].new_zeros(shape) if source is None else tensors[source]
                 x, padding = x if factor == 1 else x * factor, rank - shape[joined.dim]
                 x = F.pad(x, (0, padding) if joined.dim else (0, 0, 0, padding)) if padding else x
-                blocks.append(x if x.dtype is joined.dtype else x.to(joined.dtype))
+                blocks.append(as_dtype(x, joined.dtype))
             results.append(torch.cat(blocks, joined.dim))
         return tuple(results)
 
@@ -165,6 +165,7 @@ class JoinAdapters(Function):
             return no_gradients(ctx)
         given = tuple(compress(grads, flags))
         run, places = _splitter.route((ctx.plan, flags, len(ctx.needs_input_grad)), given, 0)
+        # A place of -1 picks the None. `map` is quicker than a comprehension.
         return tuple(map((*run(given), None).__getitem__, places))
 
 

@@ -131,6 +131,7 @@ def _project(settings: Projecting, tensors: Tensors, vendor: Run) -> Run:
     def choose(shape: torch.Size) -> list[Kernel]:
         tokens = shape[:-1].numel()
         # Our plain kernel is the quickest to launch, which counts while the host sets the pace.
+        # It is slow on the GPU, so its limit is half of the usual one, or a quarter in inference.
         is_quick = outruns_host and is_host_bound(tokens, width * depth * (2 if keeps else 4))
         if not (decodes and is_quick) and hopper_wins(processors, tokens, columns, depth, False):
             return [hopper]

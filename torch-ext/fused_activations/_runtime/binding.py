@@ -84,7 +84,8 @@ class Binder(Generic[Route]):
         request = context[0]
         if not self._can_bind(tensors, count):
             return self.choose(request, tensors, False)
-        device, sized = tensors[0].device, 0 if self._is_backward else 1
+        device = tensors[0].device
+        trailing = 0 if self._is_backward else 1  # The sizes after the tokens' that must match.
         context = (*context[:3], get_autocast_dtype(device.type), *context[4:])
         key = (
             self.choose,
@@ -92,14 +93,14 @@ class Binder(Generic[Route]):
             autocast_dtype(device),
             torch.is_inference_mode_enabled(),
             describe(tensors[count:])[1],
-            *[(x.dim(), x.shape[x.dim() - sized :], x.dtype, x.device) for x in tensors[:count]],
+            *[(x.dim(), x.shape[x.dim() - trailing :], x.dtype, x.device) for x in tensors[:count]],
             *[(type(x), x.requires_grad, x.is_inference()) for x in tensors],
         )
         binding = BINDINGS.get(key)
         if binding is None:
             # With a default device set, the test could not tell that mode from any other.
             is_testable = not has_torch_function(tensors) and not any(map(_is_misaligned, tensors))
-            matches = tensor_test(tensors, count, sized) if is_testable else None
+            matches = tensor_test(tensors, count, trailing) if is_testable else None
             route = self.choose(request, tensors, True)
             binding = BINDINGS.put(key, _Binding(route, context, device.type, matches))
         self._last = binding

@@ -63,22 +63,24 @@ class Reader:
         Its route must be taken again. The checkpoint itself cannot tell, because we pad the ranks.
         """
         layers = tuple([layer for layer in layers if type(layer) is not tuple])
-        now = states, tensors, [layer.merged for layer in layers], [x.shape for x in tensors]
-        then = as_in_forward(hooks, self, now)
-        if then is now or (then[0], then[3]) == (states, now[3]):
+        shapes = [x.shape for x in tensors]
+        now = states, tensors, [layer.merged for layer in layers], shapes
+        old_states, old_tensors, old_merged, old_shapes = as_in_forward(hooks, self, now)
+        if (old_states, old_shapes) == (states, shapes):
             return states, tensors
-        # Here gate and up have been called as modules, which would use such new adapters unnoticed.
-        old, new = ([a for each in own for a in each.adapters] for own in (then[0], states))
-        if old != new and then[3] == now[3] and not self._needs_bases:
+        # If only the down layer is ours, gate and up have already run with any new adapters. Their
+        # shapes being the same, the checkpoint would not notice, and the gradient would mix both.
+        old, new = ([a for each in own for a in each.adapters] for own in (old_states, states))
+        if old != new and old_shapes == shapes and not self._needs_bases:
             raise CheckpointError("a LoRA layer's adapters have been switched since its forward")
-        for layer, was_merged in zip(layers, then[2]) if then[0] else ():
+        for layer, was_merged in zip(layers, old_merged) if old_states else ():
             if was_merged != layer.merged:
                 if not (layer.merged and layer.disable_adapters):
                     raise CheckpointError(
                         "a LoRA layer has been merged or unmerged since its forward"
                     )
                 layer.unmerge()  # A disabled layer's own forward does so.
-        return then[:2]
+        return old_states, old_tensors
 
 
 class _Placed(NamedTuple):

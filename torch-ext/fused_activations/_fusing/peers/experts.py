@@ -97,9 +97,8 @@ def _choose(request: tuple[Call, str], tensors: Tensors, is_bound: bool) -> Run 
     dtype = linear_dtype(x.dtype, x.device) if follows_autocast else tensors[GATE_UP].dtype
     copied: list[int] = []
     if is_grad_enabled() and any([each.requires_grad for each in tensors]):
-        if not any(
-            [each.requires_grad for each in (x, tensors[GATE_UP], *tensors[DOWN + 1 : DOWN + 2])]
-        ):
+        gate_up_bias = tensors[DOWN + 1 : DOWN + 2]
+        if not any([each.requires_grad for each in (x, tensors[GATE_UP], *gate_up_bias)]):
             return None  # Nothing before the down projection is trained, so its code saves less.
         # That code saves only what it gathers, so a caller may write to the rest before backward.
         keeps_input = call.keep is Keep.INPUT
