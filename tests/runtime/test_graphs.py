@@ -271,10 +271,16 @@ def test_transforms_and_subclasses_compile_as_the_plain_expression():
 
 @triton_only
 def test_compiled_autograd(backend):
-    inputs = [x.requires_grad_() for x in randn(3, 4, 4).unbind()]
+    inputs = [x.requires_grad_() for x in randn(4, 4, 4).unbind()]
+    x, gate, up, down = inputs
+    experts = torch.tensor([[0], [1], [1], [0]], device=DEVICE)
 
     def loss():
-        return (fa.gated_linear(*inputs) + fa.gelu(inputs[0])).sum()
+        out = fa.gated_linear(x, gate, down) + fa.gelu(x) + fa.mlp(x, up, down)
+        for keep in "projections", "input":
+            out = out + fa.gated_mlp(x, gate, up, down, keep=keep)
+        stacks = torch.cat([gate, up]).expand(2, 8, 4), down.expand(2, 4, 4)
+        return (out + fa.gated_experts(x, experts, gate[:, :1], *stacks)).sum()
 
     expected, out = torch.autograd.grad(loss(), inputs), loss()
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):

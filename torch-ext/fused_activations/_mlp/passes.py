@@ -148,7 +148,8 @@ class MLPPasses(Passes):
                 operands = (*projections, dys[0], tensors[down.layers[0].weight], *lora)
                 dprojections = steps[(DOWN_BACKWARD, *options)](operands)
             else:
-                owns = bool(dys) and not (steps.plan.in_graph or is_grad_enabled())
+                # Steps that are not bound may be recorded in a graph, where none writes an input.
+                owns = bool(dys) and (steps.is_bound or overwrites)
                 dhidden = linear.input_grad(state, down, dys, dxAs, dhidden) if dys else dhidden
                 dprojections = steps[(ACTIVATION_BACKWARD, *options, owns)]((*projections, dhidden))
             if self.reads_hidden:
