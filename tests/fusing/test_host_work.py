@@ -35,7 +35,7 @@ PACKAGE = str(Path(fa.__file__).parent)
 LAUNCHING = {"mm", "addmm", "addmm_", "copy_", "cat", "mul", "add", "add_", "sum", "native_dropout"}
 
 # For a warm training step: the most Python calls into the package, and the launches.
-BUDGETS = {"plain": (22, 9), "LoRA": (34, 27), "LoRA with dropout": (57, 39), "experts": (52, 15)}
+BUDGETS = {"plain": (22, 9), "LoRA": (27, 27), "LoRA with dropout": (50, 39), "experts": (52, 15)}
 
 
 def module_and_inputs(kind):

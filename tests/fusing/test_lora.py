@@ -200,7 +200,13 @@ def test_checkpointing_and_higher_derivatives(keep, dropout):
         grads = torch.autograd.grad(module(x).sin().sum(), sources, create_graph=True)
         return torch.autograd.grad(sum(grad.square().sum() for grad in grads), sources)
 
-    torch.testing.assert_close(second(fused), second(plain))
+    def batched(module):
+        torch.manual_seed(0)
+        out, sources = module(x), [x, *(p for p in module.parameters() if p.requires_grad)]
+        return torch.vmap(partial(torch.autograd.grad, out, sources))(example(3, 5, 4))
+
+    for gradients in second, batched:
+        torch.testing.assert_close(gradients(fused), gradients(plain))
 
 
 @pytest.mark.parametrize("hooked_in_forward", [True, False])

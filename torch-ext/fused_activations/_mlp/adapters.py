@@ -6,22 +6,18 @@ converted, and padded with zeros. These are copies, so an optimiser may step bef
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from itertools import compress, repeat
-from operator import is_not
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch.autograd import Function
 
 from .._core.geometry import Layout, Sized, View, row_major
 from .._core.tensors import Run, Tensors, any_float64, as_dtype
-from .._host.autograd import direct_apply
-from .._pointwise.autograd import Gradients, no_gradients
-from .._runtime.binding import Binder
+from .._pointwise.autograd import Gradients
 from .._runtime.modes import EAGER
-from .._runtime.operation import Operation, Plan
+from .._runtime.operation import Operation
+from .._runtime.step import Steps
 
 RANK_STEP = 8  # Ranks are padded to a multiple of this, which aligns rows for the fast kernels.
 _BLOCK = 1024
@@ -57,7 +53,55 @@ class Joined(NamedTuple):
 Matrices = tuple[Joined, ...]
 
 
-class _Copy(NamedTuple):
+class Copies(NamedTuple):
+    """What a call copies before its passes run, so that backward saves none of the originals.
+
+    The last `sources` of the call's tensors are adapters' tensors. In the passes' tensors, the
+    `joined` matrices take their place.
+    """
+
+    x: bool = False
+    joined: Matrices = ()
+    sources: int = 0
+
+    def expression(self, tensors: Tensors) -> Tensors:
+        """The passes' tensors, in plain PyTorch. A compiler can fuse this."""
+        start = len(tensors) - self.sources
+        joined = JOIN.expression(self.joined, tensors[start:])
+        return (tensors[0].clone() if self.x else tensors[0], *tensors[1:start], *joined)
+
+    def examples(self, tensors: Tensors) -> Tensors:
+        """Tensors in the state of those, without their values."""
+        start, examples = len(tensors) - self.sources, []
+        for joined in self.joined:
+            parts = [tensors[start + i] for i in _sources((joined,))]
+            example = tensors[0].new_empty(joined.shape(), dtype=joined.dtype)
+            examples.append(example.requires_grad_(any([x.requires_grad for x in parts])))
+        return (*tensors[:start], *examples)
+
+    def join(self, steps: Steps, tensors: Tensors) -> Tensors:
+        if not self.joined:
+            return tensors
+        return tensors[: -self.sources] + steps[JOIN, self.joined](tensors[-self.sources :])
+
+    def split(self, steps: Steps, grads: Sequence[Any]) -> Gradients:
+        """From the gradients of the passes' tensors to those of the call's."""
+        start = len(grads) - len(self.joined)
+        given = {i: grad for i, grad in enumerate(grads[start:]) if grad is not None}
+        matrices = tuple([self.joined[i] for i in given])
+        parts = steps[SPLIT, matrices](tuple(given.values())) if given else ()
+        by_source = dict(zip(_sources(matrices), parts))
+        return (*grads[:start], *map(by_source.get, range(self.sources)))
+
+
+NO_COPIES = Copies()
+
+
+def _sources(matrices: Matrices) -> list[int]:
+    return [part.source for joined in matrices for part in joined.parts if part.source is not None]
+
+
+class _Block(NamedTuple):
     """A block that is read from `source`, and is extended with zeros to `written` at `target`."""
 
     source: View
@@ -67,7 +111,7 @@ class _Copy(NamedTuple):
     factor: float
 
 
-def _launch(copies: list[_Copy], tensors: Tensors, allocated: list[Layout]) -> Run:
+def _launch(copies: list[_Block], tensors: Tensors, allocated: list[Layout]) -> Run:
     from .._kernels.adapters import copy_blocks
     from .._runtime.launch import Launch
 
@@ -81,10 +125,15 @@ def _launch(copies: list[_Copy], tensors: Tensors, allocated: list[Layout]) -> R
     return Launch(copy_blocks, sized, tensors, (), sources, targets, num_warps=4).run
 
 
-class Join(Operation[Matrices]):
-    """From the adapters' matrices to the joined ones. A compiler gets the expression, to fuse."""
+class _Copying(Operation[Matrices]):
+    modes = (EAGER,)
 
-    modes, is_composite = (EAGER,), True
+    def settings_for(self, parent: Any, *options: Matrices) -> Matrices:
+        return options[0]
+
+
+class Join(_Copying):
+    """From the adapters' matrices to the joined ones."""
 
     def expression(self, matrices: Matrices, tensors: Tensors) -> Tensors:
         results = []
@@ -107,17 +156,12 @@ class Join(Operation[Matrices]):
                 source = View(index or 0, 0, tensors[index or 0].stride())
                 target = View(i, start * layout.strides[joined.dim], layout.strides)
                 read = (0, 0) if index is None else shape
-                copies.append(_Copy(source, read, target, joined.shape(rank), factor))
+                copies.append(_Block(source, read, target, joined.shape(rank), factor))
         return _launch(copies, tensors, allocated)
 
-    def record(self, plan: Plan[Matrices], tensors: Tensors) -> Tensors:
-        return _apply(*tensors, plan)
 
-
-class Split(Operation[Matrices]):
+class Split(_Copying):
     """From the joined matrices' gradients to those of the parts that have a source, in order."""
-
-    is_composite = True
 
     def expression(self, matrices: Matrices, grads: Tensors) -> Tensors:
         return tuple(
@@ -132,54 +176,15 @@ class Split(Operation[Matrices]):
     def on_triton(self, matrices: Matrices, grads: Tensors) -> Run:
         if any_float64(grads):
             return self.on_torch(matrices, grads)
-        allocated, copies = [], []  # type: list[Layout], list[_Copy]
+        allocated, copies = [], []  # type: list[Layout], list[_Block]
         for i, (joined, grad) in enumerate(zip(matrices, grads)):
             for (index, shape, dtype, factor), start, _ in joined.places():
                 if index is not None:
                     source = View(i, start * grad.stride(joined.dim), grad.stride())
                     target = View(len(allocated), 0, (shape[1], 1))
-                    copies.append(_Copy(source, shape, target, shape, factor))
+                    copies.append(_Block(source, shape, target, shape, factor))
                     allocated.append(row_major(shape, dtype))
         return _launch(copies, grads, allocated)
 
 
 JOIN, SPLIT = Join("join_adapters"), Split("split_adapter_grads")
-
-
-class JoinAdapters(Function):
-    @staticmethod
-    def forward(ctx: Any, *args: Any) -> Tensors:
-        ctx.plan = plan = args[-1]
-        ctx.set_materialize_grads(False)
-        results = plan.run(args[:-1])
-        if not all(needs := ctx.needs_input_grad[:-1]):
-            sources = [[part.source for part in joined.parts] for joined in plan.settings]
-            is_trained = [any([i is not None and needs[i] for i in each]) for each in sources]
-            ctx.mark_non_differentiable(*[y for y, flag in zip(results, is_trained) if not flag])
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Gradients:
-        flags = tuple(map(is_not, grads, repeat(None)))
-        if True not in flags:
-            return no_gradients(ctx)
-        given = tuple(compress(grads, flags))
-        run, places = _splitter.route((ctx.plan, flags, len(ctx.needs_input_grad)), given, 0)
-        # A place of -1 picks the None. `map` is quicker than a comprehension.
-        return tuple(map((*run(given), None).__getitem__, places))
-
-
-def _bind_split(request: Any, grads: Tensors, is_bound: bool) -> tuple[Run, list[int]]:
-    """What splits the gradients, and for each argument its place among the results, or -1."""
-    plan, flags, count = request
-    split = SPLIT.derive(plan, grads, _those_given, flags)
-    sources = [part.source for joined in split.settings for part in joined.parts]
-    sources = [source for source in sources if source is not None]
-    return split.call, [sources.index(i) if i in sources else -1 for i in range(count)]
-
-
-def _those_given(matrices: Matrices, flags: tuple[bool, ...]) -> Matrices:
-    return tuple(compress(matrices, flags))
-
-
-_apply, _splitter = direct_apply(JoinAdapters), Binder(_bind_split, is_backward=True)

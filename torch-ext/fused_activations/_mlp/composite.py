@@ -12,6 +12,7 @@ from .._runtime.backends import Backend
 from .._runtime.binding import Binder
 from .._runtime.modes import EAGER
 from .._runtime.operation import Operation, Plan, Settings
+from .adapters import NO_COPIES, Copies
 from .function import Passes
 from .settings import Keep
 from .tiles import Tiled
@@ -23,17 +24,26 @@ class Composite(Operation[Settings]):
     is_composite = True
     passes: type[Passes]
 
-    def passes_for(self, plan: Plan[Any], tensors: Tensors, is_bound: bool) -> Passes:
-        passes = self.passes(plan, tensors, is_bound)
+    def passes_for(
+        self, plan: Plan[Any], tensors: Tensors, is_bound: bool, copies: Copies = NO_COPIES
+    ) -> Passes:
+        passes = self.passes(plan, tensors, is_bound, copies)
         return Tiled(passes, tensors) if plan.settings.keep is Keep.INPUT else passes
 
-    def bind(self, settings: Settings, tensors: Tensors, is_bound: bool) -> Run:
+    def bind(
+        self, settings: Settings, tensors: Tensors, is_bound: bool, copies: Copies = NO_COPIES
+    ) -> Run:
         """The differentiable function that serves tensors in this state, which must be valid."""
         # Autocast is part of the request because the dtypes of the steps depend on it.
         request = settings, autocast_dtype(tensors[0].device)
-        if is_bound and (plan := self.plan(request, tensors)).needs_custom_autograd:
-            return self.passes_for(plan, tensors, True).run
-        return partial(self.call, request)
+        if is_bound:
+            examples = copies.examples(tensors)
+            if (plan := self.plan(request, examples)).needs_custom_autograd:
+                return self.passes_for(plan, examples, True, copies).run
+        return partial(self._call_on_copies, request, copies)
+
+    def _call_on_copies(self, request: object, copies: Copies, tensors: Tensors) -> Tensors:
+        return self.call(request, copies.expression(tensors))
 
     def check(self, request: tuple[Settings, object], tensors: Tensors) -> Settings:
         return request[0]
@@ -50,5 +60,5 @@ class Composite(Operation[Settings]):
 
     def empty_results(self, settings: Settings, tensors: Tensors) -> list[Tensor]:
         plan = Plan(self, settings, Backend.TORCH, EAGER, in_graph=True)
-        shape, dtype = self.passes(plan, tensors, False).output_layout(tensors)
+        shape, dtype = self.passes(plan, tensors, False, NO_COPIES).output_layout(tensors)
         return [tensors[0].new_empty(shape, dtype=dtype)]

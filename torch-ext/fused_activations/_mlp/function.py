@@ -2,7 +2,7 @@
 
 Such an operation has a first half, which ends in its projections, a second half, which gives its
 output, and a backward. A subclass of `Passes` has those three. This file has all that surrounds
-them: autocast, what is saved, checkpointing and second derivatives.
+them: autocast, copies, what is saved, checkpointing and second derivatives.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ from .._quantized import fp8_cache
 from .._runtime.binding import Binder
 from .._runtime.operation import Plan, launch_in_graph
 from .._runtime.step import Steps
+from .adapters import Copies
 from .linear import Backward, is_transposed
 from .settings import Keep
 
@@ -51,16 +52,25 @@ class Passes:
     dtypes: dict[int, torch.dtype]
     flattened, results, takes_x, has_second_half, is_opaque = 0, 1, True, True, False
 
-    def __init__(self, plan: Plan[Any], tensors: Tensors, is_bound: bool) -> None:
-        self.plan, self.steps = plan, Steps(plan, is_bound)
+    def __init__(self, plan: Plan[Any], tensors: Tensors, is_bound: bool, copies: Copies) -> None:
+        """`tensors` are examples of those that the halves get, in which the `copies` are made."""
+        self.plan, self.steps, self.copies = plan, Steps(plan, is_bound), copies
         self.needs = tuple([x.requires_grad and is_grad_enabled() for x in tensors])
         self.records = any(self.needs)
         self.saves_fp8 = plan.settings.keep is Keep.FP8
         self.describe(tensors)
         self.transposed = [is_transposed(x) for x in tensors]
-        self.copies_x = self.takes_x and not tensors[0].is_contiguous()
-        self.saved_with_tokens = [i for i in self.saved if i in self.with_tokens]
-        self.saved_parameters = [i for i in self.saved if i not in self.with_tokens]
+        self.is_strided = self.takes_x and not tensors[0].is_contiguous()
+
+        # Bound passes copy or convert x themselves, which saves the host a node of autograd's.
+        copies_x = is_bound and self.takes_x and (0 in self.dtypes or copies.x)
+        self.x_dtype = self.dtypes.get(0, tensors[0].dtype) if copies_x else None
+        self.converted = {i: dtype for i, dtype in self.dtypes.items() if i or not copies_x}
+        self.joined = [*range(len(tensors) - len(copies.joined), len(tensors))]
+        self.saved_copies = [0] * (copies_x and 0 in self.saved) + self.joined
+
+        self.saved_as_they_are = [i for i in self.saved if i in self.with_tokens + self.joined]
+        self.saved_parameters = [i for i in self.saved if i not in self.saved_as_they_are]
         self.backward_steps = Binder(_backward_steps, is_backward=True)
 
     # What a subclass supplies.
@@ -96,17 +106,17 @@ class Passes:
 
     def run(self, tensors: Tensors) -> Tensors:
         """The results, which are differentiable."""
-        if self.dtypes or self.copies_x:
+        if self.converted or self.is_strided:
             # As with `F.linear`, what we save is autocast's copy, or a dense copy of a strided x.
-            operands = [tensors[0].contiguous() if self.copies_x else tensors[0], *tensors[1:]]
-            for i, dtype in self.dtypes.items():
+            operands = [tensors[0].contiguous() if self.is_strided else tensors[0], *tensors[1:]]
+            for i, dtype in self.converted.items():
                 operands[i] = operands[i].to(dtype)
             tensors = tuple(operands)
         if not self.records:
             if self.plan.in_graph and self.is_opaque:
                 results = launch_in_graph(self.plan, self._matrices(tensors))
             else:
-                results = self.steps[self.both_halves,](tensors)
+                results = self.steps[self._without_gradients,](tensors)
             return _shaped(results, tensors[0].shape) if self.flattened else results
         if not saved_tensor_hooks():
             return _apply(*tensors, self, None)[: self.results]
@@ -119,15 +129,24 @@ class Passes:
     def _matrices(self, tensors: Tensors) -> Tensors:
         return (*map(as_rows, tensors[: self.flattened]), *tensors[self.flattened :])
 
+    def _with_copies(self, steps: Steps, tensors: Tensors) -> Tensors:
+        if self.x_dtype is not None:
+            tensors = (tensors[0].to(self.x_dtype, copy=True), *tensors[1:])
+        return self.copies.join(steps, tensors)
+
+    def _without_gradients(self, steps: Steps, tensors: Tensors) -> Tensors:
+        return self.both_halves(steps, self._with_copies(steps, tensors))
+
     def both_halves(self, steps: Steps, tensors: Tensors) -> Tensors:
         tensors = self._matrices(tensors)
         return self.second_half(steps, tensors, self.first_half(steps, tensors, False))
 
-    def forward(self, steps: Steps, defers: bool, tensors: Tensors) -> tuple[Any, ...]:
-        """The results unless it `defers` them, the first half, and two groups of tensors to save.
+    def forward(self, steps: Steps, defers: bool, given: Tensors) -> tuple[Any, ...]:
+        """The results unless it `defers` them, what the second half takes, and what to save.
 
-        Those are the wide ones, and the others that have tokens.
+        That is the wide tensors, the others that are no parameters, and the copies among those.
         """
+        tensors = self._with_copies(steps, given)
         matrices = self._matrices(tensors)
         _, projections, small = half = self.first_half(steps, matrices, True)
         wide = projections if self.takes_x else tensors[: len(projections)]
@@ -135,7 +154,9 @@ class Passes:
         results = () if defers else self.second_half(steps, matrices, half)
         if self.saves_fp8 and not defers:  # A replay then frees the projections sooner.
             half = half[0], (), small
-        return results, half, wide, (*[tensors[i] for i in self.saved_with_tokens], *small)
+        others = (*[tensors[i] for i in self.saved_as_they_are], *small)
+        copies = tuple([tensors[i] for i in self.saved_copies])
+        return results, tensors if defers else (), half, wide, others, copies
 
     def _finish(self, steps: Steps, arguments: tuple[Tensors, Half]) -> Tensors:
         return self.second_half(steps, self._matrices(arguments[0]), arguments[1])[:1]
@@ -146,7 +167,7 @@ class Passes:
 
     def differentiate(self, steps: Steps, overwrites: bool, arguments: Any) -> Gradients:
         """From the results' gradients, and the wide and other saved tensors, to the call's."""
-        (grads, wide, others), indices = arguments, self.saved_parameters + self.saved_with_tokens
+        (grads, wide, others), indices = arguments, self.saved_parameters + self.saved_as_they_are
         if self.flattened:
             grads = tuple([grad if grad is None else as_rows(grad) for grad in grads])
             wide = tuple(map(as_rows, wide))
@@ -154,8 +175,13 @@ class Passes:
         for i, x in zip(indices, others):
             tensors[i] = as_rows(x) if i < self.flattened else x
         state = Backward(steps, tensors, self.needs, self.transposed, [None] * len(tensors), {})
-        self.backward(state, grads, (None, wide, others[len(indices) :]), overwrites)
-        return tuple(state.grads)
+        count = len(grads) - len(self.saved_copies)
+        if any([grad is not None for grad in grads[:count]]):
+            self.backward(state, grads[:count], (None, wide, others[len(indices) :]), overwrites)
+        for i, grad in zip(self.saved_copies, grads[count:]):
+            if grad is not None:
+                state.grads[i] = grad if state.grads[i] is None else state.grads[i] + grad
+        return self.copies.split(steps, state.grads)
 
 
 def _backward_steps(request: tuple[Any, ...], tensors: Tensors, is_bound: bool) -> Steps:
@@ -170,8 +196,8 @@ class Fused(Function):
     """Takes a call's tensors, its `Passes`, and under saved-tensor hooks a list, or else None.
 
     In that list it leaves its ctx and any second half, and then gives a placeholder for the output.
-    After the results it returns the projections that it has computed and saved. Only a second
-    derivative sends them a gradient.
+    After the results it returns the projections and the copies that it has made and saved. Only a
+    second derivative sends them a gradient.
     """
 
     @staticmethod
@@ -179,7 +205,7 @@ class Fused(Function):
         tensors, passes, pending = args[:-2], args[-2], args[-1]
         steps, shape = passes.steps, tensors[0].shape
         defers = pending is not None and passes.has_second_half
-        results, half, wide, others = steps[passes.forward, defers](tensors)
+        results, operands, half, wide, others, copies = steps[passes.forward, defers](tensors)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*wide, *with_own_storage(tensors, passes.saved_parameters), *others)
         # A hook may give a saved tensor back in another layout.
@@ -188,15 +214,15 @@ class Fused(Function):
         if pending is not None:
             pending.append(ctx)
         if defers:
-            pending.append(partial(passes.deferred_output, tensors, half))
-            sizes, dtype = passes.output_layout(tensors)
+            pending.append(partial(passes.deferred_output, operands, half))
+            sizes, dtype = passes.output_layout(operands)
             placeholder = tensors[0].new_empty_strided(sizes, (0,) * len(sizes), dtype=dtype)
             results = (placeholder, half[0])[: passes.results]
         if passes.flattened:
             results = _shaped(results, shape)
         if passes.results == 2 and not wide:
             ctx.mark_non_differentiable(results[1])
-        return results + half[1] if passes.takes_x and not passes.saves_fp8 else results
+        return results + (half[1] if passes.takes_x and not passes.saves_fp8 else ()) + copies
 
     @staticmethod
     def backward(ctx: Any, *given: Any) -> Gradients:

@@ -148,8 +148,7 @@ class MLPPasses(Passes):
                 operands = (*projections, dys[0], tensors[down.layers[0].weight], *lora)
                 dprojections = steps[(DOWN_BACKWARD, *options)](operands)
             else:
-                # Steps that are not bound may be recorded in a graph, where none writes an input.
-                owns = bool(dys) and (steps.is_bound or overwrites)
+                owns = bool(dys) and steps.may_overwrite(dys)
                 dhidden = linear.input_grad(state, down, dys, dxAs, dhidden) if dys else dhidden
                 dprojections = steps[(ACTIVATION_BACKWARD, *options, owns)]((*projections, dhidden))
             if self.reads_hidden:

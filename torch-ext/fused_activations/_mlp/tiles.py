@@ -7,19 +7,18 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 
 from .._core.geometry import Dims
 from .._core.portable import portable
 from .._core.tensors import Run, Tensors, as_dtype, as_rows
 from .._pointwise.autograd import Gradients, spread
 from .._pointwise.forms import Flags
-from .._runtime.modes import EAGER, describe
+from .._runtime.modes import EAGER
 from .._runtime.operation import OPERATIONS, Operation, Plan, launch_in_graph
 from .._runtime.step import Steps
 from .function import Half, Passes
 from .linear import Backward
-from .settings import Keep
 
 # Each tile reads and writes the weights' float32 gradients once, so shorter ones cost speed.
 TILE_TOKENS = 4096
@@ -32,7 +31,7 @@ class Tiled(Passes):
 
     def __init__(self, inner: Passes, tensors: Tensors) -> None:
         self.inner = inner
-        super().__init__(inner.plan, tensors, inner.steps.is_bound)
+        super().__init__(inner.plan, tensors, inner.steps.is_bound, inner.copies)
 
     def describe(self, tensors: Tensors) -> None:
         self.with_tokens, self.dtypes = self.inner.with_tokens, self.inner.dtypes
@@ -64,26 +63,29 @@ class Tiled(Passes):
                 plan, tensors, TiledSettings, plan.operation.name, self.needs
             )
             state.grads[:] = spread(tiled.run(tensors), self.needs)
-        elif steps.is_bound or (not is_grad_enabled() and describe(tensors)[0] is EAGER):
+        elif steps.may_overwrite(tensors):
             own = Steps(plan, True) if steps.is_bound else steps
             state.grads[:] = steps.unrecorded(partial(self.backward_in_tiles, own), tensors)
-        else:
-            state.grads[:] = self._differentiate_afresh(tensors[:-1], grads[0])
+            for i in self.joined:  # Their layout must not depend on the number of tiles.
+                state.grads[i] = state.grads[i].contiguous() if self.needs[i] else None
+        else:  # Gradients that must be differentiable, or batched, give up the tiling.
+            own = Steps(plan, False)
+            own.shows_gemms = True  # Only the vendor's GEMMs are differentiable.
+            state.grads[:] = self._recompute(own, self.inner.unpack(tensors[:-1]), grads[0], {})
+
+    def _recompute(
+        self, steps: Steps, tile: Tensors, grad: Tensor, totals: dict[int, Tensor]
+    ) -> list[Any]:
+        state = Backward(steps, [*tile], self.needs, self.transposed, [None] * len(tile), totals)
+        half = (None, *self.inner.first_half(steps, tile, True)[1:])
+        self.inner.backward(state, (grad,), half, not steps.shows_gemms)
+        return state.grads
 
     def backward_in_tiles(self, steps: Steps, given: Tensors) -> Gradients:
         """The gradient comes last. A parameter's is added up in float32, and rounded once."""
         tensors, grad = given[:-1], given[-1]
-
-        def recompute(tile: Tensors, grad: Tensor, totals: dict[int, Tensor]) -> list[Any]:
-            state = Backward(
-                steps, [*tile], self.needs, self.transposed, [None] * len(tile), totals
-            )
-            half = (None, *self.inner.first_half(steps, tile, True)[1:])
-            self.inner.backward(state, (grad,), half, not steps.shows_gemms)
-            return state.grads
-
         if len(grad) <= TILE_TOKENS:
-            return tuple(recompute(self.inner.unpack(tensors), grad, {}))
+            return tuple(self._recompute(steps, self.inner.unpack(tensors), grad, {}))
         wide = torch.promote_types(grad.dtype, torch.float32)
         totals = {
             i: x.new_empty(x.shape) if i in self.with_tokens else torch.zeros_like(x, dtype=wide)
@@ -91,7 +93,7 @@ class Tiled(Passes):
             if self.needs[i]
         }
         for rows, tile in self._tiles(tensors):
-            parts = recompute(tile, grad[rows], totals)
+            parts = self._recompute(steps, tile, grad[rows], totals)
             for i, total in totals.items():
                 if i in self.with_tokens:
                     total[rows] = parts[i]
@@ -107,22 +109,6 @@ class Tiled(Passes):
             rows = slice(start, start + TILE_TOKENS)
             tile = [whole[i][rows] if i in whole else x for i, x in enumerate(tensors)]
             yield rows, self.inner.unpack(tuple(tile))
-
-    def _differentiate_afresh(self, tensors: Tensors, grad: Tensor) -> Gradients:
-        """For gradients that must be differentiable, or batched. That gives up the tiling."""
-        with torch.enable_grad():
-            # The views tell a tensor's uses apart. Without `create_graph`, none leads to a leaf.
-            views = [x.view_as(x).requires_grad_(flag) for x, flag in zip(tensors, self.needs)]
-            operands = self.inner.unpack(tuple(views))
-            plan = self.plan.operation.derive(self.plan, operands, _keeping_projections)
-            (out,) = plan.call(operands)
-        sources = [x for x, flag in zip(views, self.needs) if flag]
-        grads = torch.autograd.grad(out, sources, grad, create_graph=is_grad_enabled())
-        return spread(grads, self.needs)
-
-
-def _keeping_projections(settings: Any) -> Any:
-    return settings._replace(keep=Keep.PROJECTIONS)
 
 
 @portable

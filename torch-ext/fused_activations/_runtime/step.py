@@ -8,13 +8,14 @@ from functools import partial
 from typing import Any, Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from .._core.geometry import Layout
 from .._core.tensors import Run, Tensors
 from .._host.torch_state import may_be_watched
 from .backends import FAILURES, first_run, warn_once
 from .binding import is_linear_intercepted
+from .modes import EAGER, describe
 from .operation import Operation, Plan, Settings
 from .replay import replayed
 
@@ -37,6 +38,12 @@ class Steps(dict[tuple[Any, ...], Any]):
         self.shows_gemms = is_watched and (may_be_watched() or is_linear_intercepted())
         # `add_gemm(total, left, right)` takes a total that the caller owns.
         self.add_gemm: Callable[..., Tensor] = Tensor.addmm_ if is_bound else torch.addmm
+
+    def may_overwrite(self, tensors: Tensors) -> bool:
+        """Whether a step of backward may write over its input. Not if a graph records that step."""
+        if self.is_bound:
+            return True
+        return not (self.plan.in_graph or is_grad_enabled()) and describe(tensors)[0] is EAGER
 
     def unrecorded(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Call a function that looks at the number of tokens, so a replay must run it afresh."""

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import CheckpointError
 from ..._core.tensors import Run, Tensors, are_plain, as_dtype, autocast_dtype, linear_dtype
 from ..._host.checkpointing import as_in_forward, saved_tensor_hooks
 from ..._mlp import tiles
-from ..._mlp.adapters import JOIN, RANK_STEP, Joined, Part
+from ..._mlp.adapters import RANK_STEP, Copies, Joined, Part
 from ..._mlp.masked import draw_mask, draw_packed_mask
 from ..._mlp.passes import WHOLE_MLP
 from ..._mlp.settings import MLP, Group, Keep, Linear
@@ -136,20 +136,23 @@ def obstacle_to_adapters(mlp: MLP, layers: tuple[Layer, ...], tensors: Tensors) 
 class WithAdapters:
     """Its `run` takes the tensors that `lora.read` gives.
 
-    The MLP gets the inputs and the base layers' tensors, and then the joined matrices, the masks,
-    and the sums of the biases.
+    The MLP gets the inputs and the base layers' tensors, and then the masks, the sums of the
+    biases, and the joined matrices.
     """
 
     def __init__(
-        self, mlp: MLP, layers: tuple[Layer, ...], up_first: bool, tensors: Tensors, is_bound: bool
+        self,
+        mlp: MLP,
+        layers: tuple[Layer, ...],
+        up_first: bool,
+        copies_x: bool,
+        tensors: Tensors,
+        is_bound: bool,
     ) -> None:
         placed, count = _place(mlp, layers), len(mlp.first.layers)
         self._start = start = next(each[0].place for each in placed if each)
         self._device = device = tensors[0].device
         self._dtype = linear_dtype(tensors[start].dtype, device)
-        self._matrices: list[Joined] = []
-        halves = [(mlp.first, placed[:count]), (mlp.down, placed[count:])]
-        joined = [self._join(group, own, tensors) for group, own in halves]
 
         # Masks are drawn in the order in which the layers would draw them.
         self._draws: list[Any] = []
@@ -165,26 +168,42 @@ class WithAdapters:
                 draw = partial(draw_packed_mask, tiles.TILE_TOKENS)
             for adapter, index in placed[position]:
                 if adapter.dropout > 0:
-                    masks[index] = start + len(self._matrices) + len(self._draws)
+                    masks[index] = start + len(self._draws)
                     dtype = tensors[index].dtype if _casts_input(adapter, device) else given
                     self._draws.append((draw, tensors[index].shape[1], adapter.dropout, dtype))
 
         self._biases: list[Any] = []  # For each sum, its dtype, and each term's index and factor.
-        groups = []
-        for (group, own), (linears, lora_A, sources) in zip(halves, joined):
-            linears = [self._with_bias(*each, tensors) for each in zip(linears, own)]
-            own_masks = tuple([masks.get(index, 0) for index in sources])
-            groups.append(Group(tuple(linears), lora_A, own_masks) if lora_A else group)
-        self._mlp, self._is_bound = MLP(mlp.activation, mlp.keep, *groups), is_bound
-        self._join_plan = JOIN.plan(tuple(self._matrices), tensors[start:])
+        pairs = zip(mlp.first.layers + mlp.down.layers, placed)
+        linears = [self._with_bias(linear, adapters, tensors) for linear, adapters in pairs]
+        self._matrices: list[Joined] = []
+        first = self._join(linears[:count], placed[:count], masks, tensors)
+        down = self._join(linears[count:], placed[count:], masks, tensors)
+        self._mlp, self._is_bound = MLP(mlp.activation, mlp.keep, first, down), is_bound
+        self._copies = Copies(copies_x, tuple(self._matrices), len(tensors) - start)
         self._run: Run | None = None
 
+    def _with_bias(self, linear: Linear, adapters: list[_Placed], tensors: Tensors) -> Linear:
+        terms = [(index + 2, adapter.scaling) for adapter, index in adapters if adapter.is_biased]
+        if not terms:
+            return linear
+        dtype = tensors[linear.weight].dtype if linear.weight else self._dtype
+        terms += [(linear.bias, 1)] if linear.bias else []
+        self._biases.append((linear_dtype(dtype, self._device), terms))
+        return Linear(linear.weight, self._last_before_matrices(), *linear[2:])
+
+    def _last_before_matrices(self) -> int:
+        return self._start + len(self._draws) + len(self._biases) - 1
+
     def _join(
-        self, group: Group, placed: list[list[_Placed]], tensors: Tensors
-    ) -> tuple[list[Linear], tuple[int, ...], list[int]]:
-        """The layers with their lora_Bs, the lora_As, and with dropout the adapter behind each."""
+        self,
+        layers: list[Linear],
+        placed: list[list[_Placed]],
+        masks: dict[int, int],
+        tensors: Tensors,
+    ) -> Group:
+        """The layers with their lora_Bs, and their lora_As: one, or with dropout one a mask."""
         if not any(placed):
-            return list(group.layers), (), []
+            return Group(tuple(layers))
         is_folded, linears, parts_of_A = self._dtype is not torch.float16, [], []
 
         def part(index: int, factor: float = 1.0) -> Part:
@@ -193,9 +212,9 @@ class WithAdapters:
 
         def add(dim: int, parts: list[Part]) -> int:
             self._matrices.append(Joined(dim, self._dtype, tuple(parts)))
-            return self._start + len(self._matrices) - 1
+            return self._last_before_matrices() + len(self._matrices)
 
-        for linear, adapters in zip(group.layers, placed):
+        for linear, adapters in zip(layers, placed):
             parts_of_B = [part(index + 1) for _, index in adapters]
             for (_, scaling, dropout, *_), index in adapters:
                 factor = (scaling if is_folded else 1) / (1 - dropout)
@@ -206,29 +225,20 @@ class WithAdapters:
                 parts_of_B = [Part(None, (outputs, RANK_STEP), self._dtype)]
             scaling = 1 if is_folded or not adapters else adapters[0].adapter.scaling
             lora_B = add(1, parts_of_B)
-            linears.append(Linear(linear.weight, linear.bias, lora_B, scaling, linear.base))
-        if not any([each.adapter.dropout > 0 for adapters in placed for each in adapters]):
-            return linears, (add(0, [each for _, each in parts_of_A]),), []
+            linears.append(Linear(linear.weight, linear.bias, lora_B, scaling, *linear[4:]))
+        if not any([index in masks for index, _ in parts_of_A]):
+            return Group(tuple(linears), (add(0, [each for _, each in parts_of_A]),))
         lora_A = tuple([add(0, [each]) for _, each in parts_of_A])
-        return linears, lora_A, [index for index, _ in parts_of_A]
-
-    def _with_bias(self, linear: Linear, adapters: list[_Placed], tensors: Tensors) -> Linear:
-        terms = [(index + 2, adapter.scaling) for adapter, index in adapters if adapter.is_biased]
-        if not terms:
-            return linear
-        dtype = tensors[linear.weight].dtype if linear.weight else self._dtype
-        terms += [(linear.bias, 1)] if linear.bias else []
-        self._biases.append((linear_dtype(dtype, self._device), terms))
-        index = self._start + len(self._matrices) + len(self._draws) + len(self._biases) - 1
-        return Linear(linear.weight, index, linear.lora_B, linear.scaling)
+        return Group(tuple(linears), lora_A, tuple([masks.get(i, 0) for i, _ in parts_of_A]))
 
     def run(self, tensors: Tensors) -> Tensors:
-        operands = tensors[: self._start] + self._join_plan.call(tensors[self._start :])
+        operands = tensors[: self._start]
         for draw, width, p, dtype in self._draws:
             operands += (draw(tensors[0].shape[:-1].numel(), width, p, dtype, self._device),)
         for dtype, terms in self._biases:
             total: Any = sum([tensors[index] * factor for index, factor in terms])
             operands += (as_dtype(total, dtype),)
+        operands += tensors[self._start :]
         if self._run is None:
-            self._run = WHOLE_MLP.bind(self._mlp, operands, self._is_bound)
+            self._run = WHOLE_MLP.bind(self._mlp, operands, self._is_bound, self._copies)
         return self._run(operands)

@@ -29,6 +29,7 @@ from ..._core.tensors import (
     linear_dtype,
 )
 from ..._host.distributed import are_dtensors, is_pending
+from ..._mlp.adapters import Copies
 from ..._mlp.passes import WHOLE_MLP
 from ..._mlp.settings import MLP, Group, Keep, Linear, lay_out, misfit
 from ..._pointwise.autograd import RELU_SAVING_OUTPUT
@@ -112,22 +113,14 @@ def from_input(request: Request, tensors: Tensors, is_bound: bool) -> Route:
             return UNFUSED
         return Route(Reach.ALL_LORA, partial(beside_bases, Binder(_from_bases), request))
     run = _with_layers(call, mlp, layers, tensors, is_bound)
-    if run is None:
-        return UNFUSED
-    # We save x for LoRA and for keep="input". The module's own layers would save only copies of it,
-    # unless their weights are trained. In a model x is then freed, so our copy costs no memory.
-    saves_x = mlp.keep is Keep.INPUT or any([each.adapters for each in first])
-    is_converted = linear_dtype(x.dtype, x.device) is not x.dtype
-    if saves_x and is_grad_enabled() and not (is_converted or tensors[1].requires_grad):
-        run = partial(_on_a_copy, run)
-    return Route(Reach.INPUT, run)
+    return UNFUSED if run is None else Route(Reach.INPUT, run)
 
 
 def beside_bases(binder: Binder[Run], request: Request, tensors: Tensors, *layers: Any) -> Tensor:
     """The MLP's output, from the tensors that `from_input` got, and from the LoRA layers."""
     x, bases = tensors[0], [layer.base_layer for layer in layers[:-1]]
     rows = as_rows(x)
-    inputs = (rows.clone() if is_grad_enabled() else rows, *[base(rows) for base in bases])
+    inputs = (rows, *[base(rows) for base in bases])
     operands = inputs + tensors[1:]
     term, hidden = binder.route(request, operands, len(inputs))(operands)
     del inputs, operands
@@ -140,7 +133,7 @@ def _from_bases(request: Request, tensors: Tensors, is_bound: bool) -> Run:
     activation, keep, _, down = lay_out(call.spec, call.keep, 0, [0] * call.projections, [0])
     first = Group(tuple([Linear(base=i + 1) for i in range(call.projections)]))
     mlp = MLP(activation, keep, first, down)
-    return WithAdapters(mlp, layers, call.up_first, tensors, is_bound).run
+    return WithAdapters(mlp, layers, call.up_first, is_grad_enabled(), tensors, is_bound).run
 
 
 def from_projections(request: Request, tensors: Tensors, is_bound: bool) -> Route:
@@ -181,11 +174,17 @@ def _with_layers(
         return None
     if not all([checks.is_floating(x) for x in tensors]) or misfit(mlp, tensors) is not None:
         return None
+    # We save x for LoRA and for keep="input". The module's own layers would save only copies of it,
+    # unless their weights are trained. In a model x is then freed, so our copy costs no memory.
+    x, first = tensors[0], layers[: len(mlp.first.layers)]
+    saves_x = is_grad_enabled() and (mlp.keep is Keep.INPUT or any([e.adapters for e in first]))
+    is_converted = linear_dtype(x.dtype, x.device) is not x.dtype
+    copies_x = saves_x and not (is_converted or tensors[1].requires_grad)
     if not any([layer.adapters for layer in layers]):
-        return WHOLE_MLP.bind(mlp, tensors, is_bound)
+        return WHOLE_MLP.bind(mlp, tensors, is_bound, Copies(copies_x))
     if obstacle_to_adapters(mlp, layers, tensors):
         return None
-    return WithAdapters(mlp, layers, call.up_first, tensors, is_bound).run
+    return WithAdapters(mlp, layers, call.up_first, copies_x, tensors, is_bound).run
 
 
 def _can_activate(call: Call, inputs: Tensors) -> bool:
