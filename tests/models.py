@@ -83,7 +83,7 @@ def wide_tensors_kept(mlp, dtype=torch.bfloat16):
 
 @contextlib.contextmanager
 def our_calls():
-    """Lists the `Spec` of each call of the package."""
+    """Lists the `Spec` of each call of the package, or None for a lone LoRA layer."""
     specs, passes = [], private("_mlp.function").Passes.run.__code__
     activate = private("_runtime.operation").Operation.plan.__code__
 
@@ -92,7 +92,8 @@ def our_calls():
         if event != "call":
             return
         if frame.f_code is passes:
-            specs.append(frame.f_locals["self"].plan.settings.activation.spec)
+            activation = frame.f_locals["self"].plan.settings.activation
+            specs.append(activation and activation.spec)
         elif frame.f_code is activate and not frame.f_locals["self"].is_composite:
             specs.append(frame.f_locals["request"])
 

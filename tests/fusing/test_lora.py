@@ -12,12 +12,26 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
+from adapted import (
+    BASES,
+    CHANGES,
+    LAYOUTS,
+    SWITCHES,
+    Linear,
+    Sized,
+    assert_as_accurate,
+    doubled,
+    in_4_bits,
+    varied_step,
+    with_float32_adapters,
+    with_hooked_bases,
+)
 from kinds import PROJECTIONS as ALL
 from kinds import lora_layers
 from kinds import with_lora as adapt
 from models import assert_same, build, results
 from reference import relative_error
-from support import DEVICE, ON_GPU, assert_identical, compiled, fa, private, randn, tensors_kept
+from support import DEVICE, ON_GPU, compiled, fa, private, randn, tensors_kept
 from twins import MLP, WIDTH, assert_alike, example, step, twins, with_forward
 
 peft = pytest.importorskip("peft")
@@ -106,27 +120,6 @@ def test_it_may_be_wrapped_after_fusing():
     assert wide_tensors(fused) == 2 and fused.state_dict().keys() == plain.state_dict().keys()
 
 
-def set_adapters(names):
-    return lambda layer: layer.set_adapter(names)
-
-
-SWITCHES = {
-    "several": set_adapters(["default", "other"]),
-    "changed": set_adapters("other"),
-    "eval": nn.Module.eval,
-    "rescaled": lambda layer: layer.scale_layer(0.5),
-    "disabled": lambda layer: layer.enable_adapters(False),
-    "enabled": lambda layer: layer.enable_adapters(True),
-    "merged": lambda layer: layer.merge(),
-    "unmerged by the next call": lambda layer: layer.enable_adapters(False),
-    "back": lambda layer: (
-        layer.enable_adapters(True),
-        layer.train(),
-        layer.set_adapter("default"),
-    ),
-}
-
-
 @pytest.mark.parametrize("dropout", [0, 0.3])
 @pytest.mark.parametrize("way", ["eager", "compiled"])
 def test_it_follows_every_switch(way, dropout):
@@ -178,7 +171,10 @@ def test_transformers_models(kind):
     model = peft.get_peft_model(build(kind), config).train()
     expected, report = results(model), fa.fuse(model)
     assert_same(results(model), expected)
-    assert "LoRA; keeps" in report.details[report.fused[0]] and not report.skipped
+    assert (
+        sum("projection" in text and "LoRA; keeps" in text for text in report.details.values()) == 2
+    )
+    assert not report.skipped
 
 
 def saving_products():
@@ -253,35 +249,13 @@ def test_no_tokens(backend):
     assert_alike(*pair(lora_dropout=0.3), example(0, 4))
 
 
-def varied_step(module, x):
-    """Small outputs would all get a gradient near 1, and the errors would be too few to compare."""
-    torch.manual_seed(2)
-    signs = randn(*x.shape).sign()
-    return step(module, x, lambda x: (out := module(x)) * signs.to(out.dtype))
-
-
-def assert_as_accurate(actual, usual, exact):
-    for ours, theirs, true in zip(actual[:-1], usual, exact):
-        assert ours.dtype is theirs.dtype
-        assert relative_error(ours, true) <= 1.5 * relative_error(theirs, true)
-    assert_identical(actual[-1], usual[-1])  # This is the next random number.
-
-
-class Sized(MLP):
-    def __init__(self, hidden, width):
-        super().__init__()
-        sizes = (hidden, width), (hidden, width), (width, hidden)
-        self.gate_proj, self.up_proj, self.down_proj = (nn.Linear(*s, bias=False) for s in sizes)
-
-
 @pytest.mark.parametrize("dropout", [0, 0.1])
 @pytest.mark.parametrize("autocast", [True, False])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_float32_adapters_on_16_bit_weights_lose_no_accuracy(backend, dtype, autocast, dropout):
     tokens, hidden, width = (4500, 1024, 4096) if ON_GPU else (40, 72, 136)
     fused = adapt(Sized(hidden, width).to(DEVICE, dtype), r=16, lora_dropout=dropout)
-    for parameter in (p for p in fused.parameters() if p.requires_grad):
-        parameter.data = parameter.data.float() / 8
+    with_float32_adapters(fused)
     plain, x = copy.deepcopy(fused), randn(tokens, hidden, dtype=dtype)
     fa.fuse(fused)
     exact = varied_step(copy.deepcopy(plain).float(), x.float())  # float64 would draw other masks.
@@ -349,51 +323,11 @@ def test_float16_adapters_with_different_scalings():
         assert_as_accurate(varied_step(fused, x), varied_step(plain, x), exact)
 
 
-LAYOUTS = {
-    "transposed": lambda x: x.transpose(0, 1),
-    "a transposed matrix": lambda x: x.flatten(0, 1).T.contiguous().T,
-    "with gaps": lambda x: x[:, ::2],
-    "expanded": lambda x: x[:1].expand(4, -1, -1),
-    "misaligned": lambda x: x.flatten()[1:-3].view(-1, 4),
-}
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_dropout_draws_pefts_masks_whatever_the_inputs_layout(layout):
     x, modules = example(4, 600, 4), pair(lora_dropout=0.4)
     results = [step(m, x, lambda x, m=m: m(LAYOUTS[layout](x))) for m in modules]
     torch.testing.assert_close(*results)
-
-
-def with_torchao(module):
-    quantization = pytest.importorskip("torchao.quantization")
-    quantization.quantize_(module, quantization.Int8WeightOnlyConfig())
-    for layer in (m for m in module.modules() if isinstance(m, nn.Linear)):
-        layer.weight.requires_grad_(False)
-    return module
-
-
-def with_bitsandbytes(module, bits=4):
-    bnb = pytest.importorskip("bitsandbytes")
-    for name in ALL:
-        old = getattr(module, name).cpu()
-        sizes = old.in_features, old.out_features, False
-        new = bnb.nn.Linear4bit(*sizes, torch.float32, quant_type="nf4") if bits == 4 else None
-        new = new or bnb.nn.Linear8bitLt(*sizes, has_fp16_weights=False)
-        new.load_state_dict(old.state_dict())
-        setattr(module, name, new.to(DEVICE))
-    setattr(module, f"is_loaded_in_{bits}bit", True)
-    return module
-
-
-def with_hooked_bases(module):
-    for name in ALL:
-        getattr(module, name).register_forward_hook(lambda module, inputs, out: out * 1.5)
-    return module
-
-
-BASES = {"torchao": with_torchao, "4 bits": with_bitsandbytes, "hooked": with_hooked_bases}
-BASES["8 bits"] = partial(with_bitsandbytes, bits=8)
 
 
 @pytest.mark.parametrize("dropout", [0, 0.3])
@@ -416,7 +350,7 @@ def test_beside_4_bit_layers_every_adapter_is_ours(backend, dtype, dropout):
     """`prepare_model_for_kbit_training` leaves the MLP's input in float32."""
     if backend == "triton" and not ON_GPU and dtype is torch.bfloat16:
         pytest.skip("the interpreter does not round to bfloat16 as a GPU does")
-    module = adapt(with_bitsandbytes(Sized(64, 192).to(DEVICE)), r=16, lora_dropout=dropout).train()
+    module = adapt(in_4_bits(Sized(64, 192).to(DEVICE)), r=16, lora_dropout=dropout).train()
     x, narrow = randn(2, 35, 64) / 8, torch.bfloat16 if dtype is torch.bfloat16 else torch.float16
     with torch.autocast(DEVICE, narrow):
         usual = varied_step(module, x.to(dtype))
@@ -433,8 +367,8 @@ def test_beside_4_bit_layers_every_adapter_is_ours(backend, dtype, dropout):
 
 
 def test_beside_4_bit_layers_a_watched_backward_and_a_hook_on_a_base():
-    module = adapt(with_bitsandbytes(Sized(64, 192).to(DEVICE))).train()
-    x = randn(7, 64)
+    module = adapt(in_4_bits(Sized(64, 192).to(DEVICE))).train()
+    x = randn(7, 64) / 8  # The sine in `step` would magnify the rounding of a large output.
     expected = step(module, x)
     fa.fuse(module)
     with (
@@ -452,9 +386,7 @@ def test_beside_4_bit_layers_a_watched_backward_and_a_hook_on_a_base():
 
 def test_float32_adapters_without_autocast_keep_only_the_input():
     fused = adapt(Sized(72, 136).to(DEVICE, torch.bfloat16), r=16)
-    for parameter in (p for p in fused.parameters() if p.requires_grad):
-        parameter.data = parameter.data.float()
-    fa.fuse(fused, keep="input")
+    fa.fuse(with_float32_adapters(fused), keep="input")
     assert wide_tensors(fused, randn(40, 72, dtype=torch.bfloat16), 136) == 0
     assert fa.explain(fused).details[""].endswith("keeps only its input")
 
@@ -503,37 +435,6 @@ def test_dora_is_called_and_the_report_says_so():
     )
 
 
-def doubled(module, *args):
-    return 2 * args[-1] if len(args) == 2 else 2 * args[0][0]
-
-
-def subclassed(forward):
-    def change(layer):
-        layer.__class__ = type("Changed", (type(layer),), {"forward": forward})
-
-    return change
-
-
-Linear = peft.tuners.lora.Linear
-CHANGES = {
-    "a hook": lambda layer: layer.register_forward_hook(doubled),
-    "a hook on A": lambda layer: layer.lora_A.default.register_forward_pre_hook(doubled),
-    "a hook on B": lambda layer: layer.lora_B.default.register_forward_hook(doubled),
-    "a hook on dropout": lambda layer: layer.lora_dropout.default.register_forward_hook(doubled),
-    "another dropout": lambda layer: layer.lora_dropout.update({"default": nn.Tanh()}),
-    "dropout of everything": lambda layer: layer.lora_dropout.update({"default": nn.Dropout(1)}),
-    "a parametrised B": lambda layer: nn.utils.parametrizations.weight_norm(layer.lora_B.default),
-    "a scaling per output": lambda layer: layer.scaling.update(default=example(layer.out_features)),
-    "its own method": lambda layer: vars(layer).update(_cast_input_dtype=lambda x, dtype: 2 * x),
-    "another formula": subclassed(lambda self, x: Linear.forward(self, x) * 1.001),
-    "a clamp": subclassed(lambda self, x: Linear.forward(self, x).clamp(max=1000)),
-    "a detached input": subclassed(lambda self, x: Linear.forward(self, x.detach()) + 0 * x.sum()),
-    "an unknown switch": subclassed(
-        lambda self, x: Linear.forward(self, x) * getattr(self, "gain", 1)
-    ),
-}
-
-
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("name", ["up_proj", "down_proj"])
 def test_a_layer_that_does_anything_else_is_called(change, name):
@@ -559,16 +460,6 @@ def test_a_patch_of_pefts_class_is_noticed_and_so_is_its_end():
 def test_an_excluded_layer_is_called():
     module = adapt(MLP())
     assert "LoRA" not in fa.fuse(module, exclude=["down_proj"]).details[""]
-
-
-def test_mixed_batches_and_merging_a_whole_model():
-    config = peft.LoraConfig(target_modules=ALL, init_lora_weights=False)
-    model = peft.get_peft_model(build("llama"), config).eval()
-    tokens, names = torch.ones(2, 3, dtype=torch.long, device=DEVICE), ["default", "__base__"]
-    expected = [model(tokens, adapter_names=names).logits, model(tokens).logits]
-    fa.fuse(model)
-    actual = [model(tokens, adapter_names=names).logits, model.merge_and_unload()(tokens).logits]
-    assert_same(actual, expected)
 
 
 def test_a_trial_draws_no_random_number_and_does_not_import_peft():

@@ -30,8 +30,8 @@ compiling = in_fresh_process(TRITON_INTERPRET=None)
 @compiling
 def test_an_old_gpu_and_a_driver_that_cannot_start():
     gpu = StandInGPU(serves_cpu=False)
-    with mock.patch("torch.cuda.get_device_capability", return_value=(7, 5)):
-        assert_gpu_user_is_warned_once("compute capability 7.5")
+    with mock.patch("torch.cuda.get_device_capability", return_value=(7, 0)):
+        assert_gpu_user_is_warned_once("compute capability 7.0")
     private("_host.devices").triton_obstacle.cache_clear()
     gpu.get_current_target = mock.Mock(side_effect=RuntimeError("Failed to find C compiler"))
     assert_gpu_user_is_warned_once("Failed to find C compiler")

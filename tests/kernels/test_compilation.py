@@ -161,6 +161,41 @@ def test_the_block_formats_compile_to_vector_loads_once_for_all_token_counts(tar
         assert set(re.findall(r"\bld\.global\.(\w+)", ptx)) == {"v4"}
 
 
+def dequantize(dtype, shape=(64, 4096)):
+    four_bits, codes = private("_quantized.four_bits"), torch.empty(2**17, dtype=torch.uint8)
+    tensors = codes, torch.empty(16), codes, torch.empty(256), torch.empty(16), torch.empty(())
+    four_bits.DEQUANTIZE.call(four_bits.FourBits(shape, dtype, 64, 256), tensors)
+
+
+@every_target
+@compiling
+def test_the_4_bit_kernel_stores_vectors_and_fuses_no_multiplication_with_an_addition(target):
+    gpu = StandInGPU(target)
+    for shape in (64, 4096), (72, 80):
+        dequantize(torch.bfloat16, shape)
+    assert len(gpu.binaries) == 2
+    kernel = private("_kernels.four_bits").dequantize_4bit
+    for ptx in assembly("ptx", kernel) if "sm" in target else []:
+        assert set(re.findall(r"\bst\.global\.(\w+)", ptx)) == {"v4"}
+        assert set(re.findall(r"\b(?:mul|add|fma)\S*\.f32", ptx)) == {"mul.rn.f32", "add.rn.f32"}
+
+
+@compiling
+def test_a_t4_gets_the_pointwise_and_4_bit_kernels_and_the_vendors_gemms():
+    gpu = StandInGPU("sm_75", shared_memory=2**16)
+    for dtype, names in (torch.float16, ACTIVATIONS), (torch.float32, ["silu"]):
+        x, before = torch.empty(8, 8, dtype=dtype), len(gpu.binaries)
+        for name in names:
+            value_and_grads(by_name(name), [x, x])
+        dequantize(dtype)
+        assert len(gpu.binaries) == before + 2 * len(names) + 1
+    x = x.half()
+    fa.gated_mlp(x, x + 0, x + 0, x + 0)  # On other GPUs so few tokens get a GEMM of ours.
+    assert not private("_kernels.few_tokens").project_few_tokens.device_caches[0][0]
+    with pytest.raises(RuntimeError, match=r"compute capability 7\.5 has no bfloat16"):
+        fa.silu(x.bfloat16())
+
+
 @compiling
 def test_a_new_parameter_compiles_nothing():
     gpu, x = StandInGPU(), torch.empty(4, 64)

@@ -9,11 +9,13 @@ from enum import Enum
 from functools import lru_cache
 from typing import Any, TypeVar
 
+import torch
+
 from .._host.dynamo import constant, specialized
 
 Class = TypeVar("Class", bound=type)
 
-_CLASSES: dict[str, Any] = {"tuple": lambda *items: items}
+_CLASSES: dict[str, Any] = {"tuple": lambda *items: items, "dtype": vars(torch).get}
 
 
 def portable(cls: Class) -> Class:
@@ -23,11 +25,13 @@ def portable(cls: Class) -> Class:
 
 
 def flatten(value: Any) -> Any:
-    """Turn each tuple and enum member into a plain tuple that starts with its class's name."""
+    """Turn each tuple, enum member and dtype into a plain tuple, with its class's name first."""
     if isinstance(value, tuple):
         return (type(value).__name__, *[flatten(item) for item in value])
     if isinstance(value, Enum):
         return (type(value).__name__, value.value)
+    if isinstance(value, torch.dtype):
+        return ("dtype", str(value).removeprefix("torch."))
     return specialized(value)
 
 

@@ -50,7 +50,7 @@ class GroupedGemm(Step[None]):
 
     def on_triton(self, settings: None, tensors: Tensors) -> Run:
         x, weight, _, *gathering = tensors
-        if not devices.dot_accepts(x.dtype):
+        if not devices.dot_accepts(x.device, x.dtype):
             return self.on_torch(settings, tensors)
         vendor = _vendor(tensors, partial(_gather_and_multiply, GATHER.on_triton)) * x.is_cuda
         short, long = (Kernel(_OURS, flag, partial(_launch_gemm, flag)) for flag in (True, False))
@@ -109,7 +109,7 @@ class GroupedWeightGrad(Step[None]):
 
     def on_triton(self, settings: None, tensors: Tensors) -> Run:
         dy = tensors[0]
-        if not devices.dot_accepts(dy.dtype):
+        if not devices.dot_accepts(dy.device, dy.dtype):
             return self.on_torch(settings, tensors)
         short_runs = dy.shape[1] <= _SHORT_RUN
         kernels = _vendor(tensors, lambda tensors: _vendors_weight_grad) * (

@@ -16,16 +16,18 @@ from .._host import modules
 from .._mlp.settings import Keep, read_keep
 from . import reasons
 from .attachment import Attachment, attachment_of
+from .bind.lora_runner import LoraRunner
 from .bind.program import Program
 from .bind.recognition import FusingOptions, Outcome, Refusal, examine, recognise
 from .bind.runner import OBSERVED, Runner
 from .layers import RUNNER, adopted_forward
-from .peers import experts
+from .peers import experts, lora
 from .report import Report
 from .trace import methods
 from .trace.outlining import outline
 
 _NOT_APPLIED = "it could be fused, but `fuse` has not been applied to it"
+_GLOBAL_HOOK = "a global module hook is set"
 
 
 def fuse(
@@ -39,7 +41,8 @@ def fuse(
 
     A module is fused only where its code is known to compute one of our functions. For backward, a
     fused MLP then saves its input and its projections, but not the activation or the product. That
-    includes an MLP with peft's LoRA layers, whether they are added before or after this call.
+    includes an MLP with peft's LoRA layers, whether they are added before or after this call. Any
+    other LoRA layer that the model has now, such as attention's, becomes one operation.
     Nothing is fused if DISABLE_KERNEL_MAPPING=1 is set, which is the `kernels` package's switch.
 
     Args:
@@ -67,17 +70,18 @@ def fuse(
         method = methods.method_to_fuse(module)
         if id(module) in excluded or id(module) in absorbed or _is_our_own(module, method):
             continue
+        if lora.adapts_a_linear_layer(module):
+            if not _obstacle_to_lora(module):
+                _attach(module, method, LoraRunner(FusingOptions()))
+            continue
         names = tuple(n for n, c in module.named_children() if excluded and _holds_any(c, excluded))
         function = _function_to_fuse(module, method)
         outlined = function is not _class_method(module, method)
         runner = Runner(FusingOptions(kept, names, outlined), warned)
         outcome = runner.outcome(module, function)
         if isinstance(outcome, Program) and not _replacement(module, method):
-            if previous := attachment_of(module):
-                previous.detach()
             fused.append((runner, module, function))
-            attachment = Attachment(module, method, runner)
-            attachment.attach()
+            attachment = _attach(module, method, runner)
             if attachment.experts:
                 attachment.experts.verdict = experts.verdict(module, outcome)
             if method != methods.GATE:
@@ -128,6 +132,14 @@ def explain(model: nn.Module) -> Report:
     return _survey(model, _NOT_APPLIED, set())
 
 
+def _attach(module: nn.Module, method: str, runner: Runner) -> Attachment:
+    if previous := attachment_of(module):
+        previous.detach()
+    attachment = Attachment(module, method, runner)
+    attachment.attach()
+    return attachment
+
+
 def _check_model(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
@@ -167,16 +179,21 @@ def _survey(model: nn.Module, why_not_fused: str, excluded: set[int]) -> Report:
         method = methods.method_to_fuse(module)
         if id(module) in absorbed or _is_our_own(module, method):
             continue
+        why_inactive = "it is excluded" if id(module) in excluded else why_not_fused
+        if lora.adapts_a_linear_layer(module):
+            _survey_lora(report, path, module, why_inactive)
+            continue
         outcome, is_active = _examine(module, method)
         gate_only = _why_only_the_gate(module, outcome) if method == methods.GATE else ""
         if isinstance(outcome, Program) and (not gate_only or methods.calls_its_gate(module)):
             if method == methods.GATE or is_active or id(module) not in excluded:
                 absorbed |= _skipped_children(module, outcome)
             if is_active:
+                absorbed |= {id(module.get_submodule(name)) for name in outcome.taken}
                 report.fused.append(path)
                 report.details[path] = _details(module, method, outcome, gate_only)
             else:
-                report.skipped[path] = "it is excluded" if id(module) in excluded else why_not_fused
+                report.skipped[path] = why_inactive
         elif isinstance(outcome, Program):
             report.skipped[path] = f"{gate_only}, and does not call the gate that we fuse"
         elif is_active or method == methods.GATE or reasons.looks_fusable(path, module):
@@ -184,6 +201,23 @@ def _survey(model: nn.Module, why_not_fused: str, excluded: set[int]) -> Report:
             replaced = _replacement(module, method)
             report.skipped[path] = replaced or reasons.in_users_words(module, function, outcome)
     return report
+
+
+def _obstacle_to_lora(layer: nn.Module) -> str:
+    return _replacement(layer, "forward") or lora.why_it_is_called(layer, lora.Site.LAYER)
+
+
+def _survey_lora(report: Report, path: str, layer: nn.Module, why_not_fused: str) -> None:
+    attachment = attachment_of(layer)
+    runner = attachment.runner if attachment and attachment.is_in_place() else None
+    obstacle = _obstacle_to_lora(layer)
+    if obstacle or not isinstance(runner, LoraRunner):
+        report.skipped[path] = obstacle or why_not_fused
+    elif any(modules.GLOBAL_HOOKS):
+        report.skipped[path] = _GLOBAL_HOOK
+    else:
+        report.fused.append(path)
+        report.details[path] = runner.layer_details(layer)
 
 
 def _why_only_the_gate(module: nn.Module, gate: Outcome) -> str:
@@ -231,7 +265,7 @@ def _examine(module: nn.Module, method: str) -> tuple[Outcome, bool]:
         runner = own and vars(module).get(RUNNER) or Runner(FusingOptions())
         outcome, is_active = runner.outcome(module, function), own is not None
     if is_active and isinstance(outcome, Program) and any(modules.GLOBAL_HOOKS):
-        return Refusal("a global module hook is set"), True
+        return Refusal(_GLOBAL_HOOK), True
     return outcome, is_active
 
 

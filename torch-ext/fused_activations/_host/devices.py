@@ -23,7 +23,8 @@ from .versions import (
     release,
 )
 
-_OLDEST_NVIDIA = (8, 0)  # Triton supports no older compute capability.
+# On Turing, as in the T4, Triton compiles pointwise code but uses no tensor cores.
+_OLDEST_NVIDIA, _AMPERE = (7, 5), (8, 0)
 
 # torch_npu numbers the chips. Before 220 come the first 910s and the 310P, and the 240s are the
 # 310B. The A2 generation starts at 220, and later ones at 250.
@@ -54,7 +55,7 @@ def triton_obstacle(device: torch.device) -> str | None:
         if capability < _OLDEST_NVIDIA:
             return (
                 f"{device} has compute capability {dotted(capability)}, "
-                f"and Triton needs {dotted(_OLDEST_NVIDIA)}"
+                f"and the kernels need {dotted(_OLDEST_NVIDIA)}"
             )
     try:
         target = _target(device)
@@ -140,10 +141,18 @@ def shared_memory(device: torch.device) -> int:
     return 2**16 if _is_interpreted() else _properties(device)["max_shared_mem"]
 
 
-def dot_accepts(dtype: torch.dtype) -> bool:
-    """Whether `tl.dot` takes the dtype. The interpreter takes bfloat16's bits for integers."""
+@cache
+def is_turing(device: torch.device) -> bool:
+    target = _target(device)
+    return target is not None and target.backend == "cuda" and target.arch < 80
+
+
+def dot_accepts(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether `tl.dot` is of use for the dtype. The interpreter takes bfloat16 for integers."""
     import triton
 
+    if is_turing(device):
+        return False
     if dtype is torch.float64:
         return release(triton.__version__) >= OLDEST_FLOAT64_DOT
     return dtype is not torch.bfloat16 or not _is_interpreted()
@@ -153,7 +162,7 @@ def dot_accepts(dtype: torch.dtype) -> bool:
 def multiplies_into_float32(device: torch.device) -> bool:
     """Whether `torch.addmm` takes an `out_dtype` there."""
     is_nvidia = device.type == "cuda" and torch.version.hip is None
-    return is_nvidia and torch.cuda.get_device_capability(device) >= _OLDEST_NVIDIA
+    return is_nvidia and torch.cuda.get_device_capability(device) >= _AMPERE
 
 
 def has_grouped_gemm(device: torch.device, dtype: torch.dtype) -> bool:

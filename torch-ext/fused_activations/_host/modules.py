@@ -3,9 +3,11 @@
 Unless CAN_INSPECT is true, callers must call modules and use none of the functions here.
 """
 
+from functools import partial
 from types import MethodType
 from typing import Any, Callable
 
+import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling, is_exporting
 
@@ -54,15 +56,15 @@ def has_contents(module: nn.Module) -> bool:
 
 def is_bare(module: nn.Module) -> bool:
     """Whether a call of it does nothing but run its class's forward. It is quick to answer."""
+    return "forward" not in module.__dict__ and not has_hooks(module)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a call of it does more than run `module.forward`."""
     forward_hooks = module._forward_pre_hooks or module._forward_hooks
     if forward_hooks or module._backward_pre_hooks or module._backward_hooks:
-        return False
-    kind = type(module)
-    return (
-        "forward" not in module.__dict__
-        and kind.__call__ is _CALL
-        and kind._call_impl is _CALL_IMPL
-    )
+        return True
+    return type(module).__call__ is not _CALL or type(module)._call_impl is not _CALL_IMPL
 
 
 def call_on_any_value(model: Callable[[Any], Any], x: Any) -> Any:
@@ -131,6 +133,19 @@ def _accelerate_only_moves_tensors(module: nn.Module) -> bool:
     hook = module.__dict__.get("_hf_hook")
     parts = [] if hook is None else getattr(hook, "hooks", [hook])
     return all(type(part).__name__ == "AlignDevicesHook" for part in parts)
+
+
+def accelerate_is_idle(module: nn.Module, device: torch.device) -> bool:
+    """Whether the module's hook of accelerate's has nothing to do for an input on that device."""
+    hook, forward = module.__dict__["_hf_hook"], module.__dict__.get("forward")
+    if not isinstance(forward, partial) or type(hook).__name__ != "AlignDevicesHook":
+        return False
+    if forward.func.__module__ != "accelerate.hooks" or hook.offload or hook.no_grad:
+        return False
+    target = hook.execution_device  # A number is an accelerator's index.
+    if isinstance(target, int):
+        return device.type != "cpu" and device.index == target
+    return target is None or torch.device(target) == device
 
 
 def method_slot(module: nn.Module, method: str) -> str:

@@ -57,7 +57,7 @@ def project_separately(steps: Steps, group: Group, keeps: bool, tensors: Tensors
     if group.lora_A:
         projections = linear.forward_with_lora(steps, group, tensors, tensors[0], tensors[-1])
     else:
-        projections = linear.forward(group, tensors, tensors[0])
+        projections = linear.forward(steps, group, tensors, tensors[0])
     over_the_gate = steps.is_bound and len(projections) == 2 and not keeps
     hidden = steps[ACTIVATION, over_the_gate](projections)
     return hidden + projections if keeps else hidden
@@ -67,7 +67,7 @@ class Project(Operation[Projecting]):
     """From the MLP's tensors, and then any xA, to `hidden`. It is not differentiable."""
 
     def settings_for(self, parent: MLP, *options: bool) -> Projecting:
-        return Projecting(parent.activation, parent.first, *options)
+        return Projecting(parent.activation, parent.first.as_decoded(), *options)
 
     def prepare(self, plan: Plan[Projecting], tensors: Tensors) -> Run:
         if plan.in_graph and plan.backend is Backend.TRITON:
@@ -99,7 +99,7 @@ def _project(settings: Projecting, tensors: Tensors, vendor: Run) -> Run:
         return vendor
     processors, columns = devices.hopper_processors(x.device), width * (1 + activation.gated)
     # Inference leaves autocast's conversions to the vendor's GEMM, and training must match it.
-    decodes = devices.dot_accepts(dtype) and not (transposed or is_adapted)
+    decodes = devices.dot_accepts(x.device, dtype) and not (transposed or is_adapted)
     decodes &= not (keeps and (activation.spec.layout or is_converted))
     if not (processors or decodes):
         return vendor
@@ -148,7 +148,9 @@ class DecodeDown(Operation[None]):
     """`F.linear` of `hidden`, the down weight and any bias, without gradients."""
 
     def prepare(self, plan: Plan[None], tensors: Tensors) -> Run:
-        if not _are_dense_16_bit(tensors, tensors[1].shape[1]):
+        if devices.is_turing(tensors[0].device) or not _are_dense_16_bit(
+            tensors, tensors[1].shape[1]
+        ):
             return _linear
         from . import few_tokens
 

@@ -7,6 +7,7 @@ them: autocast, copies, what is saved, checkpointing and second derivatives.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Callable, Optional
 
@@ -39,6 +40,8 @@ class Passes:
     Attributes:
         with_tokens: The indices of the tensors that have a row for each token.
         saved: The indices of the tensors that backward reads.
+        held: Those of the 4-bit weights' tensors that it reads. As in bitsandbytes, these are not
+            saved through autograd, whose hooks would offload them or take the host's time.
         dtypes: For each tensor that must be converted first, its new dtype.
         flattened: How many of the first tensors must be made matrices.
         results: How many results there are. The first is the output.
@@ -49,6 +52,7 @@ class Passes:
 
     with_tokens: list[int]
     saved: list[int]
+    held: Sequence[int] = ()
     dtypes: dict[int, torch.dtype]
     flattened, results, takes_x, has_second_half, is_opaque = 0, 1, True, True, False
 
@@ -69,8 +73,9 @@ class Passes:
         self.joined = [*range(len(tensors) - len(copies.joined), len(tensors))]
         self.saved_copies = [0] * (copies_x and 0 in self.saved) + self.joined
 
-        self.saved_as_they_are = [i for i in self.saved if i in self.with_tokens + self.joined]
-        self.saved_parameters = [i for i in self.saved if i not in self.saved_as_they_are]
+        # A checkpoint may run bound passes first and others later, so all save in the same order.
+        self.saved_as_they_are = self.joined + [i for i in self.saved if i in self.with_tokens]
+        self.saved_parameters = sorted({*self.saved} - {*self.saved_as_they_are})
         self.backward_steps = Binder(_backward_steps, is_backward=True)
 
     # What a subclass supplies.
@@ -144,7 +149,8 @@ class Passes:
     def forward(self, steps: Steps, defers: bool, given: Tensors) -> tuple[Any, ...]:
         """The results unless it `defers` them, what the second half takes, and what to save.
 
-        That is the wide tensors, the others that are no parameters, and the copies among those.
+        That is the wide tensors, the others that are no parameters, the copies among those, and the
+        held tensors.
         """
         tensors = self._with_copies(steps, given)
         matrices = self._matrices(tensors)
@@ -155,8 +161,8 @@ class Passes:
         if self.saves_fp8 and not defers:  # A replay then frees the projections sooner.
             half = half[0], (), small
         others = (*[tensors[i] for i in self.saved_as_they_are], *small)
-        copies = tuple([tensors[i] for i in self.saved_copies])
-        return results, tensors if defers else (), half, wide, others, copies
+        copies, held = [tuple([tensors[i] for i in own]) for own in (self.saved_copies, self.held)]
+        return results, tensors if defers else (), half, wide, others, copies, held
 
     def _finish(self, steps: Steps, arguments: tuple[Tensors, Half]) -> Tensors:
         return self.second_half(steps, self._matrices(arguments[0]), arguments[1])[:1]
@@ -166,8 +172,9 @@ class Passes:
         return (_shaped(results, tensors[0].shape) if self.flattened else results)[0]
 
     def differentiate(self, steps: Steps, overwrites: bool, arguments: Any) -> Gradients:
-        """From the results' gradients, and the wide and other saved tensors, to the call's."""
-        (grads, wide, others), indices = arguments, self.saved_parameters + self.saved_as_they_are
+        """From the results' gradients, and the wide, held and other tensors, to the call's."""
+        grads, wide, others = arguments
+        indices = [*self.held, *self.saved_parameters, *self.saved_as_they_are]
         if self.flattened:
             grads = tuple([grad if grad is None else as_rows(grad) for grad in grads])
             wide = tuple(map(as_rows, wide))
@@ -205,11 +212,11 @@ class Fused(Function):
         tensors, passes, pending = args[:-2], args[-2], args[-1]
         steps, shape = passes.steps, tensors[0].shape
         defers = pending is not None and passes.has_second_half
-        results, operands, half, wide, others, copies = steps[passes.forward, defers](tensors)
+        results, operands, half, wide, others, copies, held = steps[passes.forward, defers](tensors)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*wide, *with_own_storage(tensors, passes.saved_parameters), *others)
         # A hook may give a saved tensor back in another layout.
-        ctx.call = passes, shape, len(wide), steps.is_bound and not saved_tensor_hooks()
+        ctx.call = passes, shape, held, len(wide), steps.is_bound and not saved_tensor_hooks()
 
         if pending is not None:
             pending.append(ctx)
@@ -233,7 +240,7 @@ class Fused(Function):
             grads, flags = (*grads, grad), (*flags, grad is not None)
         if not checked:
             return no_gradients(ctx)
-        (passes, shape, count, is_unchanged), saved = ctx.call, ctx.saved_tensors
+        (passes, shape, held, count, is_unchanged), saved = ctx.call, ctx.saved_tensors
         wide: Any
         wide, others, end = list(saved[:count]), saved[count:], len(passes.saved_parameters)
         # The steps depend on how the gradients lie in memory, and on all that may have changed.
@@ -246,11 +253,11 @@ class Fused(Function):
         overwrites = steps.is_bound and (take_over(ctx, wide) or passes.saves_fp8)
         wide = fp8_cache.restore(steps, wide) if passes.saves_fp8 and wide else tuple(wide)
         if steps.is_bound:
-            results = steps[passes.differentiate, overwrites]((grads, wide, others))
+            results = steps[passes.differentiate, overwrites]((grads, wide, held + others))
         else:
             others = _reconnected(ctx, passes, others) if is_grad_enabled() else others
             with without_autocast(grads[flags.index(True)].device):
-                results = passes.differentiate(steps, False, (grads, wide, others))
+                results = passes.differentiate(steps, False, (grads, wide, held + others))
         for i in range(passes.flattened):
             if results[i] is not None:
                 results = (*results[:i], results[i].view(shape), *results[i + 1 :])

@@ -38,7 +38,7 @@ def forward(settings: Projecting, tensors: Tensors) -> Run | None:
     def problem(draw: Draw) -> tuple[Tensors, Tensors]:
         x, xA = draw(_TOKENS, _DEPTH), draw(_TOKENS, sum(ranks))
         given, projections = [x] * (len(tensors) - 1) + [xA], []
-        for (weight, bias, lora_B, scaling, _), share in zip(group.layers, xA.split(ranks, 1)):
+        for (weight, bias, lora_B, scaling, *_), share in zip(group.layers, xA.split(ranks, 1)):
             given[weight] = _weight(draw, rows, _DEPTH, transposed)
             exact = F.linear(x.double(), given[weight].double())
             if bias:

@@ -9,6 +9,9 @@ With the input x, and for each layer its weight W, its gradient dy, and LoRA's B
 
 Each sum is made inside a GEMM. The adapters may have another dtype than the weights, and are then
 applied in their own, as peft does. With LoRA, and in backward, x and dy are matrices.
+
+A 4-bit weight is decoded for each GEMM, and freed after it. x may then be wider than the weight,
+and as in bitsandbytes, is narrowed for that GEMM alone.
 """
 
 from __future__ import annotations
@@ -23,10 +26,11 @@ from torch import Tensor, is_grad_enabled
 from .._core.tensors import Tensors, as_dtype
 from .._host.devices import multiplies_into_float32
 from .._host.torch_state import may_be_watched
+from .._quantized.four_bits import DEQUANTIZE
 from .._runtime.modes import EAGER, describe
 from .._runtime.step import Steps
 from .masked import MASKED_INPUT_GRAD, MASKED_LINEAR, MASKED_WEIGHT_GRAD
-from .settings import Group
+from .settings import Group, Linear
 
 
 def apply_lora_A(steps: Steps, group: Group, tensors: Tensors, x: Tensor) -> Tensor:
@@ -40,27 +44,48 @@ def apply_lora_A(steps: Steps, group: Group, tensors: Tensors, x: Tensor) -> Ten
     return _side_by_side(parts)
 
 
-def forward(group: Group, tensors: Tensors, x: Tensor) -> Tensors:
-    """Each layer's y, without LoRA."""
-    return tuple([F.linear(x, tensors[w], tensors[b] if b else None) for w, b, *_ in group.layers])
+def weight_of(steps: Steps, layer: Linear, tensors: Sequence[Tensor]) -> Tensor:
+    if layer.format is None:
+        return tensors[layer.weight]
+    encoded = tuple([tensors[i] for i in layer.encoded()])
+    return steps[DEQUANTIZE, layer.format, layer.weight](encoded)[0]
+
+
+def decoded(steps: Steps, group: Group, tensors: Tensors) -> Tensors:
+    """The tensors for `group.as_decoded()`."""
+    weights = {each.weight: weight_of(steps, each, tensors) for each in group.layers if each.format}
+    return tuple([weights.get(i, x) for i, x in enumerate(tensors)])
+
+
+def forward(steps: Any, group: Group, tensors: Tensors, x: Tensor) -> Tensors:
+    """Each layer's y, without LoRA. Only 4-bit weights need `steps`."""
+    return tuple([_without_lora(steps, layer, tensors, x) for layer in group.layers])
+
+
+def _without_lora(steps: Steps, layer: Linear, tensors: Tensors, x: Tensor) -> Tensor:
+    W, bias = weight_of(steps, layer, tensors), tensors[layer.bias] if layer.bias else None
+    if layer.format is None:
+        return F.linear(x, W, bias)
+    return as_dtype(F.linear(as_dtype(x, W.dtype), W, bias), x.dtype)
 
 
 def forward_with_lora(
     steps: Steps, group: Group, tensors: Tensors, x: Tensor, xA: Tensor
 ) -> Tensors:
     results = []
-    for (weight, bias, lora_B, scaling, base), share in zip(
-        group.layers, _shares(group, tensors, xA)
-    ):
-        B, addend = tensors[lora_B], tensors[bias or base] if bias or base else None
-        if (weight or base) and tensors[weight or base].dtype is not B.dtype:
-            y = F.linear(x, tensors[weight], addend) if weight else tensors[base]
+    for layer, share in zip(group.layers, _shares(group, tensors, xA)):
+        weight, bias, lora_B, scaling, base, format = layer
+        B = tensors[lora_B]
+        dtype = format.dtype if format else tensors[weight or base or lora_B].dtype
+        if dtype is not B.dtype:
+            y = _without_lora(steps, layer, tensors, x) if weight else tensors[base]
             term = _gemm(share, B.t(), scaling)
             y = y.add_(term) if weight and steps.is_bound else as_dtype(y + term, y.dtype)
         else:
             # The narrow GEMM goes first, since the wide one has time to spare for reading the sum.
-            y = _gemm(share, B.t(), scaling, addend)
-            y = steps.add_gemm(y, as_dtype(x, y.dtype), tensors[weight].t()) if weight else y
+            y = _gemm(share, B.t(), scaling, tensors[bias or base] if bias or base else None)
+            if weight:
+                y = steps.add_gemm(y, as_dtype(x, dtype), weight_of(steps, layer, tensors).t())
         results.append(y)
     return tuple(results)
 
@@ -74,6 +99,14 @@ class Backward(NamedTuple):
     transposed: Sequence[bool]  # A weight's gradient gets its layout, or autograd would copy it.
     grads: list[Any]  # The pass fills this in.
     totals: dict[int, Tensor]  # In a tile, the sums to which weights' gradients are added instead.
+
+
+def backward(state: Backward, group: Group, dys: Tensors, xA: Any) -> None:
+    """Fill in all the gradients of a group whose input is the first tensor."""
+    dxAs = through_lora_B(state, group, dys, xA) if group.lora_A else ()
+    parameter_grads(state, group, dys, state.tensors[0], dxAs)
+    if state.needs[0]:
+        state.grads[0] = input_grad(state, group, dys, dxAs)
 
 
 def through_lora_B(state: Backward, group: Group, dys: Tensors, xA: Tensor) -> Tensors:
@@ -96,7 +129,7 @@ def through_lora_B(state: Backward, group: Group, dys: Tensors, xA: Tensor) -> T
 def parameter_grads(state: Backward, group: Group, dys: Tensors, x: Any, dxAs: Tensors) -> None:
     """Fill in each dW, each bias's gradient and each dA. Unless one needs it, x may be None."""
     steps, tensors, needs, transposed, grads, totals = state
-    for (weight, bias, _, _, base), dy in zip(group.layers, dys):
+    for (weight, bias, _, _, base, _), dy in zip(group.layers, dys):
         if base and needs[base]:
             grads[base] = dy
         if weight and needs[weight] and totals:
@@ -124,8 +157,7 @@ def input_grad(
         total = dxAs[0].mm(tensors[terms.pop()[0]])  # As in forward, the narrow GEMM goes first.
     for layer, dy in zip(group.layers, dys):
         if layer.weight:
-            W = tensors[layer.weight]
-            total = dy.mm(W) if total is None else steps.add_gemm(total, dy, W)
+            total = _plus_gemm(steps, total, dy, weight_of(steps, layer, tensors))
     for index, mask, dxA in terms:
         A = tensors[index]
         joins = total is not None and total.dtype is A.dtype
@@ -141,6 +173,13 @@ def input_grad(
         else:
             total = total + term.to(total.dtype)
     return total
+
+
+def _plus_gemm(steps: Steps, total: Tensor | None, dy: Tensor, W: Tensor) -> Tensor:
+    if dy.dtype is W.dtype:
+        return dy.mm(W) if total is None else steps.add_gemm(total, dy, W)
+    term = dy.to(W.dtype).mm(W)
+    return term.to(dy.dtype) if total is None else total + term
 
 
 def is_transposed(weight: Tensor) -> bool:

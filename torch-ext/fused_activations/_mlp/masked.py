@@ -58,7 +58,7 @@ class MaskedGemm(Step[None]):
     def on_triton(self, settings: None, tensors: Tensors) -> Run:
         dtype = tensors[0].dtype
         alike = all([x.dtype in (dtype, torch.bool) and x.numel() for x in tensors])
-        is_served = alike and dtype.itemsize == 2 and devices.dot_accepts(dtype)
+        is_served = alike and dtype.itemsize == 2 and devices.dot_accepts(tensors[0].device, dtype)
         return self.kernel(tensors) if is_served else self.on_torch(settings, tensors)
 
     def kernel(self, tensors: Tensors) -> Run:

@@ -17,6 +17,7 @@ from torch import is_grad_enabled
 
 from .._core.geometry import Dims
 from .._core.tensors import Tensors, linear_dtype
+from .._host.devices import hopper_processors
 from .._pointwise.autograd import Gradients, spread
 from .._quantized.fp8_cache import activate_operation
 from .._runtime.backends import Backend
@@ -35,7 +36,7 @@ from .epilogues import (
 from .function import Half, Passes
 from .linear import Backward
 from .masked import unpacked
-from .settings import MLP, Keep
+from .settings import MLP, Keep, like_decoded
 
 
 class MLPPasses(Passes):
@@ -52,6 +53,7 @@ class MLPPasses(Passes):
         self.with_tokens = [*range(self.inputs), *masks]
         self.takes_x, self.has_second_half = bool(first.layers), bool(down.layers)
         self.results = 2 if down.lora_A and not down.weights() else 1
+        self.format = first.layers[0].format if first.layers else None
         self.is_opaque = self.takes_x and self.plan.backend is Backend.TRITON
         is_adapted = bool(first.lora_A or down.lora_A)
         if (first.layers or down.layers) and (self.records or is_adapted) and tensors[0].dim() != 2:
@@ -68,18 +70,30 @@ class MLPPasses(Passes):
         self.reads_hidden = any([needs[i] for i in (*down.weights(), *down.lora_A)])
         reads_x = first.lora_A or any([needs[i] for i in first.weights()])
         self.saved = [0] * bool(reads_x) + masks + first.adapters() + down.adapters()
-        self.saved += first.weights() * needs[0] + down.weights() * self.reaches_first
+        if self.format:
+            self.held = first.encoded() + down.encoded()
+        else:
+            self.saved += first.weights() * needs[0] + down.weights() * self.reaches_first
 
-        device, converted = tensors[0].device, first.parameters() + down.parameters()
-        dtypes = {i: linear_dtype(tensors[i].dtype, device) for i in [0] * self.takes_x + converted}
+        tensors, device = like_decoded(mlp, tensors), tensors[0].device
+        converted = [0] * self.takes_x + first.parameters() + down.parameters()
+        dtypes = {i: linear_dtype(tensors[i].dtype, device) for i in converted}
+        if self.format and torch.float32 not in [dtypes[i] for i in first.lora_A + down.lora_A]:
+            dtypes[0] = self.format.dtype  # No adapter needs x to be any wider.
         self.dtypes = {i: dtype for i, dtype in dtypes.items() if dtype is not tensors[i].dtype}
-        is_decoding = not (self.records or is_adapted or self.plan.in_graph)
+        is_decoding = not (self.records or is_adapted or self.format or self.plan.in_graph)
         if is_decoding and not self.keeps_input and self.dtypes.keys() - {0}:
             self.dtypes, is_decoding = {}, False  # `F.linear` then uses autocast's cached copies.
         self.decodes_down = is_decoding and self.is_opaque and not self.steps.shows_gemms
         # Whether the down layer's input gradient is one GEMM, which can have an epilogue.
-        is_alike = len({dtypes[i] for i in down.parameters()}) == 1
+        is_alike = len({dtypes[i] for i in down.parameters() + [0] * bool(self.format)}) == 1
         self.fuses_backward = bool(down.weights()) and is_alike and not down.masks
+        # Only Hopper's kernel gains from having two 4-bit weights decoded at once.
+        self.projects_at_once = not self.format or (
+            dtypes[0] is self.format.dtype
+            and self.plan.backend is Backend.TRITON
+            and hopper_processors(device) > 0
+        )
         self.may_overwrite = self.takes_x or all(
             [x.is_contiguous() for x in tensors[: self.inputs]]
         )
@@ -96,8 +110,9 @@ class MLPPasses(Passes):
         shape = self.plan.settings.hidden_shape(tensors)
         if not self.down.layers:
             return shape, tensors[0].dtype
-        last = tensors[self.down.layers[0].weight or self.down.layers[0].lora_B]
-        return (*shape[:-1], last.shape[0]), linear_dtype(last.dtype, last.device)
+        down = self.down.layers[0]
+        like = tensors[0 if self.format else down.weight or down.lora_B]
+        return (*shape[:-1], down.outputs(tensors)), linear_dtype(like.dtype, like.device)
 
     def first_half(self, steps: Steps, tensors: Tensors, keeps: bool) -> Half:
         first, keeps = self.first, keeps and self.reaches_first
@@ -107,10 +122,12 @@ class MLPPasses(Passes):
         if not self.takes_x:
             inputs = tensors[: self.inputs]
             results = steps[ACTIVATION, False](inputs) + (inputs if keeps else ())
-        elif steps.shows_gemms:
+        elif steps.shows_gemms or not self.projects_at_once:
             results = project_separately(steps, first, keeps, tensors + small)
         else:
-            results = steps[PROJECT, keeps, 1 in self.dtypes](tensors + small)
+            results = steps[PROJECT, keeps, 1 in self.dtypes](
+                linear.decoded(steps, first, tensors) + small
+            )
         if self.down.lora_A:
             small += (linear.apply_lora_A(steps, self.down, tensors, results[0]),)
         if self.reads_hidden and not self.reaches_first:
@@ -127,7 +144,7 @@ class MLPPasses(Passes):
             ]
         if self.decodes_down and down.layers:
             return steps[DECODE_DOWN,]((hidden, *tensors[down.layers[0].weight :]))
-        return linear.forward(down, tensors, hidden) or (hidden,)
+        return linear.forward(steps, down, tensors, hidden) or (hidden,)
 
     def backward(self, state: Backward, grads: Gradients, half: Half, overwrites: bool) -> None:
         steps, tensors, first, down = state.steps, state.tensors, self.first, self.down
@@ -145,8 +162,9 @@ class MLPPasses(Passes):
             options = self.needed, self.reads_hidden, overwrites and self.may_overwrite
             if self.fuses_backward and (steps.is_bound or steps.plan.in_graph):
                 lora = (dxAs[0], tensors[down.lora_A[0]]) if dxAs else ()
-                operands = (*projections, dys[0], tensors[down.layers[0].weight], *lora)
-                dprojections = steps[(DOWN_BACKWARD, *options)](operands)
+                W = linear.weight_of(steps, down.layers[0], tensors)
+                dprojections = steps[(DOWN_BACKWARD, *options)]((*projections, dys[0], W, *lora))
+                del W
             else:
                 owns = bool(dys) and steps.may_overwrite(dys)
                 dhidden = linear.input_grad(state, down, dys, dxAs, dhidden) if dys else dhidden
@@ -163,14 +181,8 @@ class MLPPasses(Passes):
                 spread(dprojections, self.needed) if dprojections else [None] * self.inputs
             )
             return
-        dprojections = _with_returned(dprojections, grads[self.results :])
-        if dprojections:
-            dxAs = (
-                linear.through_lora_B(state, first, dprojections, small[0]) if first.lora_A else ()
-            )
-            linear.parameter_grads(state, first, dprojections, tensors[0], dxAs)
-            if self.needs[0]:
-                state.grads[0] = linear.input_grad(state, first, dprojections, dxAs)
+        if dprojections := _with_returned(dprojections, grads[self.results :]):
+            linear.backward(state, first, dprojections, small[0] if first.lora_A else None)
 
     def _differentiable(self, state: Backward, projections: Tensors, small: Tensors) -> Tensors:
         """The small tensors again, in a form that a second derivative can go through."""
@@ -201,12 +213,30 @@ class WholeMLP(Composite[MLP]):
         return not plan.settings.first.layers and gate.shape != up.shape
 
     def expression(self, mlp: MLP, tensors: Tensors) -> Tensors:
-        """LoRA never comes here, since a fused module calls its layers in such modes."""
+        """LoRA and 4-bit weights never come here: in such modes a module calls its layers."""
         inputs = tensors[: mlp.input_count()]
         if mlp.first.layers:
-            inputs = linear.forward(mlp.first, tensors, tensors[0])
+            inputs = linear.forward(None, mlp.first, tensors, tensors[0])
         (hidden,) = activate_operation(mlp.keep is Keep.FP8).call(mlp.activation.spec, inputs)
-        return linear.forward(mlp.down, tensors, hidden) or (hidden,)
+        return linear.forward(None, mlp.down, tensors, hidden) or (hidden,)
 
 
-WHOLE_MLP = WholeMLP("mlp")
+class LinearPasses(MLPPasses):
+    """Those of one LoRA layer. Without a weight, the result is only its adapters' term."""
+
+    def first_half(self, steps: Steps, tensors: Tensors, keeps: bool) -> Half:
+        xA = linear.apply_lora_A(steps, self.first, tensors, tensors[0])
+        return linear.forward_with_lora(steps, self.first, tensors, tensors[0], xA)[0], (), (xA,)
+
+    def backward(self, state: Backward, grads: Any, half: Half, overwrites: bool) -> None:
+        (xA,) = self._differentiable(state, (), half[2]) if is_grad_enabled() else half[2]
+        linear.backward(state, self.first, grads, xA)
+
+
+class LoraLinear(Composite[MLP]):
+    """It serves only plain tensors, outside torch.compile."""
+
+    passes = LinearPasses
+
+
+WHOLE_MLP, LORA_LINEAR = WholeMLP("mlp"), LoraLinear("lora_linear")

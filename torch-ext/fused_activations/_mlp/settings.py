@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._core import checks, geometry
 from .._core.geometry import Dims, View
@@ -17,6 +17,7 @@ from .._core.spec import Spec
 from .._core.tensors import Tensors, linear_dtype
 from .._pointwise import forms
 from .._pointwise.forms import Form
+from .._quantized.four_bits import FourBits
 
 
 @portable
@@ -40,6 +41,7 @@ class Linear(NamedTuple):
     """x·Wᵀ + bias + scaling·xA·Bᵀ, where xA is this layer's columns of its group's x·Aᵀ.
 
     If its base layer was called as a module, `base` is that result, in place of the first terms.
+    If it has a `format`, `weight` is the first of the tensors from which W is decoded.
     """
 
     weight: int = 0
@@ -47,6 +49,19 @@ class Linear(NamedTuple):
     lora_B: int = 0
     scaling: float = 1
     base: int = 0
+    format: FourBits | None = None
+
+    def encoded(self) -> list[int]:
+        return (
+            [*range(self.weight, self.weight + self.format.tensor_count())] if self.format else []
+        )
+
+    def outputs(self, tensors: Tensors) -> int:
+        if self.format:
+            return self.format.shape[0]
+        if self.base:
+            return tensors[self.base].shape[-1]
+        return tensors[self.weight or self.lora_B].shape[0]
 
 
 @portable
@@ -64,6 +79,14 @@ class Group(NamedTuple):
     def weights(self) -> list[int]:
         return [layer.weight for layer in self.layers if layer.weight]
 
+    def encoded(self) -> list[int]:
+        """The tensors of its 4-bit weights. Either all or none of an MLP's weights are such."""
+        return [index for layer in self.layers for index in layer.encoded()]
+
+    def as_decoded(self) -> Group:
+        layers = tuple([Linear(*layer[:-1]) for layer in self.layers])
+        return Group(layers, self.lora_A, self.masks)
+
     def adapters(self) -> list[int]:
         return [*self.lora_A, *[layer.lora_B for layer in self.layers if layer.lora_B]]
 
@@ -79,9 +102,11 @@ class MLP(NamedTuple):
     Without `first` layers the call is given the projections. Without a `down` layer its result is
     `hidden`, the activation's value. If that layer has LoRA but no weight, the results are the LoRA
     term and `hidden`. Only an MLP that has all its weights can keep just its input.
+
+    Without an `activation` it is only its one `first` layer.
     """
 
-    activation: Form
+    activation: Any  # A `Form`, or None.
     keep: Keep
     first: Group
     down: Group
@@ -107,8 +132,7 @@ class Projecting(NamedTuple):
     is_converted: bool = False  # Whether autocast has converted a weight.
 
     def width(self, tensors: Tensors) -> int:
-        layer = self.group.layers[0]
-        rows = tensors[layer.weight].shape[0] if layer.weight else tensors[layer.base].shape[-1]
+        rows = self.group.layers[0].outputs(tensors)
         return rows // 2 if self.activation.spec.layout else rows
 
     def views(self, tensors: Tensors) -> tuple[list[View], tuple[int, ...]]:
@@ -137,22 +161,44 @@ class Projecting(NamedTuple):
         return views + halves([layer.bias for layer in layers]), tuple(places)
 
 
-def lay_out(spec: Spec, keep: Keep, given: int, first: Sequence[int], down: Sequence[int]) -> MLP:
+def lay_out(
+    spec: Spec | None,
+    keep: Keep,
+    given: int,
+    first: Sequence[int],
+    down: Sequence[int],
+    formats: Sequence[FourBits | None] = (),
+) -> MLP:
     """An MLP without LoRA, whose tensors are the inputs and then each layer's weight and any bias.
 
     Args:
         given: The number of projections that the call is given, or 0 if it is given x.
         first: For each layer before the activation, how many tensors it has.
         down: The same for the layer after it, if there is one.
+        formats: Each layer's, if any has its weight in 4 bits.
     """
     index, layers = max(given, 1), []
-    for count in (*first, *down):
-        layers.append(Linear(index if count else 0, index + 1 if count == 2 else 0))
+    for i, count in enumerate((*first, *down)):
+        format = formats[i] if formats else None
+        size = format.tensor_count() if format else 1
+        bias = index + size if count > size else 0
+        layers.append(Linear(index if count else 0, bias, 0, 1, 0, format))
         index += count
     if keep is Keep.INPUT and not (first and any(down)):
         keep = Keep.PROJECTIONS
     groups = Group(tuple(layers[: len(first)])), Group(tuple(layers[len(first) :]))
-    return MLP(forms.initial(spec, given or len(first)), keep, *groups)
+    return MLP(spec and forms.initial(spec, given or len(first)), keep, *groups)
+
+
+def like_decoded(mlp: MLP, tensors: Tensors) -> Tensors:
+    """The tensors, with a matrix of the right shape and dtype in place of each 4-bit weight."""
+    examples = list(tensors)
+    for weight, *_, format in mlp.first.layers + mlp.down.layers:
+        if format:
+            examples[weight] = (
+                tensors[weight].new_empty((), dtype=format.dtype).expand(format.shape)
+            )
+    return tuple(examples)
 
 
 def named_parameters(mlp: MLP) -> dict[str, int]:
@@ -180,6 +226,8 @@ def misfit(mlp: MLP, tensors: Tensors) -> Exception | None:
             )
         if linear_dtype(tensor.dtype, x.device) is not linear_dtype(dtype, x.device):
             return TypeError(f"{name} must have the dtype of {source}, {dtype}, got {tensor.dtype}")
+    if not indices:
+        return None
     return (_misshapen_layers if mlp.first.layers else _misshapen_down)(mlp, tensors, indices)
 
 
@@ -191,7 +239,7 @@ def _misshapen_layers(mlp: MLP, tensors: Tensors, indices: dict[str, int]) -> Va
     if x.dim() == 0:
         return ValueError("x must have at least one dimension, got a 0-d tensor")
     rows = tensors[1].shape[0]
-    if mlp.activation.spec.layout and rows % 2:
+    if mlp.activation and mlp.activation.spec.layout and rows % 2:
         return ValueError(f"{first} must have an even number of rows, got {rows}")
     for name, index in indices.items():
         shape: Dims = (rows, x.shape[-1])
@@ -199,7 +247,8 @@ def _misshapen_layers(mlp: MLP, tensors: Tensors, indices: dict[str, int]) -> Va
         if name == "down_weight":
             shape = (tensors[index].shape[0], mlp.hidden_shape(tensors)[-1])
         elif name.endswith("bias"):
-            shape, source = (tensors[index - 1].shape[0],), name.replace("bias", "weight")
+            source = name.replace("bias", "weight")
+            shape = (tensors[indices[source]].shape[0],)
         if tensors[index].shape != shape:
             return ValueError(
                 f"{name} must have shape {shape}, to match {source} of shape "
@@ -209,8 +258,6 @@ def _misshapen_layers(mlp: MLP, tensors: Tensors, indices: dict[str, int]) -> Va
 
 
 def _misshapen_down(mlp: MLP, tensors: Tensors, indices: dict[str, int]) -> ValueError | None:
-    if not indices:
-        return None
     shape, (weight, *bias) = mlp.hidden_shape(tensors), [tensors[i] for i in indices.values()]
     if not shape or weight.dim() != 2 or weight.shape[1] != shape[-1]:
         return ValueError(

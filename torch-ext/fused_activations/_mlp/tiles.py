@@ -35,7 +35,8 @@ class Tiled(Passes):
 
     def describe(self, tensors: Tensors) -> None:
         self.with_tokens, self.dtypes = self.inner.with_tokens, self.inner.dtypes
-        self.saved, self.flattened = [*range(len(tensors))], self.inner.flattened
+        self.held, self.flattened = self.inner.held, self.inner.flattened
+        self.saved = [i for i in range(len(tensors)) if i not in self.held]
 
     def output_layout(self, tensors: Tensors) -> tuple[Dims, torch.dtype]:
         return self.inner.output_layout(tensors)

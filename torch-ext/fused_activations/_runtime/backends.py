@@ -84,6 +84,14 @@ def backend_for(
     return Backend.TORCH
 
 
+def runs_triton(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether an eager call on such a tensor would launch a kernel. Asking gives no warning."""
+    name = forced()
+    if name == "torch" or (name is None and device.type == "cpu"):
+        return False
+    return triton_obstacle(device) is None and (device, dtype) not in FALLEN_BACK
+
+
 def announce_fallback(device: torch.device, forced_name: str | None, obstacle: str) -> None:
     """Raise if Triton was forced. Otherwise warn, once for each kind of obstacle."""
     if forced_name == "triton":

@@ -10,7 +10,7 @@ import torch
 
 from .._core.geometry import Sized, View
 from .._core.tensors import Tensors
-from .._host.devices import allocator
+from .._host.devices import allocator, is_turing
 from .._host.direct_launch import DirectLaunch, learn_direct_launch
 
 # Neither loading a kernel nor interpreting one is safe from two threads at once.
@@ -54,10 +54,10 @@ class Launch:
         self._direct: dict[object, DirectLaunch | None] = {}  # For each variant that has run.
         self._overwritten = overwritten
         dtypes, first = [x.dtype for x in examples], self._resize(examples[counted].shape)[1]
-        self._sources = _in_bytes(sources, dtypes)
-        self._targets = _in_bytes(
-            targets, [dtype for *_, dtype in first.allocated] + [dtypes[i] for i in overwritten]
-        )
+        stored = [dtype for *_, dtype in first.allocated] + [dtypes[i] for i in overwritten]
+        if torch.bfloat16 in dtypes + stored and is_turing(self._device):
+            raise TypeError("a GPU of compute capability 7.5 has no bfloat16")
+        self._sources, self._targets = _in_bytes(sources, dtypes), _in_bytes(targets, stored)
         # A descriptor would keep its example alive, so only its other fields are kept.
         self._descriptors = [(type(d), {**vars(d), "base": None}) for d in descriptors]
 

@@ -1,4 +1,4 @@
-"""Runs an MLP whose projections have LoRA adapters: it reads and joins them, and draws their masks.
+"""Runs an MLP or a layer that has LoRA adapters: it reads and joins them, and draws their masks.
 
 LoRA's scaling and dropout's factor are multiplied into lora_A as it is joined. In float16 the
 scaling is not, because there it could overflow a value that peft's order of steps keeps finite.
@@ -20,11 +20,11 @@ from ..._host.checkpointing import as_in_forward, saved_tensor_hooks
 from ..._mlp import tiles
 from ..._mlp.adapters import RANK_STEP, Copies, Joined, Part
 from ..._mlp.masked import draw_mask, draw_packed_mask
-from ..._mlp.passes import WHOLE_MLP
-from ..._mlp.settings import MLP, Group, Keep, Linear
+from ..._mlp.passes import LORA_LINEAR, WHOLE_MLP
+from ..._mlp.settings import MLP, Group, Keep, Linear, like_decoded
 from ..._runtime.modes import EAGER, Mode, describe
 from ..peers import lora
-from ..peers.lora import Adapter, Layer
+from ..peers.lora import Adapter, Layer, Site
 
 _REMEMBERED = 8  # A module keeps the guards for this many states of its adapters.
 
@@ -32,23 +32,23 @@ _REMEMBERED = 8  # A module keeps the guards for this many states of its adapter
 class Reader:
     """Reads the projections at one place in a program, through a guard if their state is known."""
 
-    def __init__(self, needs_bases: bool) -> None:
-        self._needs_bases = needs_bases
+    def __init__(self, site: Site) -> None:
+        self._site = site
         self._known: tuple[tuple[tuple[Layer, ...], Any], ...] = ()
         self._seen: deque[tuple[Layer, ...]] = deque(maxlen=_REMEMBERED)
 
-    def read(self, *layers: Any) -> tuple[tuple[Layer, ...], Tensors]:
+    def read(self, x: Any, *layers: Any) -> tuple[tuple[Layer, ...], Tensors]:
         """What `lora.read` gives."""
         if is_dynamo_compiling():
-            return lora.read(layers, self._needs_bases)
+            return lora.read(layers, x, self._site)
         for states, gather in self._known:  # noqa: B007
-            if (tensors := gather(*layers)) is not False:
+            if (tensors := gather(x, *layers)) is not False:
                 break
         else:
-            states, tensors = lora.read(layers, self._needs_bases)
+            states, tensors = lora.read(layers, x, self._site)
             # Writing a guard is slow, so it waits until a state has come back.
             if states and states in self._seen:
-                known = states, lora.write_guard(layers, states)
+                known = states, lora.write_guard(layers, x, self._site, states)
                 self._known = (known, *self._known[: _REMEMBERED - 1])
             self._seen.append(states)
         if is_grad_enabled() and (hooks := saved_tensor_hooks()):
@@ -62,7 +62,7 @@ class Reader:
 
         Its route must be taken again. The checkpoint itself cannot tell, because we pad the ranks.
         """
-        layers = tuple([layer for layer in layers if type(layer) is not tuple])
+        layers = tuple([layer for layer in layers if lora.is_lora_layer(type(layer))])
         shapes = [x.shape for x in tensors]
         now = states, tensors, [layer.merged for layer in layers], shapes
         old_states, old_tensors, old_merged, old_shapes = as_in_forward(hooks, self, now)
@@ -71,7 +71,7 @@ class Reader:
         # If only the down layer is ours, gate and up have already run with any new adapters. Their
         # shapes being the same, the checkpoint would not notice, and the gradient would mix both.
         old, new = ([a for each in own for a in each.adapters] for own in (old_states, states))
-        if old != new and old_shapes == shapes and not self._needs_bases:
+        if old != new and old_shapes == shapes and self._site is Site.PROJECTIONS:
             raise CheckpointError("a LoRA layer's adapters have been switched since its forward")
         for layer, was_merged in zip(layers, old_merged) if old_states else ():
             if was_merged != layer.merged:
@@ -103,6 +103,16 @@ def _casts_input(adapter: Adapter, device: torch.device) -> bool:
     return adapter.casts_under_autocast if autocast_dtype(device) else adapter.casts
 
 
+def saves_its_input(mlp: MLP, layers: tuple[Layer, ...], tensors: Tensors) -> bool:
+    """Whether the first layers' own code saves x itself, unless autocast converts it."""
+    x, first = tensors[0], _place(mlp, layers)[: len(mlp.first.layers)]
+    weights = [tensors[i] for i in mlp.first.weights()]
+    for adapter, index in [each for adapters in first for each in adapters]:
+        is_cast = _casts_input(adapter, x.device) and tensors[index].dtype is not x.dtype
+        weights += [] if is_cast or adapter.dropout > 0 else [tensors[index]]
+    return any([weight.requires_grad for weight in weights])
+
+
 def obstacle_to_adapters(mlp: MLP, layers: tuple[Layer, ...], tensors: Tensors) -> bool:
     """Whether peft would treat the adapters in a way that we cannot match, or would raise."""
     x, up = tensors[0], tensors[0 if mlp.first.layers else mlp.input_count() - 1]
@@ -130,6 +140,9 @@ def obstacle_to_adapters(mlp: MLP, layers: tuple[Layer, ...], tensors: Tensors) 
                 return True
             if adapter.dropout > 0 and not is_dense:
                 return True
+            # The layers that do not cast under autocast let two 16-bit dtypes add up to float32.
+            if not _casts_input(adapter, device) and x.dtype not in (dtypes[0], torch.float32):
+                return True
     return False
 
 
@@ -153,6 +166,7 @@ class WithAdapters:
         self._start = start = next(each[0].place for each in placed if each)
         self._device = device = tensors[0].device
         self._dtype = linear_dtype(tensors[start].dtype, device)
+        tensors = like_decoded(mlp, tensors)
 
         # Masks are drawn in the order in which the layers would draw them.
         self._draws: list[Any] = []
@@ -161,7 +175,7 @@ class WithAdapters:
         for position in order:
             is_down = position == count
             given = tensors[mlp.input_count() - 1 if is_down else 0].dtype
-            if is_down and mlp.first.weights():
+            if is_down and mlp.first.weights() and not mlp.first.encoded():
                 given = linear_dtype(given, device)
             draw: Any = draw_mask
             if is_down and mlp.keep is Keep.INPUT:
@@ -240,5 +254,6 @@ class WithAdapters:
             operands += (as_dtype(total, dtype),)
         operands += tensors[self._start :]
         if self._run is None:
-            self._run = WHOLE_MLP.bind(self._mlp, operands, self._is_bound, self._copies)
+            operation = WHOLE_MLP if self._mlp.activation else LORA_LINEAR
+            self._run = operation.bind(self._mlp, operands, self._is_bound, self._copies)
         return self._run(operands)

@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from ..._mlp.settings import Keep
-from ..peers import lora
+from ..peers import linears, lora
+from ..peers.lora import Site
 from ..trace.facts import Access, FactKind
 from ..trace.matching import Group, Matcher
 from ..trace.symbols import Slot, Step
@@ -16,6 +17,7 @@ from .routes import Call, Reach, Saves
 _SAVE_THEIR_OPERANDS = {"silu", "gelu", "gelu_tanh", "pow", "square", "erf", "activate"}
 _SAVE_THEIR_OPERANDS |= {"softplus", "leaky_relu", "threshold", "sin", "cos"}
 _WIDENED_BY_AUTOCAST = ("pow", "square", "softplus")
+FEW_OR_OTHER = "bitsandbytes took its last call, which had few tokens or another dtype"
 
 
 class Placement:
@@ -24,7 +26,9 @@ class Placement:
     Attributes:
         joins: Whether the call also does the work of that step, a plain linear layer.
         projects: Whether it also does the work of the plain linear layers before the group.
-        lora: For each of those steps that is a LoRA layer instead, the layer's path.
+        layers: For each of those steps that is a call of a module instead, that module's path. It
+            is a LoRA layer, or a linear layer that has 4 bits or hooks.
+        lora: The steps among those that call a LoRA layer.
         adapts_down: Whether it tries to take the user's adapters.
         adapts_all: Whether it tries to take the whole MLP, with all its adapters.
     """
@@ -32,7 +36,8 @@ class Placement:
     def __init__(self, tracer: Tracer, steps: list[Step], keep: Keep) -> None:
         facts = {i: tracer.fact(s.target) for i, s in enumerate(steps) if s.op == "tensor"}
         plain = {i for i, fact in facts.items() if fact.kind is FactKind.TENSOR and fact.value}
-        matcher = Matcher(steps, plain, _lora_layers(tracer, steps))
+        classes = _layers(tracer, steps)
+        matcher = Matcher(steps, plain, {*classes})
         self.group = group = matcher.find()
         members = [steps[i] for i in group.members]
         in_place, narrows = any(step.mutates for step in members), members[-1].op == "to"
@@ -60,59 +65,69 @@ class Placement:
 
         # The projections can wait for our call too, unless their operands could change meanwhile.
         meanwhile = [steps[i] for i in range(min(group.sources), user) if i not in group.members]
-        linears = [steps[i] for i in (*group.sources, *[user] * self.joins)]
+        taken = [steps[i] for i in (*group.sources, *[user] * self.joins)]
         self.projects = (
             all(map(matcher.is_plain_linear, group.sources))
             and len({steps[i].inputs()[0] for i in group.sources}) == 1
-            and all(step.target is linears[0].target for step in linears)
+            and all(step.target is taken[0].target for step in taken)
             and not any(step.mutates or step.op == "child" for step in meanwhile)
             and (self.joins or saves is Saves.INPUTS)
         )
 
         # LoRA's switches change often, and so have a guard of their own, which needs no new trace.
         layers = (*group.sources, user)
-        self.lora = {i: tracer.path(steps[i].target) for i in layers if i in matcher.lora_layers}
+        self.layers = {i: tracer.path(steps[i].target) for i in layers if i in classes}
+        self.lora = {i for i in self.layers if lora.is_lora_layer(classes[i])}
         feeds_projection = users == [user] and matcher.is_projection(user, group.members[-1])
         self.adapts_down = feeds_projection and user in self.lora and saves is Saves.INPUTS
         between = {*range(min(group.sources), user)} - {*group.sources, *group.members}
         self.adapts_all = (
-            bool(self.lora and feeds_projection)
+            bool((self.lora or (self.layers and not self.projects)) and feeds_projection)
             and all(map(matcher.is_projection, group.sources))
             and len({steps[i].inputs()[0] for i in group.sources}) == 1
-            and all(i in self.lora or steps[i].target is F.linear for i in layers)
+            and all(i in self.layers or steps[i].target is F.linear for i in layers)
             and all(steps[i].op in ("tensor", "t") for i in between)
         )
 
+    def taken_layers(self) -> set[str]:
+        """The paths of the `layers` whose work our call tries to do."""
+        steps = self.layers if self.adapts_all else [self.user] * self.adapts_down
+        return {self.layers[i] for i in steps}
+
     def details(self, layers: dict[int, nn.Module], reach: Reach | None) -> str:
-        """For the report. `layers` has the module for each step in `lora`.
+        """For the report. `layers` has the module for each step in the attribute of that name.
 
         `reach` is that of the last call's route, or None to say what the next one would take.
         """
-        whys = {self.lora[i]: lora.why_it_is_called(each, True) for i, each in layers.items()}
+        whys = {self.layers[i]: lora.why_it_is_called(m, Site.INPUT) for i, m in layers.items()}
         called = [f" ({path} is called, because {why})" for path, why in whys.items() if why][:1]
         if reach is Reach.NOTHING and self.call.saves is not Saves.AS_TORCH:
             return "its last call ran the original forward's steps, which alone took its tensors"
-        expected = self._expected_reach(layers, bool(called))
+        quantized = sum(map(lora.is_quantized, layers.values())) > len(self.group.sources)
+        expected = self._expected_reach(layers, bool(called), quantized)
         if reach is None:
             reach = expected
         if reach is Reach.INPUT:
-            joined = "the projections and their LoRA" if self.adapts_all else "the projections"
+            joined = f"the {'4-bit ' * quantized}projections{' and their LoRA' * bool(self.lora)}"
             return self._phrase(True, joined if self.adapts_all or self.joins else "")
         if expected is Reach.INPUT:
-            called = [" (its last call's tensors did not suit the whole operation)"]
+            unsuited = "its last call's tensors did not suit the whole operation"
+            called = [f" ({FEW_OR_OTHER if quantized else unsuited})"]
         joined = "the down projection's LoRA" if self.adapts_down else "the down projection"
         joined = f"the first projections' and {joined}" if reach is Reach.ALL_LORA else joined
         has_down = reach in (Reach.DOWN, Reach.DOWN_LORA, Reach.ALL_LORA)
         return self._phrase(False, joined * has_down) + "".join(called)
 
-    def _expected_reach(self, layers: dict[int, nn.Module], calls_any: bool) -> Reach:
+    def _expected_reach(
+        self, layers: dict[int, nn.Module], calls_any: bool, quantized: bool
+    ) -> Reach:
         """That of a call with ordinary tensors."""
         if not calls_any if self.adapts_all else self.projects and not self.adapts_down:
             return Reach.INPUT
-        states = lora.read(tuple(layers.values()), True)[0]
-        if self.adapts_all and sum(each.is_quantized for each in states) > len(self.group.sources):
+        taken = [i for i in self.lora if not lora.why_it_is_called(layers[i], Site.PROJECTIONS)]
+        if self.adapts_all and quantized and len(taken) == len(layers):
             return Reach.ALL_LORA
-        takes_lora = self.adapts_down and not lora.why_it_is_called(layers[self.user], False)
+        takes_lora = self.adapts_down and self.user in taken
         return Reach.DOWN if self.joins or takes_lora else Reach.ACTIVATION
 
     def _phrase(self, projects: bool, joined: str) -> str:
@@ -135,15 +150,17 @@ class Placement:
         return f"{name}; keeps {kept}, and the next layer may keep {result}"
 
 
-def _lora_layers(tracer: Tracer, steps: list[Step]) -> set[int]:
-    """The tracer has asked for the forward of each child that is not excluded."""
+def _layers(tracer: Tracer, steps: list[Step]) -> dict[int, type]:
+    """The class for each step that calls a layer which lora.py may be able to read."""
+    # The tracer has asked for the forward of each child that is not excluded.
     allowed = {fact.read.parent for fact in tracer.facts if fact.read.access is Access.FORWARD}
-    return {
-        i
+    classes = {
+        i: tracer.fact(step.target).value
         for i, step in enumerate(steps)
         if step.op == "child" and step.target in allowed and not step.kwargs
-        if [*map(type, step.args)] == [Slot] and lora.is_lora_layer(tracer.fact(step.target).value)
+        if [*map(type, step.args)] == [Slot]
     }
+    return {i: k for i, k in classes.items() if lora.is_lora_layer(k) or linears.is_linear_class(k)}
 
 
 def _may_overflow(group: Group, has_power: bool) -> bool:

@@ -32,7 +32,7 @@ from ..._core.spec import Options, Spec
 from ..._host.checkpointing import repeatable
 from ..._mlp.settings import Keep
 from ..._runtime.binding import Binder
-from ..peers.lora import Layer
+from ..peers.lora import Layer, Site
 from ..trace.facts import MODULE, Access
 from ..trace.symbols import Slot, Step, Unproven
 from ..trace.tracing import Tracer
@@ -52,7 +52,8 @@ class Program(NamedTuple):
     run: Callable[..., Tensor]
     details: Callable[[nn.Module, Reach | None], str]  # For the report: see `Placement.details`.
     called: frozenset[str]  # These are the paths of the modules under its own that it calls,
-    traced: frozenset[str]  # and of those whose work it does itself.
+    traced: frozenset[str]  # of those whose work it does itself,
+    taken: frozenset[str]  # and of the layers that it calls only if it cannot do their work.
 
 
 class _Statement(NamedTuple):
@@ -90,7 +91,8 @@ def write_program(function: Any, tracer: Tracer, keep: Keep, for_dynamo: bool) -
     if len(writers) == 1 and (call := writers[0].packed_call()):
         run.packed_call = source.function("packed_call()", [f"return {call}"])
         run.read = frozenset([f.read.key for f in tracer.facts if f.read.parent == MODULE])
-    return Program(run, details, frozenset(called), frozenset(reached - called))
+    taken = frozenset([path for each in writers for path in each.place.taken_layers()])
+    return Program(run, details, frozenset(called), frozenset(reached - called), taken)
 
 
 def _merge(paths: list[list[_Statement]], alive: set[str]) -> list[str]:
@@ -157,7 +159,7 @@ class _PathWriter:
         return self._text(self.place.call) if is_all and spec.layout else None
 
     def details(self, module: nn.Module, reach: Reach | None) -> str:
-        reads = {i: [f"return {self._layer(i)}"] for i in self.place.lora}
+        reads = {i: [f"return {self._layer(i)}"] for i in self.place.layers}
         function = partial(self._source.function, "layer(self)")
         return self.place.details({i: function(body)(module) for i, body in reads.items()}, reach)
 
@@ -230,20 +232,19 @@ class _PathWriter:
         """The lines that set `tensors` and `route`, for those steps' results and layers."""
         name, call = self._source.constant, self.place.call
         # The paths through a method must write the same lines up to their branches.
-        site = self._sites.setdefault(
-            (choose, *inputs), (Binder(choose), Reader(choose is routes.from_input))
-        )
-        if any(i in self.place.lora for i in layers):
-            read = f"{name(site[1])}.read({', '.join(map(self._layer, layers))})"
-            lines = [f"layers, tensors = {read}", f"tensors = {self._slots(inputs)} + tensors"]
-            request = f"({self._text(call)}, layers)"
-        else:
-            operands = [self._steps[i].inputs()[1:] for i in layers]
-            lines = [f"tensors = {self._slots([*inputs, *chain(*operands)])}"]
-            states = tuple([Layer(len(each)) for each in operands])
-            request = self._text((call, states)) if self._for_dynamo else name((call, states))
+        site = Site.INPUT if choose is routes.from_input else Site.PROJECTIONS
+        binder, reader = self._sites.setdefault((choose, *inputs), (Binder(choose), Reader(site)))
         target = "route" if self._for_dynamo else "route = runner.route"
-        return [*lines, f"{target} = {name(site[0])}.route({request}, tensors, {len(inputs)})"]
+        route = f"{target} = {name(binder)}.route({{}}, tensors, {len(inputs)})".format
+        if any(i in self.place.layers for i in layers):
+            read = f"{name(reader)}.read(v{inputs[0]}, {', '.join(map(self._layer, layers))})"
+            otherwise = f" if layers else {name(routes.UNFUSED)}" * (site is Site.INPUT)
+            lines = [f"layers, tensors = {read}", f"tensors = {self._slots(inputs)} + tensors"]
+            return [*lines, route(f"({self._text(call)}, layers)") + otherwise]
+        operands = [self._steps[i].inputs()[1:] for i in layers]
+        states = tuple([Layer(len(each)) for each in operands])
+        request = self._text((call, states)) if self._for_dynamo else name((call, states))
+        return [f"tensors = {self._slots([*inputs, *chain(*operands)])}", route(request)]
 
     def _case(self, reach: Reach, results: str, tensors: str = "tensors") -> tuple[str, list[str]]:
         return f"route.reach is {self._source.constant(reach)}", [
@@ -251,9 +252,9 @@ class _PathWriter:
         ]
 
     def _layer(self, index: int) -> str:
-        """The source for a projection: a LoRA layer itself, or a plain one's weight and bias."""
+        """The source for a projection: a module that is read, or a plain one's weight and bias."""
         step = self._steps[index]
-        if index in self.place.lora:
+        if index in self.place.layers:
             return self._source.path(step.target)
         return self._slots(step.inputs()[1:])
 

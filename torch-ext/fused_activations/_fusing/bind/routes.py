@@ -1,7 +1,9 @@
 """Chooses how much of a fused module's work is ours, for the tensors that a call meets.
 
 A program asks at up to two places: `from_input` before the projections, and `from_projections`
-after them, if it has had to compute them itself. binding.py remembers each answer for its state.
+after them, if it has had to compute them itself. A LoRA layer that is called asks `of_one_layer`.
+binding.py remembers each answer for its state.
+
 Tensors that only torch takes, such as a bool mask, get the module's own steps. So a fused module
 raises only where its own code would.
 """
@@ -31,12 +33,13 @@ from ..._core.tensors import (
 from ..._host.distributed import are_dtensors, is_pending
 from ..._mlp.adapters import Copies
 from ..._mlp.passes import WHOLE_MLP
-from ..._mlp.settings import MLP, Group, Keep, Linear, lay_out, misfit
+from ..._mlp.settings import MLP, Group, Keep, Linear, lay_out, like_decoded, misfit
 from ..._pointwise.autograd import RELU_SAVING_OUTPUT
 from ..._quantized.fp8_cache import activate_operation
 from ..._runtime.binding import Binder
+from ..._runtime.modes import EAGER, describe
 from ..peers.lora import Layer
-from .adapters import WithAdapters, obstacle_to_adapters
+from .adapters import WithAdapters, obstacle_to_adapters, saves_its_input
 
 
 class Saves(Enum):
@@ -83,7 +86,7 @@ class Reach(Enum):
     DOWN_LORA = 2  # That, and the down projection's adapters: their term, and hidden.
     DOWN = 3  # The activation and the whole down projection: the output.
     INPUT = 4  # The projections, the activation and any down projection: the last one's result.
-    ALL_LORA = 5  # All but the quantised base layers, which `beside_bases` calls.
+    ALL_LORA = 5  # All but the base layers, which are called as modules.
 
 
 class Route(NamedTuple):
@@ -105,15 +108,32 @@ def from_input(request: Request, tensors: Tensors, is_bound: bool) -> Route:
     if call.widens and not down and dtype_after(x, True, True) is not dtype_after(x, True, False):
         return UNFUSED
     keep = call.keep if down else call.keep_without_down()
-    mlp = lay_out(call.spec, keep, 0, [each.base for each in first], [each.base for each in down])
-    if not all([each.base for each in layers]):
-        is_served = all([each.is_quantized and each.adapters for each in layers])
+    counts, formats = [each.base for each in layers], [each.format for each in layers]
+    # On 4-bit layers with a float32 input, the module's own activation is in float32.
+    spec = call.spec._replace(in_float32=True) if formats[0] else call.spec
+    mlp = lay_out(spec, keep, 0, counts[: len(first)], counts[len(first) :], formats)
+    if not all(counts):
+        is_served = all([each.is_quantized and each.adapters and not each.base for each in layers])
         is_served &= not any([adapter.is_biased for each in first for adapter in each.adapters])
         if not is_served or is_dynamo_compiling() or obstacle_to_adapters(mlp, layers, tensors):
             return UNFUSED
         return Route(Reach.ALL_LORA, partial(beside_bases, Binder(_from_bases), request))
     run = _with_layers(call, mlp, layers, tensors, is_bound)
     return UNFUSED if run is None else Route(Reach.INPUT, run)
+
+
+def of_one_layer(layers: tuple[Layer, ...], tensors: Tensors, is_bound: bool) -> Route:
+    """The tensors are x, and then those of a LoRA layer. With ALL_LORA, `run` gives its term."""
+    (layer,), x = layers, tensors[0]
+    if not (layer.adapters and describe((x,))[0] is EAGER and x.is_contiguous() and x.numel()):
+        return UNFUSED
+    # We save x. If no lora_A is trained, as in LoRA-FA, the layer's own code does not.
+    records = is_grad_enabled() and any([each.requires_grad for each in tensors])
+    if records and not tensors[1 + layer.base].requires_grad:
+        return UNFUSED
+    mlp = lay_out(None, Keep.PROJECTIONS, 0, (layer.base,), (), (layer.format,))
+    run = _with_layers(None, mlp, layers, tensors, is_bound)
+    return UNFUSED if run is None else Route(Reach.INPUT if layer.base else Reach.ALL_LORA, run)
 
 
 def beside_bases(binder: Binder[Run], request: Request, tensors: Tensors, *layers: Any) -> Tensor:
@@ -166,25 +186,51 @@ def from_projections(request: Request, tensors: Tensors, is_bound: bool) -> Rout
 
 
 def _with_layers(
-    call: Call, mlp: MLP, layers: tuple[Layer, ...], tensors: Tensors, is_bound: bool
+    call: Call | None, mlp: MLP, layers: tuple[Layer, ...], tensors: Tensors, is_bound: bool
 ) -> Run | None:
     """The operation that also does the layers' work, or None if they must do it themselves."""
     # Our operation calls F.linear. If that is a patch around `linear`, it has been traced already.
-    if call.linear is not None and call.linear is not F.linear:
+    if call is not None and call.linear is not None and call.linear is not F.linear:
         return None
-    if not all([checks.is_floating(x) for x in tensors]) or misfit(mlp, tensors) is not None:
+    x, is_quantized = tensors[0], any([layer.format is not None for layer in layers])
+    if is_quantized and not _can_decode(mlp, tensors):
         return None
-    # We save x for LoRA and for keep="input". The module's own layers would save only copies of it,
-    # unless their weights are trained. In a model x is then freed, so our copy costs no memory.
-    x, first = tensors[0], layers[: len(mlp.first.layers)]
-    saves_x = is_grad_enabled() and (mlp.keep is Keep.INPUT or any([e.adapters for e in first]))
-    is_converted = linear_dtype(x.dtype, x.device) is not x.dtype
-    copies_x = saves_x and not (is_converted or tensors[1].requires_grad)
+    examples, encoded = like_decoded(mlp, tensors), mlp.first.encoded() + mlp.down.encoded()
+    if not all([checks.is_floating(each) for i, each in enumerate(examples) if i not in encoded]):
+        return None
+    if is_quantized:  # Such a layer converts x itself.
+        examples = (examples[1].new_empty(()).expand(x.shape), *examples[1:])
+    if misfit(mlp, examples) is not None:
+        return None
+
+    # We save x for LoRA and for keep="input". If the module's own layers save only copies of it, a
+    # caller may write to it, so we save a copy too. In a model x is then freed.
+    is_adapted = any([layer.adapters for layer in layers[: len(mlp.first.layers)]])
+    copies_x = is_grad_enabled() and (mlp.keep is Keep.INPUT or is_adapted)
+    copies_x = copies_x and linear_dtype(x.dtype, x.device) is x.dtype
+    copies_x = copies_x and not saves_its_input(mlp, layers, tensors)
     if not any([layer.adapters for layer in layers]):
-        return WHOLE_MLP.bind(mlp, tensors, is_bound, Copies(copies_x))
-    if obstacle_to_adapters(mlp, layers, tensors):
+        run = WHOLE_MLP.bind(mlp, tensors, is_bound, Copies(copies_x))
+    elif obstacle_to_adapters(mlp, layers, (x, *examples[1:])):
         return None
-    return WithAdapters(mlp, layers, call.up_first, copies_x, tensors, is_bound).run
+    else:
+        up_first = call is not None and call.up_first
+        run = WithAdapters(mlp, layers, up_first, copies_x, tensors, is_bound).run
+    return partial(_in_the_inputs_dtype, run) if examples[0].dtype is not x.dtype else run
+
+
+def _can_decode(mlp: MLP, tensors: Tensors) -> bool:
+    """Whether all the weights are in 4 bits, and are decoded to one dtype."""
+    dtypes = set()
+    for layer in mlp.first.layers + mlp.down.layers:
+        if not (layer.format and layer.format.fits(tuple([tensors[i] for i in layer.encoded()]))):
+            return False
+        dtypes.add(layer.format.dtype)
+    return len(dtypes) == 1 and describe(tensors)[0] is EAGER
+
+
+def _in_the_inputs_dtype(run: Run, tensors: Tensors) -> Tensors:
+    return (as_dtype(run(tensors)[0], tensors[0].dtype),)
 
 
 def _can_activate(call: Call, inputs: Tensors) -> bool:

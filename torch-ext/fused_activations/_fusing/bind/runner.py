@@ -63,7 +63,7 @@ class Runner:
             run = choose_under_dynamo(module, function, None if self.stopped else self.options, x)
             return run(module, x) if runs else run
         run, recording, self._last = function, is_grad_enabled(), None
-        if (watched or has_torch_function((x,))) and not _is_unobserved(x):
+        if (watched or has_torch_function((x,))) and not is_unobserved(x):
             self._last = OBSERVED
         elif CAN_INSPECT and not (self.stopped or any(GLOBAL_HOOKS)):
             self._calls += 1
@@ -101,7 +101,7 @@ class Runner:
 
     def for_copy(self) -> Runner:
         """Guards hold for any module that passes them, so a copy starts with what we know."""
-        runner = Runner(self.options, self.warned)
+        runner = type(self)(self.options, self.warned)
         runner.stopped, runner._known = self.stopped, self._known
         return runner
 
@@ -142,7 +142,7 @@ def choose_under_dynamo(
     return function if run is None else run
 
 
-def _is_unobserved(x: Tensor) -> bool:
+def is_unobserved(x: Tensor) -> bool:
     """Whether no tracer, mode or tensor subclass expects to see the module's own calls."""
     if has_torch_function((x,)) and (not are_plain((x,)) or function_mode_intercepts()):
         return False

@@ -37,11 +37,11 @@ class Matcher:
 
     Args:
         plain_tensors: The indices of the steps that read a tensor of no subclass.
-        lora_layers: The indices of the steps that call a LoRA layer on one tensor.
+        layers: The indices of the steps that call a LoRA layer or a linear layer on one tensor.
     """
 
-    def __init__(self, steps: list[Step], plain_tensors: set[int], lora_layers: set[int]) -> None:
-        self.lora_layers, self._tolerance = lora_layers, algebra.FLOAT32_TOLERANCE
+    def __init__(self, steps: list[Step], plain_tensors: set[int], layers: set[int]) -> None:
+        self.layers, self._tolerance = layers, algebra.FLOAT32_TOLERANCE
         transposes = {
             i for i, s in enumerate(steps) if s.op == "t" and s.inputs()[0] in plain_tensors
         }
@@ -100,9 +100,9 @@ class Matcher:
         return is_input and not step.kwargs and isinstance(step.args[1], Slot)
 
     def is_projection(self, index: int, of: int | None = None) -> bool:
-        """The same, but it may also be a LoRA layer."""
-        is_lora = index in self.lora_layers and of in (None, self.steps[index].inputs()[0])
-        return is_lora or self.is_plain_linear(index, of)
+        """The same, but it may also be one of the `layers`."""
+        is_layer = index in self.layers and of in (None, self.steps[index].inputs()[0])
+        return is_layer or self.is_plain_linear(index, of)
 
     def _is_unknown(self, index: int) -> bool:
         return not self._is_pointwise(index) and self.steps[index].op not in _STRUCTURAL

@@ -1,0 +1,1 @@
+../../../kernels-src/four_bits.py
