@@ -14,7 +14,7 @@ demo: build
 	$(LOCAL_BUILD) $(PYTHON) examples/fuse_llama.py
 
 finetune: build
-	$(LOCAL_BUILD) $(PYTHON) -m examples.finetune_lora
+	$(LOCAL_BUILD) $(PYTHON) -m examples.finetune_lora $(ARGS)
 
 wave: build
 	$(LOCAL_BUILD) $(PYTHON) examples/solve_wave.py
@@ -48,7 +48,8 @@ SANITIZED = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 
 sanitize: $(SETUP)
 	$(SANITIZED) -k triton tests/pointwise/test_layouts.py tests/pointwise/test_packed.py tests/jets \
 		tests/mlp/test_gated_linear.py tests/quantized/test_gated_fp8.py \
-		tests/quantized/test_block_formats.py tests/pointwise/test_rows_and_blocks.py
+		tests/quantized/test_block_formats.py tests/pointwise/test_rows_and_blocks.py \
+		tests/quantized/test_four_bits.py
 	$(SANITIZED) -k "ragged or every_activation or frozen or spares" tests/mlp/test_products.py \
 		tests/experts/test_expert_kernels.py
 

@@ -29,6 +29,7 @@ MEASURED_BY = {
         "models": ["layer", "generation", "capacity"],
         "finetuning": ["lora", "experts", "finetuned_layers", "experts_decoding"],
         "floor": ["floor", "floor_with_new_lengths", "floor_without_hopper"],
+        "checkpointed": ["checkpointed", "checkpointed_without_hopper"],
         "whole_models": ["whole_models"],  # Last, because it needs the most memory.
     }.items()
     for part in parts
@@ -39,10 +40,11 @@ PARTS = list(MEASURED_BY)
 def setting(part: str) -> str:
     if part == "cpu":
         return f"{torch.get_num_threads()} {platform.machine()} threads, torch {torch.__version__}"
-    has_lora = MEASURED_BY[part] in ("finetuning", "floor", "whole_models")
+    has_lora = MEASURED_BY[part] in ("finetuning", "floor", "checkpointed", "whole_models")
     has_models = has_lora or MEASURED_BY[part] in ("models", "mlps")
     peers = ["liger-kernel"] + ["transformers"] * has_models + ["peft"] * has_lora
-    peers += ["bitsandbytes"] * (MEASURED_BY[part] == "floor")
+    peers += ["bitsandbytes"] * (MEASURED_BY[part] in ("floor", "checkpointed"))
+    peers += ["unsloth"] * (MEASURED_BY[part] == "checkpointed")
     peers += ["torchao"] * (part == "block_formats")
     versions = [f"torch {torch.__version__}", f"Triton {version('triton')}"]
     versions += [f"{peer} {version(peer)}" for peer in peers]

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from bitsandbytes.nn import Linear4bit, Params4bit
 from liger_kernel.transformers.swiglu import LigerExperts
 from peft import LoraConfig, inject_adapter_in_model
 from torch import Tensor, nn
@@ -19,7 +20,7 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBl
 from tests.oracles import fa
 
 from .mlps import SIZES, Forward, llama_mlp
-from .models import PEERS, TOKENS, Row, Variant, llama, variant
+from .models import PEERS, TOKENS, Row, Variant, llama, on_the_same_weights, variant
 from .serving import captured
 from .speed import randn
 from .timing import always, gpu_time, interleaved, peak_bytes, wall_time
@@ -41,6 +42,18 @@ def with_lora(module: Any, dropout: float = 0.0) -> Any:
     return module.train()
 
 
+def in_4_bits(module: Any) -> Any:
+    """QLoRA's usual format for each linear layer: nf4, with double quantisation."""
+    for path, old in [*module.named_modules()]:
+        if isinstance(old, nn.Linear):
+            sizes = old.in_features, old.out_features
+            new = Linear4bit(*sizes, False, torch.bfloat16, quant_type="nf4", device="meta")
+            new.weight = Params4bit(old.weight.data, quant_type="nf4", module=new).to("cuda")
+            module.set_submodule(path, new)
+    module.is_loaded_in_4bit = True
+    return module
+
+
 def qwen(layers: int) -> Any:
     """With random weights."""
     config = QWEN(num_hidden_layers=layers, experts_implementation="grouped_mm")
@@ -59,7 +72,7 @@ def block(name: str) -> Any:
 
 def block_variant(module: Any, name: str) -> Any:
     """A contender's block, on the same weights."""
-    own = copy.deepcopy(module, {id(parameter): parameter for parameter in module.parameters()})
+    own = on_the_same_weights(module)
     if name == "ours" and "all the experts'" not in fa.fuse(own).details["experts"]:
         raise RuntimeError("fuse did not take the experts whole")
     if name == "Liger":

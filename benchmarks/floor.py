@@ -7,16 +7,15 @@ import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Callable
+from typing import Callable
 from unittest import mock
 
 import torch
-from bitsandbytes.nn import Linear4bit
 from torch import Tensor, nn
 
 from tests.oracles import fa
 
-from .finetuning import block, block_variant, with_lora
+from .finetuning import block, block_variant, in_4_bits, with_lora
 from .mlps import SIZES, llama_mlp
 from .models import Row, variant
 from .speed import randn
@@ -25,16 +24,6 @@ from .timing import free_memory, interleaved, wall_time
 TOKENS = (1, 16, 128, 512, 1024, 2048, 4096, 8192)
 ROUNDS, CALLS = 15, 8
 _, HIDDEN, WIDTH = SIZES[1]  # Qwen3-30B-A3B has the same hidden size.
-
-
-def in_4_bits(mlp: Any) -> Any:
-    for name in "gate_proj", "up_proj", "down_proj":
-        old = getattr(mlp, name).cpu()
-        new = Linear4bit(old.in_features, old.out_features, False, torch.bfloat16, quant_type="nf4")
-        new.load_state_dict(old.state_dict())
-        setattr(mlp, name, new.cuda())
-    mlp.is_loaded_in_4bit = True
-    return mlp
 
 
 # For each setup, what builds its module, and whether it runs under autocast.

@@ -48,6 +48,11 @@ def llama(layers: int, hidden: int = HIDDEN, wide: int = WIDE) -> Any:
         return LlamaForCausalLM._from_config(config, dtype=torch.bfloat16)
 
 
+def on_the_same_weights(module: Any) -> Any:
+    """A copy that shares no module, since `fuse` changes the LoRA layers too."""
+    return copy.deepcopy(module, {id(parameter): parameter for parameter in module.parameters()})
+
+
 def variant(mlp: Any, name: str) -> nn.Module:
     """A contender's MLP, on the same weights."""
     if "Liger" in name:
@@ -55,7 +60,7 @@ def variant(mlp: Any, name: str) -> nn.Module:
             own = (LigerTiledSwiGLUMLP if "tiled" in name else LigerSwiGLUMLP)(mlp.config)
         own.gate_proj, own.up_proj, own.down_proj = mlp.gate_proj, mlp.up_proj, mlp.down_proj
         return own
-    own = copy.copy(mlp)
+    own = on_the_same_weights(mlp)
     fusing = name not in ("eager", "compile")
     if fusing and not fa.fuse(own, keep={"cache": "fp8", "input": "input"}.get(name)).fused:
         raise RuntimeError("fuse skipped the MLP")

@@ -13,6 +13,10 @@ MARKER = "<!-- `make bench` writes everything below this line. -->"
 
 PAGES: dict[str, dict[str, Callable[[Rows], str]]] = {
     "finetuning.md": {
+        "checkpointed": partial(tables.checkpointed_table, "A checkpointed step of Llama-3-8B"),
+        "checkpointed_without_hopper": partial(
+            tables.checkpointed_table, "The same with the Hopper-only kernels off"
+        ),
         "whole_models": tables.whole_models_table,
         "capacity": partial(tables.contenders_table, "How much fits on the card"),
         "mlp_training": tables.mlp_training_table,

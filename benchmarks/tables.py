@@ -250,6 +250,20 @@ def whole_models_table(rows: Rows) -> str:
     return table(title, ["", "eager", *PEERS.values()], map(cells, rows))
 
 
+def checkpointed_table(title: str, rows: Rows) -> str:
+    labels = {"ours": "`fuse`", "Unsloth": "Unsloth's kernels", "Liger": "Liger"}
+    labels |= {"compile": "torch.compile", "ours, Liger": "`fuse` with Liger's other kernels"}
+    names = [name for name in labels if name in rows[0]]
+
+    def cells(row: dict[str, Any]) -> list[str]:
+        time, peak = row["eager"]
+        own = [row["case"], f"{row['tokens']:,}", f"{time / 1e3:.0f} ms, {peak / 1e9:.1f} GB"]
+        return own + [f"{time / row[n][0]:.2f}×, {row[n][1] / peak:.2f}" for n in names]
+
+    heading = ["", "tokens", "eager", *[labels[name] for name in names]]
+    return table(f"{title}: speed and peak memory, against eager's", heading, map(cells, rows))
+
+
 def mlp_decoding_table(rows: Rows) -> str:
     cells = (
         [shape_of(row), f"{row['eager']:.1f}", *(f"{row['eager'] / row[n]:.2f}×" for n in PEERS)]

@@ -1,4 +1,4 @@
-"""Fine-tune SmolLM2 with transformers' Trainer and peft's LoRA: as it is, and after `fuse`."""
+"""Fine-tune SmolLM2 with transformers' Trainer and LoRA or QLoRA: as it is, and after `fuse`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import transformers
 from kernels import get_kernel
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
 
 from .fuse_llama import MIB, ON_GPU, Run, bytes_kept
 
@@ -55,15 +55,30 @@ class Progress(transformers.TrainerCallback):
             print(f"{self.name}  {step}  loss {self.losses[-1]:.4f}", flush=True)
 
 
-def finetune(name: str, source: str, steps: int, fa: Any, keep: str) -> Run:
-    transformers.set_seed(0)  # Both runs get the same adapters, batches and dropout masks.
-    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+def load(source: str, in_4_bits: bool) -> Any:
     dtype = torch.bfloat16 if ON_GPU else torch.float32
-    base = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype, use_cache=False)
+    options: dict[str, Any] = {"dtype": dtype, "use_cache": False}
+    if not in_4_bits:
+        return transformers.AutoModelForCausalLM.from_pretrained(source, **options)
+    options["quantization_config"] = transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, **options)
+    # Checkpointing stays off, so that the table can show what backward keeps.
+    return prepare_model_for_kbit_training(model, False)
+
+
+def finetune(name: str, options: argparse.Namespace, fa: Any) -> Run:
+    transformers.set_seed(0)  # Both runs get the same adapters, batches and dropout masks.
+    tokenizer, steps = transformers.AutoTokenizer.from_pretrained(options.model), options.steps
+    base = load(options.model, options.in_4_bits)
     lora = LoraConfig(r=16, lora_alpha=32, lora_dropout=0.05, target_modules="all-linear")
     model = get_peft_model(base, lora)
     if name == "fused":
-        print(fa.fuse(model, keep=keep))  # This line is the only difference.
+        print(fa.fuse(model, keep=options.keep))  # This line is the only difference.
 
     examples, progress = orders(tokenizer, steps * BATCH), Progress(name)
     collate = transformers.DataCollatorForSeq2Seq(tokenizer)
@@ -97,14 +112,14 @@ def main() -> None:
     )
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--keep", choices=["projections", "fp8", "input"], default="projections")
+    parser.add_argument("--4-bit", dest="in_4_bits", action="store_true", help="QLoRA, on nf4")
     options = parser.parse_args()
     if options.steps < 1:
         parser.error(f"--steps must be at least 1, got {options.steps}")
     fa = get_kernel("org/fused-activations", version=1, trust_remote_code=True)
     transformers.logging.disable_progress_bar()
     print(f"device: {torch.cuda.get_device_name() if ON_GPU else 'CPU'}")
-    names = "plain", "fused"
-    runs = {name: finetune(name, options.model, options.steps, fa, options.keep) for name in names}
+    runs = {name: finetune(name, options, fa) for name in ("plain", "fused")}
 
     print(f"\n{'':8}{'first loss':>12}{'last loss':>12}{'ms/step':>10}{'MiB for backward':>18}")
     for name, (losses, step_ms, kept_mib) in runs.items():

@@ -11,6 +11,7 @@ from twins import MLP, with_forward
 PROJECTIONS = ["gate_proj", "up_proj", "down_proj"]
 IMPLEMENTATIONS = ["eager", "grouped_mm", "batched_mm"]
 KINDS = ["gated", "not gated", "hooked", "LoRA", "LoRA with dropout", "LoRA on hooked layers"]
+KINDS += ["LoRA layers", "LoRA layers with dropout on hooked layers"]
 KINDS += ["mixtral eager", "gpt-oss eager", "mixtral grouped_mm"]
 
 
@@ -37,14 +38,19 @@ def not_gated(self, x):
     return self.down_proj(self.act_fn(self.up_proj(x)))
 
 
+def not_an_mlp(self, x):
+    return self.down_proj(self.gate_proj(x) + self.up_proj(x)) / 2
+
+
 def built(kind):
     if kind.startswith(("mixtral", "gpt-oss")):
         return experts_of(*kind.split())
     torch.manual_seed(0)
-    module = with_forward(not_gated, MLP) if kind == "not gated" else MLP()
+    forward = not_an_mlp if "LoRA layers" in kind else not_gated if kind == "not gated" else None
+    module = with_forward(forward, MLP) if forward else MLP()
     module.gate_proj, module.up_proj = nn.Linear(16, 24), nn.Linear(16, 24)
     module.down_proj = nn.Linear(24, 16)
-    for name in {"hooked": ["down_proj"], "LoRA on hooked layers": PROJECTIONS}.get(kind, []):
+    for name in PROJECTIONS if "on hooked" in kind else ["down_proj"] * (kind == "hooked"):
         getattr(module, name).register_forward_hook(lambda *_: None)
     if "LoRA" in kind:
         with_lora(module, r=8, lora_dropout=0.25 * ("dropout" in kind))

@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
+from adapted import in_4_bits
 from kinds import KINDS, built, call, experts_of, sources_of, with_lora
 from models import build
 from reference import relative_error
@@ -36,6 +37,7 @@ LAUNCHING = {"mm", "addmm", "addmm_", "copy_", "cat", "mul", "add", "add_", "sum
 
 # For a warm training step: the most Python calls into the package, and the launches.
 BUDGETS = {"plain": (22, 9), "LoRA": (27, 27), "LoRA with dropout": (50, 39), "experts": (52, 15)}
+BUDGETS |= {"a LoRA layer": (19, 11), "QLoRA": (47, 32), "a QLoRA layer": (26, 12)}
 
 
 def module_and_inputs(kind):
@@ -43,8 +45,12 @@ def module_and_inputs(kind):
         routing = randn(6, 3).topk(2).indices.cpu(), torch.randn(6, 2).bfloat16().requires_grad_()
         return experts_of().bfloat16(), [torch.randn(6, 16).bfloat16().requires_grad_(), *routing]
     module = build("llama").model.layers[0].mlp.bfloat16()
+    module = nn.Sequential(nn.Linear(16, 16, False)).bfloat16() if "layer" in kind else module
+    if "QLoRA" in kind:
+        in_4_bits(module, torch.bfloat16)
     if "LoRA" in kind:
-        with_lora(module, r=16, lora_dropout=0.1 * ("dropout" in kind)).train()
+        options = {"targets": ["0"]} if "layer" in kind else {}
+        with_lora(module, r=16, lora_dropout=0.1 * ("dropout" in kind), **options).train()
         for parameter in sources_of(module, []):
             parameter.data = parameter.data.float()
     return module, [torch.randn(2, 3, 16).bfloat16().requires_grad_()]
@@ -73,6 +79,7 @@ def test_the_calls_and_launches_of_a_warm_step():
     from stand_in_gpu import StandInGPU
 
     gpu, counts = StandInGPU("sm_80"), {}
+    private("_fusing.peers.linears").FEW_TOKENS = 1
     for kind in BUDGETS:
         (module, inputs), calls = module_and_inputs(kind), []
         fa.fuse(module)

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from kinds import PROJECTIONS, with_lora
 from models import transformers
 from support import DEVICE, compiled, fa, in_fresh_process, tensors_kept
 from twins import MLP, WIDTH, assert_alike, example, step, twins, wide_tensors, with_forward
@@ -141,31 +142,35 @@ def test_deepspeed_zero_3():
     config = {"train_micro_batch_size_per_gpu": 5}
     config["zero_optimization"] = {"stage": 3, "stage3_param_persistence_threshold": 0}
 
-    def train(fusing, leaf, partitioned_at_birth):
+    def train(fusing, leaf, partitioned_at_birth, adapted=False):
         torch.manual_seed(0)
         with deepspeed.zero.Init(
             config_dict_or_path=config, enabled=partitioned_at_birth, dtype=torch.float32
         ):
             model = nn.Sequential(nn.Linear(4, 4), MLP(), MLP()).float()
+        if adapted:
+            with_lora(model, targets=["0", *PROJECTIONS])
         if leaf:
-            deepspeed.utils.set_z3_leaf_modules(model, [MLP])
+            deepspeed.utils.set_z3_leaf_modules(model, [MLP, *[type(model[0])] * adapted])
         if fusing == "before":
             fa.fuse(model)
-        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 0.01)
         engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
         if fusing == "after":
             fa.fuse(model)
         torch.manual_seed(rank)
         losses = []
         for _ in range(4):
-            loss = engine(torch.randn(5, 4)).square().mean()
+            # DeepSpeed fails on a leaf module whose input needs no gradient, fused or not.
+            loss = engine(torch.randn(5, 4, requires_grad=True)).square().mean()
             engine.backward(loss)
             engine.step()
             losses.append(loss.item())
         with tensors_kept() as kept:
             engine(torch.randn(5, 4))
         wide = len({x.data_ptr() for x in kept if x.shape == (5, WIDTH)}) / 2
-        assert fa.explain(model).fused == (["1", "2"] if fusing else [])
+        paths = ["0"] * (adapted and leaf) + ["1", "2"]
+        assert fa.explain(model).fused == (paths if fusing else [])
         return losses, wide
 
     for partitioned_at_birth in False, True:
@@ -174,3 +179,9 @@ def test_deepspeed_zero_3():
         for fusing, leaf in ("before", False), ("after", False), ("before", True):
             losses, wide = train(fusing, leaf, partitioned_at_birth)
             assert losses == pytest.approx(expected, rel=1e-4) and wide == (2 if leaf else 3)
+
+    assert F.linear.__module__.startswith("deepspeed")  # That patch outlasts `zero.Init`.
+    expected, _ = train(None, False, False, adapted=True)
+    for leaf in False, True:
+        losses, wide = train("before", leaf, False, adapted=True)
+        assert losses == pytest.approx(expected, rel=1e-4) and wide == (2 if leaf else 3)

@@ -38,10 +38,13 @@ def test_each_method_solves_the_wave_equation(tmp_path):
 
 
 @pytest.mark.exhaustive  # The demo trains LoRA too, and fusing/test_models.py this checkpoint.
-def test_finetuning_a_real_checkpoint_gives_the_same_losses_with_less_memory():
+@pytest.mark.parametrize("options", [[], ["--4-bit"]], ids=["LoRA", "QLoRA"])
+def test_finetuning_a_real_checkpoint_gives_the_same_losses_with_less_memory(options):
     arguments = ["-m", "examples.finetune_lora", "--model", real_checkpoint(), "--steps", 2]
-    lines = output_of_python(arguments, {}, cwd=ROOT).splitlines()
-    assert any("mlp (30): gated silu with all the projections and their LoRA" in x for x in lines)
+    lines = output_of_python(arguments + options, {}, cwd=ROOT).splitlines()
+    assert "150 fused, 0 skipped" in lines
+    if ON_GPU or not options:  # Without a GPU, bitsandbytes decodes its weights itself.
+        assert any(re.search(r"mlp \(30\): .* with all the .* and their LoRA", x) for x in lines)
     assert sum("  step  " in line for line in lines) == 4
     plain, fused = rows_of(lines)
     assert fused[:2] == pytest.approx(plain[:2], rel=0.01 if ON_GPU else 1e-3)

@@ -114,6 +114,8 @@ def test_the_headline_table_shows_the_stored_measurements(name, tmp_path):
 
 def test_every_part_of_the_benchmarks_is_measured_shown_and_stored():
     shown = {part for parts in report.PAGES.values() for part in parts}
-    assert set(MEASURED_BY) == shown == set(json.loads(STORED.read_text())) > headline.PARTS
+    unmeasured = {"checkpointed", "checkpointed_without_hopper"}  # finetuning.md says so.
+    assert set(MEASURED_BY) == shown
+    assert shown - unmeasured == set(json.loads(STORED.read_text())) > headline.PARTS
     for part, module in MEASURED_BY.items():
         assert f"\ndef {part}()" in (ROOT / f"benchmarks/{module}.py").read_text("utf-8")

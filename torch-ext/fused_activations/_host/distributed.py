@@ -1,8 +1,10 @@
-"""Recognises distributed tensors by their class's name, since importing a class takes a second."""
+"""Recognises distributed training's tensors and patches by name, since importing them is slow."""
 
 from collections.abc import Sequence
+from types import FunctionType
 from typing import Any
 
+from .dynamo import constant
 from .private import report_missing
 
 
@@ -23,3 +25,14 @@ def arrived(x: Any) -> Any:
         return x.trigger_wait()
     report_missing("AsyncCollectiveTensor.trigger_wait")
     return x.clone()  # Any operation that computes waits for the collective.
+
+
+def is_zero_3s_linear(function: object) -> bool:
+    """DeepSpeed's ZeRO-3 replaces F.linear, for good, with a function that computes the same."""
+    return isinstance(function, FunctionType) and _is_zero_3s_linear(function)
+
+
+@constant
+def _is_zero_3s_linear(function: FunctionType) -> bool:
+    place = function.__globals__.get("__name__"), function.__code__.co_name
+    return place == ("deepspeed.runtime.zero.linear", "zero3_linear_wrap")

@@ -193,10 +193,10 @@ class Passes:
 
 def _backward_steps(request: tuple[Any, ...], tensors: Tensors, is_bound: bool) -> Steps:
     """Steps are bound only for an ordinary first derivative, in the dtypes of the forward."""
-    plan, _, flags, _, results = request
-    is_ordinary = flags[0] and not any(flags[results:]) and not plan.in_graph
+    passes, flags, _ = request
+    is_ordinary = flags[0] and not any(flags[passes.results :]) and not passes.plan.in_graph
     keeps_dtypes = autocast_dtype(tensors[0].device) in (None, tensors[0].dtype)
-    return Steps(plan, is_bound and is_ordinary and keeps_dtypes)
+    return Steps(passes.plan, is_bound and is_ordinary and keeps_dtypes)
 
 
 class Fused(Function):
@@ -246,7 +246,7 @@ class Fused(Function):
         # The steps depend on how the gradients lie in memory, and on all that may have changed.
         with_tokens = checked if is_unchanged else (*checked, *wide, *others[end:])
         checked = with_tokens if is_unchanged else with_tokens + others[:end]
-        request = passes.plan, passes.needs, flags, is_unchanged, passes.results
+        request = passes, flags, is_unchanged
         steps = passes.backward_steps.route(request, checked, len(with_tokens))
         del saved, checked, with_tokens
 

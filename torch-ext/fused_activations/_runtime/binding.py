@@ -17,6 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function
 
 from .._core.tensors import Tensors, autocast_dtype, is_lazy
+from .._host.distributed import is_zero_3s_linear
 from .._host.dynamo import tensor_test
 from .._host.torch_state import forward_mode_level, function_mode_intercepts, may_be_watched
 from .backends import forced
@@ -121,7 +122,8 @@ class Binder(Generic[Route]):
 
 def is_linear_intercepted() -> bool:
     """Whether a function mode or a patch expects to see each call of `F.linear`."""
-    return function_mode_intercepts() or type(F.linear) is not BuiltinFunctionType
+    is_patched = type(F.linear) is not BuiltinFunctionType and not is_zero_3s_linear(F.linear)
+    return is_patched or function_mode_intercepts()
 
 
 def _is_misaligned(x: Tensor) -> bool:

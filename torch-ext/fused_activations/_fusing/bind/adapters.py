@@ -22,11 +22,14 @@ from ..._mlp.adapters import RANK_STEP, Copies, Joined, Part
 from ..._mlp.masked import draw_mask, draw_packed_mask
 from ..._mlp.passes import LORA_LINEAR, WHOLE_MLP
 from ..._mlp.settings import MLP, Group, Keep, Linear, like_decoded
+from ..._runtime.cache import Cache
 from ..._runtime.modes import EAGER, Mode, describe
 from ..peers import lora
 from ..peers.lora import Adapter, Layer, Site
 
 _REMEMBERED = 8  # A module keeps the guards for this many states of its adapters.
+# A model's layers share their guards, which then stay in the processor's cache.
+_guards: Cache[tuple[tuple[Layer, ...], Any]] = Cache(256)
 
 
 class Reader:
@@ -48,7 +51,12 @@ class Reader:
             states, tensors = lora.read(layers, x, self._site)
             # Writing a guard is slow, so it waits until a state has come back.
             if states and states in self._seen:
-                known = states, lora.write_guard(layers, x, self._site, states)
+                key = self._site, states, *map(type, layers)
+                known = _guards.get(key)
+                if known is None or known[1](x, *layers) is False:
+                    known = _guards.put(
+                        key, (states, lora.write_guard(layers, x, self._site, states))
+                    )
                 self._known = (known, *self._known[: _REMEMBERED - 1])
             self._seen.append(states)
         if is_grad_enabled() and (hooks := saved_tensor_hooks()):

@@ -16,6 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from ..._core.ownership import is_ours
 from ..._core.tensors import Tensors, are_plain, linear_dtype
 from ..._host import modules
+from ..._host.distributed import is_zero_3s_linear
 from ..._quantized.four_bits import FourBits
 from ..._runtime.backends import runs_triton
 from ..trace.facts import is_torchs
@@ -45,6 +46,10 @@ def _is_4_bit_class(kind: Any) -> bool:
     )
 
 
+def _is_linear_patched() -> bool:
+    return F.linear is not _LINEAR and not is_zero_3s_linear(F.linear)
+
+
 def interception(module: nn.Module, x: Tensor) -> str:
     """What makes a call of the module more than its class's forward, or "" if nothing does."""
     if modules.is_bare(module):
@@ -59,7 +64,7 @@ def interception(module: nn.Module, x: Tensor) -> str:
 
 def plain_linear(module: Any, x: Tensor) -> Tensors:
     """Its weight and any bias, if a call of it is just `F.linear` with those. Otherwise nothing."""
-    if getattr(type(module), "forward", False) is not _LINEAR_FORWARD or F.linear is not _LINEAR:
+    if getattr(type(module), "forward", False) is not _LINEAR_FORWARD or _is_linear_patched():
         return ()
     if interception(module, x) or "weight" not in modules.parameters(module):
         return ()
@@ -93,7 +98,7 @@ def four_bit_linear(module: Any, x: Tensor) -> tuple[FourBits | None, Tensors]:
         return _NOT_DECODED
     dtype, device = linear_dtype(compute, x.device), x.device
     is_rounded_once = compute in (dtype, torch.float32) and x.dtype in (dtype, torch.float32)
-    if not (is_rounded_once and F.linear is _LINEAR and runs_triton(device, torch.uint8)):
+    if _is_linear_patched() or not (is_rounded_once and runs_triton(device, torch.uint8)):
         return _NOT_DECODED
     packed = weight.data
     tensors: Tensors = (packed if packed.dtype is torch.uint8 else packed.view(torch.uint8),)

@@ -15,6 +15,7 @@ from typing import Any, Callable
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..._host.distributed import is_zero_3s_linear
 from ..._pointwise.functional import activate
 from .conv1d import operands_of_conv1d
 from .facts import FUNCTION, LITERALS, MODULE, Access, Fact, FactKind, Finding, Read
@@ -346,9 +347,7 @@ def _torch_name(function: Any) -> str | None:
         return None
     if function.__globals__ is vars(F):
         return function.__code__.co_name
-    # DeepSpeed's ZeRO-3 replaces F.linear with a function that computes the same.
-    place = function.__globals__.get("__name__"), function.__code__.co_name
-    return "linear" if place == ("deepspeed.runtime.zero.linear", "zero3_linear_wrap") else None
+    return "linear" if is_zero_3s_linear(function) else None
 
 
 def _implied_names(target: Any) -> set[str]:
