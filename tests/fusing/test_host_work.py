@@ -37,7 +37,7 @@ LAUNCHING = {"mm", "addmm", "addmm_", "copy_", "cat", "mul", "add", "add_", "sum
 
 # For a warm training step: the most Python calls into the package, and the launches.
 BUDGETS = {"plain": (22, 9), "LoRA": (27, 27), "LoRA with dropout": (50, 39), "experts": (52, 15)}
-BUDGETS |= {"a LoRA layer": (19, 11), "QLoRA": (47, 32), "a QLoRA layer": (26, 12)}
+BUDGETS |= {"a LoRA layer": (19, 11), "QLoRA": (50, 32), "a QLoRA layer": (27, 12)}
 
 
 def module_and_inputs(kind):

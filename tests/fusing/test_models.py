@@ -278,7 +278,7 @@ def test_wrapped_projections_are_still_called(wrapper, kind, fuse_first):
         results(model)
     model = wrap(model)
     if not fuse_first:
-        assert len(fa.fuse(model).fused) == 2
+        assert sum(path.endswith("mlp") for path in fa.fuse(model).fused) == 2
     assert_ran_and_same(model, expected)
     if wrapper == "offloaded":  # With gradients on, too.
         mlp = model.model.layers[0].mlp

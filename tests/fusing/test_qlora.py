@@ -24,7 +24,7 @@ from support import (
     tensors_kept,
     triton_only,
 )
-from twins import step
+from twins import step, with_forward
 
 peft, bnb = pytest.importorskip("peft"), pytest.importorskip("bitsandbytes")
 linears = private("_fusing.peers.linears")
@@ -122,6 +122,27 @@ def test_tiles_and_second_derivatives(backend, short_tiles):
     actual = [second(), fa.fuse(module) and second()]
     fa.unfuse(module)
     assert max(relative_error(a, b) for each in actual for a, b in zip(each, second())) < 1e-5
+
+
+@triton_only
+@pytest.mark.parametrize("kind", ["MLP", "frozen MLP"])
+def test_gate_and_up_may_be_decoded_for_one_step_as_on_hopper(backend, kind, monkeypatch):
+    monkeypatch.setattr(private("_mlp.passes"), "hopper_processors", lambda device: 132)
+    forget_plans()
+    assert_close_to_unfused(module_of(kind, bias=True), randn(TOKENS, HIDDEN) / 4)
+    forget_plans()
+
+
+@triton_only
+@pytest.mark.parametrize("tokens", [4, TOKENS])
+def test_a_power_that_autocast_widens_gives_the_output_its_dtype(backend, tokens):
+    """Only a GPU's autocast widens it."""
+    module, x = module_of("MLP", NARROW), randn(tokens, HIDDEN).to(NARROW) / 4
+    module.act_fn = with_forward(lambda self, x: x.relu().square())
+    with torch.autocast(DEVICE, NARROW):
+        expected = module(x)
+        assert fa.fuse(module).fused
+        torch.testing.assert_close(module(x), expected, rtol=0.05, atol=0.01)
 
 
 def in_float32(module):

@@ -9,6 +9,7 @@ functional = pytest.importorskip("bitsandbytes.functional")
 four_bits = private("_quantized.four_bits")
 
 
+@torch.compiler.set_stance("force_eager")  # For odd sizes bitsandbytes would compile its code.
 def quantized(weight, **options):
     """bitsandbytes' decoding of the weight, and the format and tensors that we decode."""
     packed, state = functional.quantize_4bit(weight, **options)

@@ -236,7 +236,7 @@ def check_lora_and_experts_under_fsdp(mesh):
     for kind in "llama", "gpt-oss":
         with our_calls() as specs:
             assert_same(sharded_results(kind, True), sharded_results(kind, False))
-        assert len(specs) == 1
+        assert len(specs) == (5 if kind == "llama" else 1)  # Attention has four LoRA layers.
 
 
 release = private("_host.versions").release

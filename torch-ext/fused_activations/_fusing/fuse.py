@@ -37,7 +37,7 @@ def fuse(
     keep: str | None = None,
     exclude: Iterable[str] = (),
 ) -> Report:
-    """Fuse a model's MLPs, experts and activations in place, and report on them.
+    """Fuse a model's MLPs, experts, LoRA layers and activations in place, and report on them.
 
     A module is fused only where its code is known to compute one of our functions. For backward, a
     fused MLP then saves its input and its projections, but not the activation or the product. That
@@ -189,7 +189,7 @@ def _survey(model: nn.Module, why_not_fused: str, excluded: set[int]) -> Report:
             if method == methods.GATE or is_active or id(module) not in excluded:
                 absorbed |= _skipped_children(module, outcome)
             if is_active:
-                absorbed |= {id(module.get_submodule(name)) for name in outcome.taken}
+                absorbed |= _ids_at(module, outcome.taken)
                 report.fused.append(path)
                 report.details[path] = _details(module, method, outcome, gate_only)
             else:
@@ -298,11 +298,14 @@ def _replacement(module: nn.Module, method: str) -> str | None:
     return f"its {method} has been replaced, by another kernel perhaps"
 
 
+def _ids_at(module: nn.Module, paths: frozenset[str]) -> set[int]:
+    named = module.named_modules(remove_duplicate=False)
+    return {id(inner) for path, inner in named if path in paths}
+
+
 def _skipped_children(module: nn.Module, program: Program) -> set[int]:
     """The ids of the modules whose work the program does itself, and of unused simple children."""
-    paths = module.named_modules(remove_duplicate=False)
-    traced = {id(inner) for path, inner in paths if path in program.traced}
-    method = methods.method_to_fuse(module)
+    traced, method = _ids_at(module, program.traced), methods.method_to_fuse(module)
     is_piece = _function_to_fuse(module, method) is not _class_method(module, method)
     if is_piece or method == methods.FEED_FORWARD:
         return traced  # The rest of the forward may use the others.

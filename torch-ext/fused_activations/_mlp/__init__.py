@@ -1,4 +1,4 @@
-"""An MLP as one operation, with or without LoRA.
+"""An MLP as one operation, with or without LoRA and 4-bit weights, and a LoRA layer as another.
 
 passes.py has its forward and its backward, which are made of the linear layers in linear.py and of
 the steps in epilogues.py. Those fuse the activation into a GEMM where a kernel for that is faster:

@@ -1,4 +1,4 @@
-"""The forward and backward of an MLP. linear.py has the algebra of each group of layers.
+"""The forward and backward of an MLP, and of one LoRA layer. linear.py has the layers' algebra.
 
     gate, up = first(x)               dgate, dup = act'(gate, up) · dhidden
     hidden   = act(gate) · up         dhidden    = the down layer's input gradient

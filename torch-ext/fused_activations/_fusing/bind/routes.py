@@ -107,6 +107,9 @@ def from_input(request: Request, tensors: Tensors, is_bound: bool) -> Route:
     first, down = layers[: call.projections], layers[call.projections :]
     if call.widens and not down and dtype_after(x, True, True) is not dtype_after(x, True, False):
         return UNFUSED
+    # A layer of bitsandbytes' gives the dtype of its input, which a power may have widened.
+    if call.widens and layers[-1].is_quantized and dtype_after(x, False, True) is not x.dtype:
+        return UNFUSED
     keep = call.keep if down else call.keep_without_down()
     counts, formats = [each.base for each in layers], [each.format for each in layers]
     # On 4-bit layers with a float32 input, the module's own activation is in float32.

@@ -41,9 +41,8 @@ def is_linear_class(kind: type) -> bool:
 def _is_4_bit_class(kind: Any) -> bool:
     forward = getattr(kind, "forward", None)
     name = getattr(forward, "__module__", None), getattr(forward, "__qualname__", None)
-    return name == ("bitsandbytes.nn.modules", "Linear4bit.forward") and not hasattr(
-        forward, "__wrapped__"
-    )
+    is_patched = hasattr(forward, "__wrapped__")
+    return name == ("bitsandbytes.nn.modules", "Linear4bit.forward") and not is_patched
 
 
 def _is_linear_patched() -> bool:
@@ -92,9 +91,8 @@ def four_bit_linear(module: Any, x: Tensor) -> tuple[FourBits | None, Tensors]:
     if state.quant_type not in ("nf4", "fp4") or state.blocksize not in _BLOCKSIZES:
         return _NOT_DECODED
     # The layer's first call settles its dtype, and converts its bias for good.
-    if not (module.compute_type_is_set and compute) or (
-        bias is not None and bias.dtype is not compute
-    ):
+    is_settled = module.compute_type_is_set and compute and (bias is None or bias.dtype is compute)
+    if not is_settled:
         return _NOT_DECODED
     dtype, device = linear_dtype(compute, x.device), x.device
     is_rounded_once = compute in (dtype, torch.float32) and x.dtype in (dtype, torch.float32)
