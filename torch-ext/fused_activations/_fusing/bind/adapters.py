@@ -211,7 +211,7 @@ class WithAdapters:
         dtype = tensors[linear.weight].dtype if linear.weight else self._dtype
         terms += [(linear.bias, 1)] if linear.bias else []
         self._biases.append((linear_dtype(dtype, self._device), terms))
-        return Linear(linear.weight, self._last_before_matrices(), *linear[2:])
+        return Linear(linear.weight, self._last_before_matrices(), 0, 1, linear.base, linear.format)
 
     def _last_before_matrices(self) -> int:
         return self._start + len(self._draws) + len(self._biases) - 1
@@ -247,7 +247,8 @@ class WithAdapters:
                 parts_of_B = [Part(None, (outputs, RANK_STEP), self._dtype)]
             scaling = 1 if is_folded or not adapters else adapters[0].adapter.scaling
             lora_B = add(1, parts_of_B)
-            linears.append(Linear(linear.weight, linear.bias, lora_B, scaling, *linear[4:]))
+            weight, bias, _, _, base, format = linear  # torch 2.8 cannot compile `_replace`.
+            linears.append(Linear(weight, bias, lora_B, scaling, base, format))
         if not any([index in masks for index, _ in parts_of_A]):
             return Group(tuple(linears), (add(0, [each for _, each in parts_of_A]),))
         lora_A = tuple([add(0, [each]) for _, each in parts_of_A])
