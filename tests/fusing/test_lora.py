@@ -102,6 +102,14 @@ def test_masks_that_are_drawn_in_tiles_serve_backward_too(short_tiles):
     assert [t.shape for t in kept if t.dtype is torch.uint8] == [(11, WIDTH // 8)]
 
 
+def test_one_tile_may_follow_several(backend, short_tiles):
+    """A masked lora_A's gradient is transposed, unless it is a sum over tiles."""
+    fused, plain = pair(MLP().float(), keep="input", lora_dropout=0.4)
+    step(fused, randn(11, 4))
+    x = randn(4, 4) / 4
+    torch.testing.assert_close(step(fused, x), step(plain, x), rtol=1e-4, atol=1e-4)
+
+
 def test_fp8():
     fused, plain = pair(keep="fp8", lora_dropout=0.2)
     x = example(9, 4)
