@@ -48,7 +48,7 @@ def in_4_bits(module: Any) -> Any:
         if isinstance(old, nn.Linear):
             sizes = old.in_features, old.out_features
             new = Linear4bit(*sizes, False, torch.bfloat16, quant_type="nf4", device="meta")
-            new.weight = Params4bit(old.weight.data, quant_type="nf4", module=new).to("cuda")
+            new.weight = Params4bit(old.weight.data, quant_type="nf4").to("cuda")
             module.set_submodule(path, new)
     module.is_loaded_in_4bit = True
     return module

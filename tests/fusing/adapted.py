@@ -41,6 +41,13 @@ def varied_step(module, x):
     return step(module, x, lambda x: (out := module(x)) * signs.to(out.dtype))
 
 
+def second_derivatives(module, x):
+    torch.manual_seed(0)
+    sources = [x.requires_grad_(), *(p for p in module.parameters() if p.requires_grad)]
+    grads = torch.autograd.grad(module(x).sin().sum(), sources, create_graph=True)
+    return torch.autograd.grad(sum(grad.square().sum() for grad in grads), sources)
+
+
 def assert_as_accurate(actual, usual, exact):
     for ours, theirs, true in zip(actual[:-1], usual, exact):
         assert ours.dtype is theirs.dtype

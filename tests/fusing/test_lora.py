@@ -22,6 +22,7 @@ from adapted import (
     assert_as_accurate,
     doubled,
     in_4_bits,
+    second_derivatives,
     varied_step,
     with_float32_adapters,
     with_hooked_bases,
@@ -198,18 +199,12 @@ def test_checkpointing_and_higher_derivatives(keep, dropout):
         again = partial(checkpoint, fused, use_reentrant=False, **options)
         torch.testing.assert_close(step(fused, x, again), step(plain, x))
 
-    def second(module):
-        torch.manual_seed(0)
-        sources = [x.requires_grad_(), *(p for p in module.parameters() if p.requires_grad)]
-        grads = torch.autograd.grad(module(x).sin().sum(), sources, create_graph=True)
-        return torch.autograd.grad(sum(grad.square().sum() for grad in grads), sources)
-
     def batched(module):
         torch.manual_seed(0)
         out, sources = module(x), [x, *(p for p in module.parameters() if p.requires_grad)]
         return torch.vmap(partial(torch.autograd.grad, out, sources))(example(3, 5, 4))
 
-    for gradients in second, batched:
+    for gradients in partial(second_derivatives, x=x), batched:
         torch.testing.assert_close(gradients(fused), gradients(plain))
 
 

@@ -17,6 +17,7 @@ from adapted import (
     LAYOUTS,
     SWITCHES,
     assert_as_accurate,
+    second_derivatives,
     varied_step,
     with_float32_adapters,
 )
@@ -118,16 +119,10 @@ def test_checkpointing_higher_derivatives_and_transforms(dropout):
 
         torch.testing.assert_close(grads(fused), grads(plain))
 
-    def second(module):
-        torch.manual_seed(0)
-        sources = [x.requires_grad_(), *(p for p in module.parameters() if p.requires_grad)]
-        grads = torch.autograd.grad(module(x).sin().sum(), sources, create_graph=True)
-        return torch.autograd.grad(sum(grad.square().sum() for grad in grads), sources)
-
     def jacobians(module):
         return [jacobian(module.eval())(x) for jacobian in (torch.func.jacrev, torch.func.jacfwd)]
 
-    for derivatives in second, jacobians:
+    for derivatives in partial(second_derivatives, x=x), jacobians:
         torch.testing.assert_close(derivatives(fused), derivatives(plain))
 
 

@@ -9,7 +9,14 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from adapted import Sized, assert_as_accurate, in_4_bits, varied_step, with_float32_adapters
+from adapted import (
+    Sized,
+    assert_as_accurate,
+    in_4_bits,
+    second_derivatives,
+    varied_step,
+    with_float32_adapters,
+)
 from kinds import with_lora
 from models import build, results
 from reference import relative_error
@@ -114,11 +121,7 @@ def test_tiles_and_second_derivatives(backend, short_tiles):
     module, x = module_of("MLP"), randn(10, HIDDEN) / 4
     assert_close_to_unfused(module, x, keep="input")
 
-    def second():
-        sources = [x.requires_grad_(), *(p for p in module.parameters() if p.requires_grad)]
-        grads = torch.autograd.grad(module(x).sin().sum(), sources, create_graph=True)
-        return torch.autograd.grad(sum(grad.square().sum() for grad in grads), sources)
-
+    second = partial(second_derivatives, module, x)
     actual = [second(), fa.fuse(module) and second()]
     fa.unfuse(module)
     assert max(relative_error(a, b) for each in actual for a, b in zip(each, second())) < 1e-5
@@ -143,6 +146,18 @@ def test_a_power_that_autocast_widens_gives_the_output_its_dtype(backend, tokens
         expected = module(x)
         assert fa.fuse(module).fused
         torch.testing.assert_close(module(x), expected, rtol=0.05, atol=0.01)
+
+
+@triton_only
+def test_compiled_autograd(backend):
+    module, x = module_of("layer"), randn(TOKENS, HIDDEN).requires_grad_()
+    sources = [x, *(p for p in module.parameters() if p.requires_grad)]
+    expected = torch.autograd.grad(module(x).sum(), sources)
+    fa.fuse(module)
+    out = module(x).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        out.backward()
+    assert max(map(relative_error, [source.grad for source in sources], expected)) < 1e-5
 
 
 def in_float32(module):
@@ -176,7 +191,7 @@ def test_16_bit_compute_loses_no_accuracy(backend, kind, is_prepared, autocast, 
 @triton_only
 @every_kind
 def test_no_decoded_weight_is_saved_or_outlives_its_gemm(backend, kind, monkeypatch):
-    step, decoded, alive = private("_quantized.four_bits").DEQUANTIZE, [], []
+    step, decoded, alive = private("_quantized.four_bits").DEQUANTIZE_4BIT, [], []
 
     def spy(format, tensors):
         alive.append(sum(ref() is not None for ref in decoded))

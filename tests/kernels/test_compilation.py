@@ -164,7 +164,7 @@ def test_the_block_formats_compile_to_vector_loads_once_for_all_token_counts(tar
 def dequantize(dtype, shape=(64, 4096)):
     four_bits, codes = private("_quantized.four_bits"), torch.empty(2**17, dtype=torch.uint8)
     tensors = codes, torch.empty(16), codes, torch.empty(256), torch.empty(16), torch.empty(())
-    four_bits.DEQUANTIZE.call(four_bits.FourBits(shape, dtype, 64, 256), tensors)
+    four_bits.DEQUANTIZE_4BIT.call(four_bits.FourBits(shape, dtype, 64, 256), tensors)
 
 
 @every_target

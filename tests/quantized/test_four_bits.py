@@ -25,7 +25,7 @@ def assert_decodes_alike(weight, **options):
     expected, format, tensors = quantized(weight, **options)
     assert format.fits(tensors)
     for _ in "an ordinary launch", "a direct one":
-        assert_identical(four_bits.DEQUANTIZE.call(format, tensors)[0], expected)
+        assert_identical(four_bits.DEQUANTIZE_4BIT.call(format, tensors)[0], expected)
 
 
 @pytest.mark.parametrize("nested", [False, True])
@@ -63,5 +63,5 @@ def test_a_weight_of_more_than_2_to_the_31_elements():
     expected, format, (packed, code, absmax) = quantized(randn(1, 4096).half())
     rows = 2**19 + 1
     tensors = packed.repeat(rows, 1), code, absmax.repeat(rows)
-    (weight,) = four_bits.DEQUANTIZE.call(format._replace(shape=(rows, 4096)), tensors)
+    (weight,) = four_bits.DEQUANTIZE_4BIT.call(format._replace(shape=(rows, 4096)), tensors)
     assert_identical(weight[-1], expected[0].to(DEVICE))

@@ -56,23 +56,23 @@ Matrices = tuple[Joined, ...]
 class Copies(NamedTuple):
     """What a call copies before its passes run, so that backward saves none of the originals.
 
-    The last `sources` of the call's tensors are adapters' tensors. In the passes' tensors, the
-    `joined` matrices take their place.
+    `x` says whether the input is copied. The call's last `adapter_count` tensors are peft's own
+    matrices and biases. The passes get the `joined` matrices in their place.
     """
 
     x: bool = False
     joined: Matrices = ()
-    sources: int = 0
+    adapter_count: int = 0
 
     def expression(self, tensors: Tensors) -> Tensors:
         """The passes' tensors, in plain PyTorch. A compiler can fuse this."""
-        start = len(tensors) - self.sources
+        start = len(tensors) - self.adapter_count
         joined = JOIN.expression(self.joined, tensors[start:])
         return (tensors[0].clone() if self.x else tensors[0], *tensors[1:start], *joined)
 
     def examples(self, tensors: Tensors) -> Tensors:
-        """Tensors in the state of those, without their values."""
-        start, examples = len(tensors) - self.sources, []
+        """Like `expression`, but the joined matrices are uninitialised, and x is not copied."""
+        start, examples = len(tensors) - self.adapter_count, []
         for joined in self.joined:
             parts = [tensors[start + i] for i in _sources((joined,))]
             example = tensors[0].new_empty(joined.shape(), dtype=joined.dtype)
@@ -82,7 +82,8 @@ class Copies(NamedTuple):
     def join(self, steps: Steps, tensors: Tensors) -> Tensors:
         if not self.joined:
             return tensors
-        return tensors[: -self.sources] + steps[JOIN, self.joined](tensors[-self.sources :])
+        start = len(tensors) - self.adapter_count
+        return tensors[:start] + steps[JOIN, self.joined](tensors[start:])
 
     def split(self, steps: Steps, grads: Sequence[Any]) -> Gradients:
         """From the gradients of the passes' tensors to those of the call's."""
@@ -91,7 +92,7 @@ class Copies(NamedTuple):
         matrices = tuple([self.joined[i] for i in given])
         parts = steps[SPLIT, matrices](tuple(given.values())) if given else ()
         by_source = dict(zip(_sources(matrices), parts))
-        return (*grads[:start], *map(by_source.get, range(self.sources)))
+        return (*grads[:start], *map(by_source.get, range(self.adapter_count)))
 
 
 NO_COPIES = Copies()

@@ -148,9 +148,8 @@ class DecodeDown(Operation[None]):
     """`F.linear` of `hidden`, the down weight and any bias, without gradients."""
 
     def prepare(self, plan: Plan[None], tensors: Tensors) -> Run:
-        if devices.is_turing(tensors[0].device) or not _are_dense_16_bit(
-            tensors, tensors[1].shape[1]
-        ):
+        device, depth = tensors[0].device, tensors[1].shape[1]
+        if devices.is_turing(device) or not _are_dense_16_bit(tensors, depth):
             return _linear
         from . import few_tokens
 

@@ -57,14 +57,14 @@ class Passes:
     flattened, results, takes_x, has_second_half, is_opaque = 0, 1, True, True, False
 
     def __init__(self, plan: Plan[Any], tensors: Tensors, is_bound: bool, copies: Copies) -> None:
-        """`tensors` are examples of those that the halves get, in which the `copies` are made."""
+        """`tensors` are examples of what the halves get: see `Copies.examples`."""
         self.plan, self.steps, self.copies = plan, Steps(plan, is_bound), copies
         self.needs = tuple([x.requires_grad and is_grad_enabled() for x in tensors])
         self.records = any(self.needs)
         self.saves_fp8 = plan.settings.keep is Keep.FP8
         self.describe(tensors)
         self.transposed = [is_transposed(x) for x in tensors]
-        self.is_strided = self.takes_x and not tensors[0].is_contiguous()
+        self.x_is_strided = self.takes_x and not tensors[0].is_contiguous()
 
         # Bound passes copy or convert x themselves, which saves the host a node of autograd's.
         copies_x = is_bound and self.takes_x and (0 in self.dtypes or copies.x)
@@ -73,9 +73,10 @@ class Passes:
         self.joined = [*range(len(tensors) - len(copies.joined), len(tensors))]
         self.saved_copies = [0] * (copies_x and 0 in self.saved) + self.joined
 
-        # A checkpoint may run bound passes first and others later, so all save in the same order.
-        self.saved_as_they_are = self.joined + [i for i in self.saved if i in self.with_tokens]
-        self.saved_parameters = sorted({*self.saved} - {*self.saved_as_they_are})
+        # Parameters are saved as aliases (see `with_own_storage`), and the rest as they are. The
+        # order must not depend on `is_bound`, which may differ in a checkpoint's recomputation.
+        self.saved_unaliased = self.joined + [i for i in self.saved if i in self.with_tokens]
+        self.saved_parameters = sorted({*self.saved} - {*self.saved_unaliased})
         self.backward_steps = Binder(_backward_steps, is_backward=True)
 
     # What a subclass supplies.
@@ -111,9 +112,9 @@ class Passes:
 
     def run(self, tensors: Tensors) -> Tensors:
         """The results, which are differentiable."""
-        if self.converted or self.is_strided:
+        if self.converted or self.x_is_strided:
             # As with `F.linear`, what we save is autocast's copy, or a dense copy of a strided x.
-            operands = [tensors[0].contiguous() if self.is_strided else tensors[0], *tensors[1:]]
+            operands = [tensors[0].contiguous() if self.x_is_strided else tensors[0], *tensors[1:]]
             for i, dtype in self.converted.items():
                 operands[i] = operands[i].to(dtype)
             tensors = tuple(operands)
@@ -147,10 +148,16 @@ class Passes:
         return self.second_half(steps, tensors, self.first_half(steps, tensors, False))
 
     def forward(self, steps: Steps, defers: bool, given: Tensors) -> tuple[Any, ...]:
-        """The results unless it `defers` them, what the second half takes, and what to save.
+        """The forward of a call that needs gradients.
 
-        That is the wide tensors, the others that are no parameters, the copies among those, and the
-        held tensors.
+        Returns:
+            results: Empty if it `defers` the second half.
+            operands: The tensors for a deferred second half, or else empty.
+            half: What the first half gave.
+            wide: The projections to save, or their FP8 copies.
+            others: The `saved_unaliased` tensors, and then the first half's small ones.
+            copies: Those of the `others` that `_with_copies` has made.
+            held: The `held` tensors.
         """
         tensors = self._with_copies(steps, given)
         matrices = self._matrices(tensors)
@@ -160,7 +167,7 @@ class Passes:
         results = () if defers else self.second_half(steps, matrices, half)
         if self.saves_fp8 and not defers:  # A replay then frees the projections sooner.
             half = half[0], (), small
-        others = (*[tensors[i] for i in self.saved_as_they_are], *small)
+        others = (*[tensors[i] for i in self.saved_unaliased], *small)
         copies, held = [tuple([tensors[i] for i in own]) for own in (self.saved_copies, self.held)]
         return results, tensors if defers else (), half, wide, others, copies, held
 
@@ -174,7 +181,7 @@ class Passes:
     def differentiate(self, steps: Steps, overwrites: bool, arguments: Any) -> Gradients:
         """From the results' gradients, and the wide, held and other tensors, to the call's."""
         grads, wide, others = arguments
-        indices = [*self.held, *self.saved_parameters, *self.saved_as_they_are]
+        indices = [*self.held, *self.saved_parameters, *self.saved_unaliased]
         if self.flattened:
             grads = tuple([grad if grad is None else as_rows(grad) for grad in grads])
             wide = tuple(map(as_rows, wide))

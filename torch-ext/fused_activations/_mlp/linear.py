@@ -26,7 +26,7 @@ from torch import Tensor, is_grad_enabled
 from .._core.tensors import Tensors, as_dtype
 from .._host.devices import multiplies_into_float32
 from .._host.torch_state import may_be_watched
-from .._quantized.four_bits import DEQUANTIZE
+from .._quantized.four_bits import DEQUANTIZE_4BIT
 from .._runtime.modes import EAGER, describe
 from .._runtime.step import Steps
 from .masked import MASKED_INPUT_GRAD, MASKED_LINEAR, MASKED_WEIGHT_GRAD
@@ -48,7 +48,7 @@ def weight_of(steps: Steps, layer: Linear, tensors: Sequence[Tensor]) -> Tensor:
     if layer.format is None:
         return tensors[layer.weight]
     encoded = tuple([tensors[i] for i in layer.encoded()])
-    return steps[DEQUANTIZE, layer.format, layer.weight](encoded)[0]
+    return steps[DEQUANTIZE_4BIT, layer.format, layer.weight](encoded)[0]
 
 
 def decoded(steps: Steps, group: Group, tensors: Tensors) -> Tensors:

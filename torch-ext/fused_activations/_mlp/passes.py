@@ -88,8 +88,8 @@ class MLPPasses(Passes):
         # Whether the down layer's input gradient is one GEMM, which can have an epilogue.
         is_alike = len({dtypes[i] for i in down.parameters() + [0] * bool(self.format)}) == 1
         self.fuses_backward = bool(down.weights()) and is_alike and not down.masks
-        # Only Hopper's kernel gains from having two 4-bit weights decoded at once.
-        self.projects_at_once = not self.format or (
+        # A fused forward needs both 4-bit weights decoded at once, which pays only on Hopper.
+        self.fuses_forward = not self.format or (
             dtypes[0] is self.format.dtype
             and self.plan.backend is Backend.TRITON
             and hopper_processors(device) > 0
@@ -122,7 +122,7 @@ class MLPPasses(Passes):
         if not self.takes_x:
             inputs = tensors[: self.inputs]
             results = steps[ACTIVATION, False](inputs) + (inputs if keeps else ())
-        elif steps.shows_gemms or not self.projects_at_once:
+        elif steps.shows_gemms or not self.fuses_forward:
             results = project_separately(steps, first, keeps, tensors + small)
         else:
             results = steps[PROJECT, keeps, 1 in self.dtypes](
@@ -166,7 +166,7 @@ class MLPPasses(Passes):
                 dprojections = steps[(DOWN_BACKWARD, *options)]((*projections, dys[0], W, *lora))
                 del W
             else:
-                owns = bool(dys) and steps.may_overwrite(dys)
+                owns = bool(dys) and steps.run_untraced(dys)
                 dhidden = linear.input_grad(state, down, dys, dxAs, dhidden) if dys else dhidden
                 dprojections = steps[(ACTIVATION_BACKWARD, *options, owns)]((*projections, dhidden))
             if self.reads_hidden:

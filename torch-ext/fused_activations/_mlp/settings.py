@@ -84,7 +84,8 @@ class Group(NamedTuple):
         return [index for layer in self.layers for index in layer.encoded()]
 
     def as_decoded(self) -> Group:
-        layers = tuple([Linear(*layer[:-1]) for layer in self.layers])
+        """The same layers, for tensors in which each 4-bit weight has been decoded."""
+        layers = tuple([layer._replace(format=None) for layer in self.layers])
         return Group(layers, self.lora_A, self.masks)
 
     def adapters(self) -> list[int]:

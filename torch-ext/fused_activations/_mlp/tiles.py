@@ -64,7 +64,7 @@ class Tiled(Passes):
                 plan, tensors, TiledSettings, plan.operation.name, self.needs
             )
             state.grads[:] = spread(tiled.run(tensors), self.needs)
-        elif steps.may_overwrite(tensors):
+        elif steps.run_untraced(tensors):
             own = Steps(plan, True) if steps.is_bound else steps
             state.grads[:] = steps.unrecorded(partial(self.backward_in_tiles, own), tensors)
             for i in self.joined:  # Their layout must not depend on the number of tiles.

@@ -48,7 +48,7 @@ class FourBits(NamedTuple):
         )
 
 
-class Dequantize(Step[FourBits]):
+class Dequantize4Bit(Step[FourBits]):
     def settings_for(self, parent: Any, *options: Any) -> FourBits:
         return options[0]
 
@@ -76,4 +76,4 @@ class Dequantize(Step[FourBits]):
         return Launch(dequantize_4bit, sized, tensors, num_warps=8).run
 
 
-DEQUANTIZE = Dequantize("dequantize_4bit")
+DEQUANTIZE_4BIT = Dequantize4Bit("dequantize_4bit")

@@ -39,8 +39,11 @@ class Steps(dict[tuple[Any, ...], Any]):
         # `add_gemm(total, left, right)` takes a total that the caller owns.
         self.add_gemm: Callable[..., Tensor] = Tensor.addmm_ if is_bound else torch.addmm
 
-    def may_overwrite(self, tensors: Tensors) -> bool:
-        """Whether a step of backward may write over its input. Not if a graph records that step."""
+    def run_untraced(self, tensors: Tensors) -> bool:
+        """Whether neither autograd nor a compiler records these steps of a backward pass.
+
+        Only then may a step write over its input.
+        """
         if self.is_bound:
             return True
         return not (self.plan.in_graph or is_grad_enabled()) and describe(tensors)[0] is EAGER

@@ -130,6 +130,10 @@ def obstacle_to_adapters(mlp: MLP, layers: tuple[Layer, ...], tensors: Tensors) 
         return True
     placed, device = _place(mlp, layers), x.device
     dtypes = [linear_dtype(tensors[each[0].place].dtype, device) for each in placed if each]
+    # Without peft's cast, x must suit lora_A. If x has the other 16-bit dtype than autocast's, peft
+    # would also widen the result to float32.
+    needs_no_cast = linear_dtype(x.dtype, device) is dtypes[0]
+    needs_no_cast = needs_no_cast and x.dtype in (dtypes[0], torch.float32)
     # The mask that dropout draws depends on its input's strides, and on a GPU on its alignment.
     is_dense = x.is_contiguous() and (is_dynamo_compiling() or x.data_ptr() % 16 == 0)
     for linear, adapters in zip(mlp.first.layers + mlp.down.layers, placed):
@@ -142,14 +146,11 @@ def obstacle_to_adapters(mlp: MLP, layers: tuple[Layer, ...], tensors: Tensors) 
             kinds = [(y.device, linear_dtype(y.dtype, device)) for y in (A, B)]
             if kinds != [(device, dtypes[0])] * 2:
                 return True
-            if dtypes[0] is not linear_dtype(x.dtype, device) and not _casts_input(adapter, device):
+            if not (_casts_input(adapter, device) or needs_no_cast):
                 return True
             if dtypes[0] is torch.float16 and adapter.scaling != adapters[0].adapter.scaling:
                 return True
             if adapter.dropout > 0 and not is_dense:
-                return True
-            # The layers that do not cast under autocast let two 16-bit dtypes add up to float32.
-            if not _casts_input(adapter, device) and x.dtype not in (dtypes[0], torch.float32):
                 return True
     return False
 
@@ -214,6 +215,7 @@ class WithAdapters:
         return Linear(linear.weight, self._last_before_matrices(), 0, 1, linear.base, linear.format)
 
     def _last_before_matrices(self) -> int:
+        """The index of the last base tensor, mask or sum of biases so far."""
         return self._start + len(self._draws) + len(self._biases) - 1
 
     def _join(
@@ -223,7 +225,7 @@ class WithAdapters:
         masks: dict[int, int],
         tensors: Tensors,
     ) -> Group:
-        """The layers with their lora_Bs, and their lora_As: one, or with dropout one a mask."""
+        """The layers with their lora_Bs, and one lora_A for all, or with dropout one for each."""
         if not any(placed):
             return Group(tuple(layers))
         is_folded, linears, parts_of_A = self._dtype is not torch.float16, [], []

@@ -15,7 +15,7 @@ from ..._runtime.binding import Binder
 from ..peers import lora
 from ..peers.lora import Site
 from .adapters import Reader
-from .placement import FEW_OR_OTHER
+from .placement import BITSANDBYTES_RAN
 from .recognition import FusingOptions
 from .routes import UNFUSED, Reach, of_one_layer
 from .runner import OBSERVED, Runner, is_unobserved
@@ -55,4 +55,5 @@ class LoraRunner(Runner):
             return "its last call ran the original forward, which its adapters or its input needed"
         if reach is Reach.INPUT:
             return f"the {'4-bit ' * lora.is_quantized(module)}layer and its LoRA; keeps its input"
-        return f"its LoRA, beside a call of the base layer; keeps its input ({why or FEW_OR_OTHER})"
+        why = why or BITSANDBYTES_RAN
+        return f"its LoRA, beside a call of the base layer; keeps its input ({why})"

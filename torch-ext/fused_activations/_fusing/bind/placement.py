@@ -17,7 +17,7 @@ from .routes import Call, Reach, Saves
 _SAVE_THEIR_OPERANDS = {"silu", "gelu", "gelu_tanh", "pow", "square", "erf", "activate"}
 _SAVE_THEIR_OPERANDS |= {"softplus", "leaky_relu", "threshold", "sin", "cos"}
 _WIDENED_BY_AUTOCAST = ("pow", "square", "softplus")
-FEW_OR_OTHER = "bitsandbytes took its last call, which had few tokens or another dtype"
+BITSANDBYTES_RAN = "bitsandbytes took its last call, which had few tokens or another dtype"
 
 
 class Placement:
@@ -95,7 +95,7 @@ class Placement:
         return {self.layers[i] for i in steps}
 
     def details(self, layers: dict[int, nn.Module], reach: Reach | None) -> str:
-        """For the report. `layers` has the module for each step in the attribute of that name.
+        """For the report. `layers` has the module itself for each step in `self.layers`.
 
         `reach` is that of the last call's route, or None to say what the next one would take.
         """
@@ -112,7 +112,7 @@ class Placement:
             return self._phrase(True, joined if self.adapts_all or self.joins else "")
         if expected is Reach.INPUT:
             unsuited = "its last call's tensors did not suit the whole operation"
-            called = [f" ({FEW_OR_OTHER if quantized else unsuited})"]
+            called = [f" ({BITSANDBYTES_RAN if quantized else unsuited})"]
         joined = "the down projection's LoRA" if self.adapts_down else "the down projection"
         joined = f"the first projections' and {joined}" if reach is Reach.ALL_LORA else joined
         has_down = reach in (Reach.DOWN, Reach.DOWN_LORA, Reach.ALL_LORA)

@@ -21,7 +21,7 @@ from ..._quantized.four_bits import FourBits
 from ..._runtime.backends import runs_triton
 from ..trace.facts import is_torchs
 
-# Up to here bitsandbytes may decode inside its GEMM, which then beats decoding beforehand.
+# Up to this many, bitsandbytes may decode inside its own GEMM, so we call its layer.
 FEW_TOKENS = 512
 
 # These are None if they had been patched before we were imported.
