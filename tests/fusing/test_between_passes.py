@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd.graph import allow_mutation_on_saved_tensors
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.utils.checkpoint import CheckpointError, checkpoint
 
@@ -232,6 +233,60 @@ def test_a_merged_layer_that_is_disabled_unmerges_itself_under_a_checkpoint():
     torch.testing.assert_close(
         *(step(m, x, partial(checkpoint, m, use_reentrant=False)) for m in modules)
     )
+
+
+CHECKPOINTED = {
+    "an MLP": MLP,
+    "LoRA": lambda: with_lora(MLP()),
+    "a LoRA layer": lambda: with_lora(nn.Sequential(MLP().up_proj), targets=["0"]),
+}
+
+
+@pytest.mark.parametrize("kind", CHECKPOINTED)
+def test_a_checkpoint_holds_no_weight_before_its_recomputation_or_after_its_backward(kind):
+    """Offloading replaces a weight's data, and expects the old memory to be freed."""
+    (fused, plain), x = twins(CHECKPOINTED[kind]()), example().requires_grad_()
+    out = checkpoint(fused, x, use_reentrant=False).sin().sum()
+    for factor in 1, 2, 3:
+        memory = [StorageWeakRef(p.untyped_storage()) for p in fused.parameters()]
+        for parameter in fused.parameters():
+            parameter.data = parameter.data.clone()
+        assert all(each.expired() for each in memory)
+        actual = torch.autograd.grad(factor * out, sources_of(fused, [x]), retain_graph=True)
+        expected = torch.autograd.grad(factor * plain(x).sin().sum(), sources_of(plain, [x]))
+        torch.testing.assert_close(actual, expected)
+
+
+def nested(module, x):
+    inner = partial(checkpoint, module, use_reentrant=False)
+    return checkpoint(lambda x: inner(x).sin() * module(2 * x), x, use_reentrant=False)
+
+
+def with_a_gradient_inside(module, x):
+    def function(x):
+        out = module(x).sin()
+        return out * torch.autograd.grad(out.sum(), x, create_graph=True)[0].sum()
+
+    return checkpoint(function, x, use_reentrant=False)
+
+
+def with_a_result_unused(module, x):
+    return checkpoint(lambda x: (module(x), module(2 * x), module(3 * x)), x, use_reentrant=False)[
+        1
+    ]
+
+
+@pytest.mark.parametrize("use", [nested, with_a_gradient_inside, with_a_result_unused])
+@pytest.mark.parametrize("kind", CHECKPOINTED)
+def test_two_derivatives_through_unusual_checkpoints(kind, use):
+    x = example().requires_grad_()
+
+    def derivatives(module):
+        sources = sources_of(module, [x])
+        first = torch.autograd.grad(use(module, x).sin().sum(), sources, create_graph=True)
+        return first, torch.autograd.grad(sum(grad.square().sum() for grad in first), sources)
+
+    torch.testing.assert_close(*map(derivatives, twins(CHECKPOINTED[kind]())))
 
 
 def projections_only(self, x):

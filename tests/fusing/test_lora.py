@@ -104,7 +104,7 @@ def test_masks_that_are_drawn_in_tiles_serve_backward_too(short_tiles):
 
 
 def test_one_tile_may_follow_several(backend, short_tiles):
-    """A masked lora_A's gradient is transposed, unless it is a sum over tiles."""
+    """Their gradients must have one layout, since both go through the same bound steps."""
     fused, plain = pair(MLP().float(), keep="input", lora_dropout=0.4)
     step(fused, randn(11, 4))
     x = randn(4, 4) / 4

@@ -24,7 +24,17 @@ from adapted import (
 from kinds import lora_layers, with_lora
 from models import assert_same, build, our_calls, results
 from reference import relative_error
-from support import DEVICE, ON_GPU, bytes_of, compiled, fa, randn, tensors_kept
+from support import (
+    DEVICE,
+    ON_GPU,
+    assert_identical,
+    bytes_of,
+    compiled,
+    fa,
+    randn,
+    tensors_kept,
+    triton_only,
+)
 from twins import MLP, assert_alike, example, step, twins
 
 peft = pytest.importorskip("peft")
@@ -153,6 +163,70 @@ def test_float32_adapters_on_16_bit_weights_lose_no_accuracy(backend, dtype, aut
     with torch.autocast(DEVICE, dtype, enabled=autocast):
         assert_as_accurate(varied_step(fused, x), varied_step(plain, x), exact)
     assert details(fused) == WHOLE
+
+
+RAGGED = [((70, 200, 35), 3), ((19, 24, 600), 32), ((33, 40, 56), 40)]
+RAGGED += [((5001, 1032, 4104), 16), ((1, 4096, 1024), 8), ((8200, 72, 64), 16)] * ON_GPU
+
+
+@triton_only
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize("dropout", [0, 0.2])
+@pytest.mark.parametrize("sizes, rank", RAGGED)
+def test_the_narrow_gemms_at_ragged_sizes(backend, launches, sizes, rank, dropout, checkpointed):
+    dtype = torch.bfloat16 if ON_GPU else torch.float16  # The interpreter has no bfloat16 GEMM.
+    (tokens, *widths), options = sizes, {"r": rank, "lora_dropout": dropout}
+    fused, plain = twins(with_float32_adapters(layer(*widths, dtype, **options)))
+    x, weights = randn(tokens, widths[0], dtype=dtype), randn(tokens, widths[1], dtype=dtype)
+
+    def results(module, x):
+        call = partial(checkpoint, module, use_reentrant=False) if checkpointed else module
+        return step(module, x, lambda x: call(x) * weights / 64)
+
+    exact = results(copy.deepcopy(plain).float(), x.float())
+    with torch.autocast(DEVICE, dtype):
+        for _ in range(2):  # The second is replayed.
+            assert_as_accurate(results(fused, x), results(plain, x), exact)
+    assert launches["adapter_grads"] and bool(launches["shrink_and_expand"]) == (
+        rank <= 32 or dropout > 0
+    )
+
+
+@triton_only
+def test_one_small_adapter_is_read_in_place_and_gives_the_bits_of_its_copy(backend, launches):
+    module = with_float32_adapters(layer(72, 40, torch.float16, r=8, lora_alpha=11))
+    module, x = twins(module)[0], randn(30, 72, dtype=torch.float16)
+    with torch.autocast(DEVICE, torch.float16):
+        with torch.no_grad():
+            outs = [module(x)]
+        outs.append(checkpoint(module, x, use_reentrant=False))
+        outs[-1].sum().backward()
+        assert not launches["copy_blocks"]
+        assert_identical(outs, [module(x)] * 2)
+    assert launches["copy_blocks"]
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_under_autocast_the_input_may_be_written_to_and_without_a_checkpoint_the_adapter(
+    backend, checkpointed
+):
+    def grads(module):
+        def residual(x):
+            x = x * 1
+            x += module(x)
+            return x.sin()
+
+        torch.manual_seed(0)
+        x = randn(9, 16, dtype=torch.float16).requires_grad_()
+        trained = [p for p in module.parameters() if p.requires_grad]
+        with torch.autocast(DEVICE, torch.float16):
+            out = checkpoint(residual, x, use_reentrant=False) if checkpointed else residual(x)
+        for parameter in () if checkpointed else trained:
+            parameter.detach().zero_()
+        return torch.autograd.grad(out.sum(), [x, *trained])
+
+    modules = twins(with_float32_adapters(layer(16, 16, torch.float16, r=8)))
+    assert max(map(relative_error, *map(grads, modules))) < 2**-7
 
 
 KEEPING = {

@@ -246,6 +246,7 @@ CHANGES = {
     "a hook": lambda layer: layer.register_forward_hook(lambda module, inputs, out: 2 * out),
     "a bias": lambda layer: setattr(layer, "bias", nn.Parameter(randn(layer.out_features), False)),
     "an unknown layout": lambda layer: setattr(layer.weight.quant_state, "is_shuffled", True),
+    "Unsloth's note": lambda layer: setattr(layer.weight.quant_state, "_unsloth_gemv_rows", 4),
 }
 
 

@@ -73,18 +73,24 @@ def test_the_experts_kernels_compile_once_for_short_runs_and_once_for_long(targe
     assert counts[0] == counts[1] < counts[2] == counts[3]
 
 
+@pytest.mark.parametrize(
+    "target, rank", [("sm_89", 16), exhaustive("sm_80", 256), exhaustive("gfx942", 32)]
+)
 @compiling
-def test_the_masked_kernels_compile_once():
-    gpu = StandInGPU("sm_80", shared_memory=2**16)
-    private("_mlp.epilogues").is_host_bound = lambda *tensors: False
-    for tokens in 80, 2001:
-        inputs = operands("unary", tokens, hidden=8, width=528, outputs=8, dtype=torch.bfloat16)[:3]
-        mask = torch.ones(tokens, 528, dtype=torch.bool)
-        value_and_grads(adapted("unary", mask), inputs + adapters("unary", inputs))
-    kernels = private("_kernels.masked")
-    compiled = binaries(kernels.masked_gemm) + binaries(kernels.masked_input_grad)
-    assert len(compiled) == 3 and len(gpu.binaries) == 6
-    for binary in compiled:
+def test_the_low_rank_kernels_compile_once_for_each_tiling_and_fit(target, rank):
+    """A launch raises if the kernel needs more shared memory than the GPU has."""
+    StandInGPU(target, shared_memory=2**16)
+    steps, A, B = private("_mlp.low_rank"), torch.empty(rank, 1040), torch.empty(528, rank)
+    halves = steps.Halves(True, True, True, False, 2.0, False)
+    products = (steps.Product(0, 1, 2, 0, rank, 1, False, torch.float32),)
+    for tokens in 80, 97, 5001, 6000:
+        x, mask = [torch.empty(tokens, 1040, dtype=each) for each in (torch.bfloat16, torch.bool)]
+        xA, _ = steps.LOW_RANK.call(halves, (x, A, B, mask))
+        steps.ADAPTER_GRADS.call(products, (x, xA, mask))
+    kernels = private("_kernels.low_rank")
+    compiled = binaries(kernels.shrink_and_expand) + binaries(kernels.adapter_grads)
+    assert len(compiled) == 3
+    for binary in compiled if "sm" in target else ():
         assert re.search(r"ld\.global\S*\.v4|cp\.async\.cg", binary.asm["ptx"])
 
 

@@ -261,7 +261,7 @@ def test_hopper_adds_adapters_at_ragged_sizes(at_any_size, launches, kind, dtype
 )
 def test_masked_products_at_ragged_sizes(launches, sizes, rank, dtype):
     check_adapted("gated", sizes, (8, 8, rank), dtype, masked=True)
-    assert {"masked_gemm", "masked_input_grad"} <= set(launches)
+    assert {"shrink_and_expand", "adapter_grads"} <= set(launches)
 
 
 @needs_hopper

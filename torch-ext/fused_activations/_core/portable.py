@@ -20,7 +20,8 @@ _CLASSES: dict[str, Any] = {"tuple": lambda *items: items, "dtype": vars(torch).
 
 def portable(cls: Class) -> Class:
     """Register a NamedTuple or an enum, so that `unflatten` can rebuild its values."""
-    _CLASSES[cls.__name__] = cls
+    if _CLASSES.setdefault(cls.__name__, cls) is not cls:
+        raise TypeError(f"another portable class is named {cls.__name__}")
     return cls
 
 

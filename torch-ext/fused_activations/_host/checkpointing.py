@@ -7,11 +7,12 @@ forward did. It runs both under saved-tensor hooks of its own, and we recognise 
 from __future__ import annotations
 
 import inspect
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Callable, TypeVar
 from weakref import WeakKeyDictionary
 
-from torch import is_grad_enabled
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from .private import find, report_missing
@@ -22,33 +23,70 @@ _innermost_hooks = find("torch._C._autograd:_top_saved_tensors_default_hooks")
 # This returns the current (pack, unpack), or None.
 saved_tensor_hooks = partial(_innermost_hooks, False) if _innermost_hooks else type(None)
 
-# For each checkpoint, each chooser's choices in order; and for each recomputation, those to come.
-_made: WeakKeyDictionary[Any, dict[object, list[Any]]] = WeakKeyDictionary()
-_to_come: WeakKeyDictionary[Any, dict[object, list[Any]]] = WeakKeyDictionary()
+Choices = dict[object, list[Any]]  # Each chooser's, in order.
 
 
-def repeatable(chooser: object, choice: T) -> T:
-    """`as_in_forward` under a checkpoint, and otherwise `choice`."""
-    hooks = not is_dynamo_compiling() and is_grad_enabled() and saved_tensor_hooks()
-    return as_in_forward(hooks, chooser, choice) if hooks else choice
+class Region:
+    """One run of a checkpointed function: its forward, or one of its recomputations."""
+
+    def __init__(self, choices: Choices, is_recomputation: bool) -> None:
+        self._choices, self.is_recomputation = choices, is_recomputation
+
+    def as_in_forward(self, chooser: object, choice: T) -> T:
+        """Note `choice` in the forward. In a recomputation, return what was noted."""
+        if not self.is_recomputation:
+            self._choices.setdefault(chooser, []).append(choice)
+            return choice
+        to_come = self._choices.get(chooser)
+        return to_come.pop(0) if to_come else choice
+
+    def hand_over(self, saved: list[Tensor], may: bool) -> Callable[[], Sequence[Tensor]]:
+        """Take tensors out of a list that is to be saved, and return what gives them to backward.
+
+        The hooks take about as long for each tensor as a launch does. These tensors go from the
+        recomputation straight to the forward's backward, which must unpack its others first.
+
+        Args:
+            may: Whether the list's tensors need no gradient, and others are saved too. Only the
+                forward's answer counts. A recomputation hands over as many, from the list's start.
+        """
+        count, handed = self.as_in_forward(Region, (len(saved) * may, []))  # type: int, list[Any]
+        own, saved[:count] = tuple(saved[:count]), ()
+        if count and self.is_recomputation:
+            handed.append(own)
+        elif count:
+            return handed.pop
+        return lambda: own
 
 
-def as_in_forward(hooks: tuple[Any, Any], chooser: object, choice: T) -> T:
-    """Note `choice` in a checkpoint's forward. In its recomputation, return what was noted."""
-    pack = hooks[0]
-    if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
-        return choice
+_made: WeakKeyDictionary[Any, Choices] = WeakKeyDictionary()  # By the checkpoint's frame.
+_regions: WeakKeyDictionary[Any, Region | None] = WeakKeyDictionary()  # By the hook that packs.
+
+
+def current_region() -> Region | None:
+    """None unless the innermost saved-tensor hooks are a checkpoint's."""
+    hooks = saved_tensor_hooks()
+    if not hooks or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
+        return None
+    return _regions.get(hooks[0]) or _regions.setdefault(hooks[0], _new_region(hooks[0]))
+
+
+def _new_region(pack: Any) -> Region | None:
     function = inspect.unwrap(pack)
     closure = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
     if "frame" in closure:
-        _made.setdefault(closure["frame"].cell_contents, {}).setdefault(chooser, []).append(choice)
-    elif "target_frame_ref" in closure:
-        made = _made.get(closure["target_frame_ref"].cell_contents(), {}).get(chooser, [])
-        to_come = _to_come.setdefault(pack, {}).setdefault(chooser, list(made))
-        return to_come.pop(0) if to_come else choice
-    else:
-        report_missing("the frame of torch.utils.checkpoint")
-    return choice
+        return Region(_made.setdefault(closure["frame"].cell_contents, {}), False)
+    if "target_frame_ref" in closure:
+        made = _made.get(closure["target_frame_ref"].cell_contents(), {})
+        return Region({chooser: list(choices) for chooser, choices in made.items()}, True)
+    report_missing("the frame of torch.utils.checkpoint")
+    return None
+
+
+def repeatable(chooser: object, choice: T) -> T:
+    """`Region.as_in_forward` under a checkpoint, and otherwise `choice`."""
+    region = not is_dynamo_compiling() and is_grad_enabled() and current_region()
+    return region.as_in_forward(chooser, choice) if region else choice
 
 
 def apply_saving_outputs(apply: Callable[..., T], *args: Any) -> T:

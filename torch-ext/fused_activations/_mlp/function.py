@@ -19,7 +19,7 @@ from .._core.geometry import Dims
 from .._core.tensors import Tensors, as_rows, autocast_dtype, without_autocast
 from .._host.aliases import with_own_storage
 from .._host.autograd import direct_apply
-from .._host.checkpointing import apply_saving_outputs, saved_tensor_hooks
+from .._host.checkpointing import apply_saving_outputs, current_region, saved_tensor_hooks
 from .._host.saved_tensors import take_over
 from .._pointwise.autograd import Gradients, no_gradients
 from .._quantized import fp8_cache
@@ -135,20 +135,22 @@ class Passes:
     def _matrices(self, tensors: Tensors) -> Tensors:
         return (*map(as_rows, tensors[: self.flattened]), *tensors[self.flattened :])
 
-    def _with_copies(self, steps: Steps, tensors: Tensors) -> Tensors:
-        if self.x_dtype is not None:
+    def _with_copies(self, steps: Steps, tensors: Tensors, is_kept: bool) -> Tensors:
+        if self.x_dtype is not None and (is_kept or self.x_dtype is not tensors[0].dtype):
             tensors = (tensors[0].to(self.x_dtype, copy=True), *tensors[1:])
         return self.copies.join(steps, tensors)
 
     def _without_gradients(self, steps: Steps, tensors: Tensors) -> Tensors:
-        return self.both_halves(steps, self._with_copies(steps, tensors))
+        return self.both_halves(steps, self._with_copies(steps, tensors, False))
 
     def both_halves(self, steps: Steps, tensors: Tensors) -> Tensors:
         tensors = self._matrices(tensors)
         return self.second_half(steps, tensors, self.first_half(steps, tensors, False))
 
-    def forward(self, steps: Steps, defers: bool, given: Tensors) -> tuple[Any, ...]:
+    def forward(self, steps: Steps, defers: bool, is_kept: bool, given: Tensors) -> tuple[Any, ...]:
         """The forward of a call that needs gradients.
+
+        Unless what it saves `is_kept`, x needs no copy. A checkpoint's forward keeps nothing.
 
         Returns:
             results: Empty if it `defers` the second half.
@@ -156,10 +158,10 @@ class Passes:
             half: What the first half gave.
             wide: The projections to save, or their FP8 copies.
             others: The `saved_unaliased` tensors, and then the first half's small ones.
-            copies: Those of the `others` that `_with_copies` has made.
+            copies: Those of the `others` that `_with_copies` has made. An x that it left is None.
             held: The `held` tensors.
         """
-        tensors = self._with_copies(steps, given)
+        tensors = self._with_copies(steps, given, is_kept)
         matrices = self._matrices(tensors)
         _, projections, small = half = self.first_half(steps, matrices, True)
         wide = projections if self.takes_x else tensors[: len(projections)]
@@ -168,7 +170,8 @@ class Passes:
         if self.saves_fp8 and not defers:  # A replay then frees the projections sooner.
             half = half[0], (), small
         others = (*[tensors[i] for i in self.saved_unaliased], *small)
-        copies, held = [tuple([tensors[i] for i in own]) for own in (self.saved_copies, self.held)]
+        copies = tuple([None if tensors[i] is given[0] else tensors[i] for i in self.saved_copies])
+        held = tuple([tensors[i] for i in self.held])
         return results, tensors if defers else (), half, wide, others, copies, held
 
     def _finish(self, steps: Steps, arguments: tuple[Tensors, Half]) -> Tensors:
@@ -219,11 +222,18 @@ class Fused(Function):
         tensors, passes, pending = args[:-2], args[-2], args[-1]
         steps, shape = passes.steps, tensors[0].shape
         defers = pending is not None and passes.has_second_half
-        results, operands, half, wide, others, copies, held = steps[passes.forward, defers](tensors)
+        region = None if pending is None or passes.plan.in_graph else current_region()
+        is_kept = region is None or region.is_recomputation
+        forward = steps[passes.forward, defers, is_kept]
+        results, operands, half, wide, others, copies, held = forward(tensors)
+        parameters, handed = with_own_storage(tensors, passes.saved_parameters), tuple  # type: Any, Any
+        if region is not None:
+            may = steps.is_bound and not any([x.requires_grad for x in parameters])
+            handed = region.hand_over(parameters, may and bool(wide or others))
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*wide, *with_own_storage(tensors, passes.saved_parameters), *others)
+        ctx.save_for_backward(*wide, *parameters, *others)
         # A hook may give a saved tensor back in another layout.
-        ctx.call = passes, shape, held, len(wide), steps.is_bound and not saved_tensor_hooks()
+        ctx.call = passes, shape, held, handed, len(wide), steps.is_bound and pending is None
 
         if pending is not None:
             pending.append(ctx)
@@ -247,9 +257,13 @@ class Fused(Function):
             grads, flags = (*grads, grad), (*flags, grad is not None)
         if not checked:
             return no_gradients(ctx)
-        (passes, shape, held, count, is_unchanged), saved = ctx.call, ctx.saved_tensors
+        (passes, shape, held, handed, count, is_unchanged), saved = ctx.call, ctx.saved_tensors
         wide: Any
-        wide, others, end = list(saved[:count]), saved[count:], len(passes.saved_parameters)
+        wide, others, end = (
+            list(saved[:count]),
+            handed() + saved[count:],
+            len(passes.saved_parameters),
+        )
         # The steps depend on how the gradients lie in memory, and on all that may have changed.
         with_tokens = checked if is_unchanged else (*checked, *wide, *others[end:])
         checked = with_tokens if is_unchanged else with_tokens + others[:end]

@@ -29,16 +29,17 @@ from .._host.torch_state import may_be_watched
 from .._quantized.four_bits import DEQUANTIZE_4BIT
 from .._runtime.modes import EAGER, describe
 from .._runtime.step import Steps
-from .masked import MASKED_INPUT_GRAD, MASKED_LINEAR, MASKED_WEIGHT_GRAD
+from .low_rank import ADAPTER_GRADS, Product, low_rank, scaled_gemm
 from .settings import Group, Linear
 
 
 def apply_lora_A(steps: Steps, group: Group, tensors: Tensors, x: Tensor) -> Tensor:
     """xA."""
-    x, parts = as_dtype(x, tensors[group.lora_A[0]].dtype), []
+    x = as_dtype(x, tensors[group.lora_A[0]].dtype)
+    parts: list[Tensor] = []
     for index, mask in zip(group.lora_A, group.masks or (0,)):
         if mask:
-            parts.append(steps[MASKED_LINEAR, index]((x, tensors[mask], tensors[index]))[0])
+            parts += low_rank(steps, index, x, tensors[index], mask=tensors[mask])
         else:
             parts.append(F.linear(x, tensors[index]))
     return _side_by_side(parts)
@@ -79,15 +80,23 @@ def forward_with_lora(
         dtype = format.dtype if format else tensors[weight or base or lora_B].dtype
         if dtype is not B.dtype:
             y = _without_lora(steps, layer, tensors, x) if weight else tensors[base]
-            term = _gemm(share, B.t(), scaling)
+            term = scaled_gemm(share, B.t(), scaling)
             y = y.add_(term) if weight and steps.is_bound else as_dtype(y + term, y.dtype)
         else:
             # The narrow GEMM goes first, since the wide one has time to spare for reading the sum.
-            y = _gemm(share, B.t(), scaling, tensors[bias or base] if bias or base else None)
+            y = scaled_gemm(share, B.t(), scaling, tensors[bias or base] if bias or base else None)
             if weight:
                 y = steps.add_gemm(y, as_dtype(x, dtype), weight_of(steps, layer, tensors).t())
         results.append(y)
     return tuple(results)
+
+
+def forward_of_one(steps: Steps, group: Group, tensors: Tensors) -> tuple[Tensor, Tensor]:
+    """xA and y, for one layer with one lora_A, all of which computes in the dtype of x."""
+    (layer,), (A,), x = group.layers, group.lora_A, tensors[0]
+    mask, bias = [tensors[i] if i else None for i in (group.mask_of_one(), layer.bias)]
+    xA, y = low_rank(steps, A, x, tensors[A], tensors[layer.lora_B], mask, bias, layer.scaling)
+    return xA, steps.add_gemm(y, x, weight_of(steps, layer, tensors).t()) if layer.weight else y
 
 
 class Backward(NamedTuple):
@@ -104,20 +113,39 @@ class Backward(NamedTuple):
 def backward(state: Backward, group: Group, dys: Tensors, xA: Any) -> None:
     """Fill in all the gradients of a group whose input is the first tensor."""
     dxAs = through_lora_B(state, group, dys, xA) if group.lora_A else ()
-    parameter_grads(state, group, dys, state.tensors[0], dxAs)
+    parameter_grads(state, group, dys, state.tensors[0], xA, dxAs)
     if state.needs[0]:
         state.grads[0] = input_grad(state, group, dys, dxAs)
 
 
+def backward_of_one(state: Backward, group: Group, dy: Tensor, xA: Tensor) -> None:
+    """`backward` for `forward_of_one`."""
+    (layer,), (A,), steps, tensors = group.layers, group.lora_A, state.steps, state.tensors
+    mask = tensors[group.mask_of_one()] if group.masks else None
+    if is_grad_enabled():  # A second derivative must be able to go through it.
+        (xA,) = low_rank(steps, A, tensors[0], tensors[A], mask=mask)
+    expander, mask = (tensors[A], mask) if state.needs[0] else (None, None)
+    dxA, *dx = low_rank(
+        steps, A, dy, tensors[layer.lora_B], expander, mask, None, layer.scaling, True
+    )
+    parameter_grads(state, group, (dy,), tensors[0], xA, (dxA,))
+    if dx and layer.weight:
+        state.grads[0] = steps.add_gemm(dx[0], dy, weight_of(steps, layer, tensors))
+    elif dx:
+        state.grads[0] = dx[0]
+
+
 def through_lora_B(state: Backward, group: Group, dys: Tensors, xA: Tensor) -> Tensors:
-    """Fill in each dB, and return the columns of dxA that belong to each lora_A."""
+    """The columns of dxA that belong to each lora_A. A dy that is converted also gives dB now."""
     tensors, parts = state.tensors, []
-    for layer, dy, share in zip(group.layers, dys, _shares(group, tensors, xA)):
+    for i, (layer, dy) in enumerate(zip(group.layers, dys)):
         B = tensors[layer.lora_B]
-        dy = as_dtype(dy, B.dtype)
-        parts.append(_gemm(dy, B, layer.scaling))
-        if state.needs[layer.lora_B]:
-            state.grads[layer.lora_B] = _gemm(dy.t(), share, layer.scaling)
+        if dy.dtype is not B.dtype:
+            dy = dy.to(B.dtype)
+            if state.needs[layer.lora_B]:
+                share = _shares(group, tensors, xA)[i]
+                state.grads[layer.lora_B] = scaled_gemm(dy.t(), share, layer.scaling)
+        parts.append(scaled_gemm(dy, B, layer.scaling))
     if len(parts) == len(group.lora_A):
         return tuple(parts)
     if not group.masks:
@@ -126,9 +154,11 @@ def through_lora_B(state: Backward, group: Group, dys: Tensors, xA: Tensor) -> T
     return tuple([part.contiguous() for part in _side_by_side(parts).split_with_sizes(ranks, 1)])
 
 
-def parameter_grads(state: Backward, group: Group, dys: Tensors, x: Any, dxAs: Tensors) -> None:
-    """Fill in each dW, each bias's gradient and each dA. Unless one needs it, x may be None."""
-    steps, tensors, needs, transposed, grads, totals = state
+def parameter_grads(
+    state: Backward, group: Group, dys: Tensors, x: Any, xA: Any, dxAs: Tensors
+) -> None:
+    """Fill in the gradients of the group's parameters. Unless one needs it, x may be None."""
+    steps, _, needs, transposed, grads, totals = state
     for (weight, bias, _, _, base, _), dy in zip(group.layers, dys):
         if base and needs[base]:
             grads[base] = dy
@@ -139,12 +169,40 @@ def parameter_grads(state: Backward, group: Group, dys: Tensors, x: Any, dxAs: T
             grads[weight] = rows.t().mm(dy).t() if transposed[weight] else dy.t().mm(rows)
         if bias and needs[bias]:
             grads[bias] = steps.unrecorded(_bias_grad, dy, totals.get(bias, dy).dtype)
+    if group.lora_A:
+        _adapter_grads(state, group, dys, x, xA, dxAs)
+
+
+def _adapter_grads(
+    state: Backward, group: Group, dys: Tensors, x: Any, xA: Tensor, dxAs: Tensors
+) -> None:
+    tensors, start = state.tensors, 0
+    operands, products = [], {}  # type: list[Tensor], dict[int, Product]
+
+    def place(operand: Tensor) -> int:
+        operands.append(operand)
+        return len(operands) - 1
+
+    for layer, dy in zip(group.layers, dys):
+        B = tensors[layer.lora_B]
+        if state.needs[layer.lora_B] and state.grads[layer.lora_B] is None:
+            places = place(dy), place(xA), 0
+            products[layer.lora_B] = Product(
+                *places, start, B.shape[1], layer.scaling, True, B.dtype
+            )
+        start += B.shape[1]
     for index, mask, dxA in zip(group.lora_A, group.masks or (0,), dxAs):
-        x = as_dtype(x, dxA.dtype) if needs[index] else x
-        if needs[index] and mask:
-            grads[index] = steps[MASKED_WEIGHT_GRAD, index]((x, tensors[mask], dxA))[0].t()
-        elif needs[index]:
-            grads[index] = dxA.t().mm(x)
+        if state.needs[index]:
+            x = as_dtype(x, dxA.dtype)
+            places = place(x), place(dxA), mask and place(tensors[mask])
+            products[index] = Product(*places, 0, dxA.shape[1], 1, False, tensors[index].dtype)
+    if products:
+        settings, masked = tuple(products.values()), bool(group.masks)
+        grads = ADAPTER_GRADS.run_in(
+            state.steps, settings, group.lora_A[0], masked, tuple(operands)
+        )
+        for index, grad in zip(products, grads):
+            state.grads[index] = grad
 
 
 def input_grad(
@@ -162,8 +220,8 @@ def input_grad(
         A = tensors[index]
         joins = total is not None and total.dtype is A.dtype
         if mask:
-            operands = (dxA, A, tensors[mask], *[total] * joins)
-            (term,) = steps[MASKED_INPUT_GRAD, index](operands)
+            addend = total if joins else None
+            (term,) = low_rank(steps, index, dxA, None, A, tensors[mask], addend, is_backward=True)
         else:
             term = torch.addmm(total, dxA, A) if joins else dxA.mm(A)
         if joins or total is None:
@@ -195,15 +253,6 @@ def _shares(group: Group, tensors: Sequence[Tensor], xA: Tensor) -> Sequence[Ten
     """Each layer's columns of xA."""
     ranks = [tensors[layer.lora_B].shape[1] for layer in group.layers]
     return xA.split_with_sizes(ranks, 1) if len(ranks) > 1 else (xA,)
-
-
-def _gemm(left: Tensor, right: Tensor, scaling: float, addend: Tensor | None = None) -> Tensor:
-    """`scaling · left @ right`, plus any addend, rounded once."""
-    if addend is not None:
-        return torch.addmm(addend, left, right, alpha=scaling)
-    if scaling == 1:
-        return left.mm(right)
-    return torch.addmm(left.new_empty(()), left, right, beta=0, alpha=scaling)
 
 
 def _bias_grad(dy: Tensor, dtype: torch.dtype) -> Tensor:

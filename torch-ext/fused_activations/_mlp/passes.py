@@ -35,7 +35,7 @@ from .epilogues import (
 )
 from .function import Half, Passes
 from .linear import Backward
-from .masked import unpacked
+from .masks import unpacked
 from .settings import MLP, Keep, like_decoded
 
 
@@ -156,8 +156,9 @@ class MLPPasses(Passes):
         dys: Any = grads[:1] if down.layers and grads[0] is not None else ()
         dhidden: Any = None if down.layers and self.results == 1 else grads[self.results - 1]
         dxAs, dprojections, hidden = (), (), small[-1:]  # type: Tensors, Tensors, Tensors
+        xA: Any = small[1 if first.lora_A else 0] if down.lora_A else None
         if dys and down.lora_A:
-            dxAs = linear.through_lora_B(state, down, dys, small[1 if first.lora_A else 0])
+            dxAs = linear.through_lora_B(state, down, dys, xA)
         if self.reaches_first and (dys or dhidden is not None):
             options = self.needed, self.reads_hidden, overwrites and self.may_overwrite
             if self.fuses_backward and (steps.is_bound or steps.plan.in_graph):
@@ -172,7 +173,7 @@ class MLPPasses(Passes):
             if self.reads_hidden:
                 dprojections, hidden = dprojections[:-1], dprojections[-1:]
         if dys:
-            linear.parameter_grads(state, down, dys, hidden[0] if hidden else None, dxAs)
+            linear.parameter_grads(state, down, dys, hidden[0] if hidden else None, xA, dxAs)
         del hidden, dhidden
 
         # From the projections to the inputs.
@@ -224,13 +225,27 @@ class WholeMLP(Composite[MLP]):
 class LinearPasses(MLPPasses):
     """Those of one LoRA layer. Without a weight, the result is only its adapters' term."""
 
+    def describe(self, tensors: Tensors) -> None:
+        super().describe(tensors)
+        first, examples = self.first, like_decoded(self.plan.settings, tensors)
+        dtypes = {self.dtypes.get(i, examples[i].dtype) for i in (0, *first.parameters())}
+        self.is_one_term = len(first.lora_A) == len(dtypes) == 1
+        if self.is_one_term:  # Its steps convert the adapter themselves.
+            self.dtypes = {i: self.dtypes[i] for i in self.dtypes if i not in first.adapters()}
+
     def first_half(self, steps: Steps, tensors: Tensors, keeps: bool) -> Half:
-        xA = linear.apply_lora_A(steps, self.first, tensors, tensors[0])
-        return linear.forward_with_lora(steps, self.first, tensors, tensors[0], xA)[0], (), (xA,)
+        if self.is_one_term:
+            xA, y = linear.forward_of_one(steps, self.first, tensors)
+        else:
+            xA = linear.apply_lora_A(steps, self.first, tensors, tensors[0])
+            (y,) = linear.forward_with_lora(steps, self.first, tensors, tensors[0], xA)
+        return y, (), (xA,)
 
     def backward(self, state: Backward, grads: Any, half: Half, overwrites: bool) -> None:
+        if self.is_one_term:
+            return linear.backward_of_one(state, self.first, grads[0], half[2][0])
         (xA,) = self._differentiable(state, (), half[2]) if is_grad_enabled() else half[2]
-        linear.backward(state, self.first, grads, xA)
+        return linear.backward(state, self.first, grads, xA)
 
 
 class LoraLinear(Composite[MLP]):

@@ -67,8 +67,6 @@ class Tiled(Passes):
         elif steps.run_untraced(tensors):
             own = Steps(plan, True) if steps.is_bound else steps
             state.grads[:] = steps.unrecorded(partial(self.backward_in_tiles, own), tensors)
-            for i in self.joined:  # Their layout must not depend on the number of tiles.
-                state.grads[i] = state.grads[i].contiguous() if self.needs[i] else None
         else:  # Gradients that must be differentiable, or batched, give up the tiling.
             own = Steps(plan, False)
             own.shows_gemms = True  # Only the vendor's GEMMs are differentiable.

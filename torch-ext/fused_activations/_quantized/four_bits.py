@@ -19,7 +19,7 @@ from .._core.portable import portable
 from .._core.tensors import Run, Tensors
 from .._runtime.step import Step
 
-_ELEMENTS = 2048  # Those of one program. Each of its threads then stores 16 bytes at a time.
+_ELEMENTS = 4096  # Those of one program.
 
 
 @portable
@@ -73,7 +73,7 @@ class Dequantize4Bit(Step[FourBits]):
         arguments = count, format.blocksize, format.nested_blocksize, blocks
         programs = -(-count // (blocks * format.blocksize))
         sized = Sized(programs, arguments, self.layouts(format, tensors))
-        return Launch(dequantize_4bit, sized, tensors, num_warps=8).run
+        return Launch(dequantize_4bit, sized, tensors, num_warps=4).run
 
 
 DEQUANTIZE_4BIT = Dequantize4Bit("dequantize_4bit")

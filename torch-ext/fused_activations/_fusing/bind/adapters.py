@@ -2,6 +2,9 @@
 
 LoRA's scaling and dropout's factor are multiplied into lora_A as it is joined. In float16 the
 scaling is not, because there it could overflow a value that peft's order of steps keeps finite.
+
+A single layer with one small adapter needs no joining, so its kernels apply both factors. They read
+peft's own matrices, unless backward needs copies: see `WithAdapters.run`.
 """
 
 from __future__ import annotations
@@ -16,10 +19,11 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.checkpoint import CheckpointError
 
 from ..._core.tensors import Run, Tensors, are_plain, as_dtype, autocast_dtype, linear_dtype
-from ..._host.checkpointing import as_in_forward, saved_tensor_hooks
+from ..._host.checkpointing import Region, current_region, saved_tensor_hooks
 from ..._mlp import tiles
 from ..._mlp.adapters import RANK_STEP, Copies, Joined, Part
-from ..._mlp.masked import draw_mask, draw_packed_mask
+from ..._mlp.low_rank import SMALL_RANK
+from ..._mlp.masks import draw_mask, draw_packed_mask
 from ..._mlp.passes import LORA_LINEAR, WHOLE_MLP
 from ..._mlp.settings import MLP, Group, Keep, Linear, like_decoded
 from ..._runtime.cache import Cache
@@ -59,12 +63,12 @@ class Reader:
                     )
                 self._known = (known, *self._known[: _REMEMBERED - 1])
             self._seen.append(states)
-        if is_grad_enabled() and (hooks := saved_tensor_hooks()):
-            return self._as_in_forward(hooks, layers, states, tensors)
+        if is_grad_enabled() and saved_tensor_hooks() and (region := current_region()):
+            return self._as_in_forward(region, layers, states, tensors)
         return states, tensors
 
     def _as_in_forward(
-        self, hooks: Any, layers: tuple[Any, ...], states: tuple[Layer, ...], tensors: Tensors
+        self, region: Region, layers: tuple[Any, ...], states: tuple[Layer, ...], tensors: Tensors
     ) -> tuple[tuple[Layer, ...], Tensors]:
         """A hook or an adapter may have come or gone since a checkpoint's forward.
 
@@ -73,7 +77,7 @@ class Reader:
         layers = tuple([layer for layer in layers if lora.is_lora_layer(type(layer))])
         shapes = [x.shape for x in tensors]
         now = states, tensors, [layer.merged for layer in layers], shapes
-        old_states, old_tensors, old_merged, old_shapes = as_in_forward(hooks, self, now)
+        old_states, old_tensors, old_merged, old_shapes = region.as_in_forward(self, now)
         if (old_states, old_shapes) == (states, shapes):
             return states, tensors
         # If only the down layer is ours, gate and up have already run with any new adapters. Their
@@ -198,12 +202,17 @@ class WithAdapters:
         self._biases: list[Any] = []  # For each sum, its dtype, and each term's index and factor.
         pairs = zip(mlp.first.layers + mlp.down.layers, placed)
         linears = [self._with_bias(linear, adapters, tensors) for linear, adapters in pairs]
+        (adapter, index), *others = [each for adapters in placed for each in adapters]
+        self._is_single = not (mlp.activation or others or adapter.is_biased) and (
+            len(tensors[index]) <= SMALL_RANK
+            and not (self._dtype is torch.float16 and adapter.dropout > 0)
+        )
         self._matrices: list[Joined] = []
         first = self._join(linears[:count], placed[:count], masks, tensors)
         down = self._join(linears[count:], placed[count:], masks, tensors)
         self._mlp, self._is_bound = MLP(mlp.activation, mlp.keep, first, down), is_bound
         self._copies = Copies(copies_x, tuple(self._matrices), len(tensors) - start)
-        self._run: Run | None = None
+        self._runs: dict[bool, Run] = {}  # By whether it reads peft's own matrices.
 
     def _with_bias(self, linear: Linear, adapters: list[_Placed], tensors: Tensors) -> Linear:
         terms = [(index + 2, adapter.scaling) for adapter, index in adapters if adapter.is_biased]
@@ -242,12 +251,14 @@ class WithAdapters:
             parts_of_B = [part(index + 1) for _, index in adapters]
             for (_, scaling, dropout, *_), index in adapters:
                 factor = (scaling if is_folded else 1) / (1 - dropout)
-                parts_of_A.append((index, part(index, factor)))
+                parts_of_A.append((index, part(index, 1 if self._is_single else factor)))
             if not adapters:  # Its sibling has a LoRA term, so it needs one too.
                 outputs, inputs = tensors[linear.weight].shape
                 parts_of_A.append((0, Part(None, (RANK_STEP, inputs), self._dtype)))
                 parts_of_B = [Part(None, (outputs, RANK_STEP), self._dtype)]
             scaling = 1 if is_folded or not adapters else adapters[0].adapter.scaling
+            if self._is_single:
+                scaling = adapters[0].adapter.scaling / (1 - adapters[0].adapter.dropout)
             lora_B = add(1, parts_of_B)
             weight, bias, _, _, base, format = linear  # torch 2.8 cannot compile `_replace`.
             linears.append(Linear(weight, bias, lora_B, scaling, base, format))
@@ -263,8 +274,12 @@ class WithAdapters:
         for dtype, terms in self._biases:
             total: Any = sum([tensors[index] * factor for index, factor in terms])
             operands += (as_dtype(total, dtype),)
-        operands += tensors[self._start :]
-        if self._run is None:
+        # Backward keeps copies, so that an optimiser may step before it, as under autocast. A
+        # checkpoint's recomputation reads the matrices afresh in any case.
+        is_own = self._is_single and (not is_grad_enabled() or current_region() is not None)
+        operands += (tensors[-1], tensors[-2]) if is_own else tensors[self._start :]
+        if is_own not in self._runs:
             operation = WHOLE_MLP if self._mlp.activation else LORA_LINEAR
-            self._run = operation.bind(self._mlp, operands, self._is_bound, self._copies)
-        return self._run(operands)
+            copies = Copies(self._copies.x) if is_own else self._copies
+            self._runs[is_own] = operation.bind(self._mlp, operands, self._is_bound, copies)
+        return self._runs[is_own](operands)

@@ -85,8 +85,7 @@ def four_bit_linear(module: Any, x: Tensor) -> tuple[FourBits | None, Tensors]:
         return _NOT_DECODED
     weight, bias, compute = module.weight, module.bias, module.compute_dtype
     state = getattr(weight, "quant_state", None)
-    # Another attribute means another layout, such as the one for a CPU's inference.
-    if state is None or vars(state).keys() != _QUANT_STATE or len(state.shape) != 2:
+    if state is None or not _has_usual_layout(state) or len(state.shape) != 2:
         return _NOT_DECODED
     if state.quant_type not in ("nf4", "fp4") or state.blocksize not in _BLOCKSIZES:
         return _NOT_DECODED
@@ -106,6 +105,15 @@ def four_bit_linear(module: Any, x: Tensor) -> tuple[FourBits | None, Tensors]:
     nested_blocksize = state.state2.blocksize if state.nested else 0
     format = FourBits(tuple(state.shape), dtype, state.blocksize, nested_blocksize)
     return format, tensors if bias is None else (*tensors, bias)
+
+
+def _has_usual_layout(state: Any) -> bool:
+    """Another public attribute means another layout, such as the one for a CPU's inference.
+
+    Other libraries leave private ones there, as Unsloth does.
+    """
+    others = vars(state).keys() ^ _QUANT_STATE
+    return not others or all([name.startswith("_") for name in others])
 
 
 def why_it_is_called(module: Any, x: Tensor) -> str:

@@ -1,0 +1,1 @@
+../../../kernels-src/low_rank.py
