@@ -51,7 +51,7 @@ sanitize: $(SETUP)
 		tests/quantized/test_block_formats.py tests/pointwise/test_rows_and_blocks.py \
 		tests/quantized/test_four_bits.py
 	$(SANITIZED) -k "ragged or every_activation or frozen or spares" tests/mlp/test_products.py \
-		tests/experts/test_expert_kernels.py
+		tests/experts/test_expert_kernels.py tests/fusing/test_lora_layers.py
 
 publish: $(SETUP)
 	$(PYTHON) -m scripts.publish $(ARGS)

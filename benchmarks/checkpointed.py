@@ -57,7 +57,8 @@ def rows_of(job: str, names: Sequence[str]) -> Iterator[Row]:
     backwards = {name: partial(backward, name, own) for name, own in models.items()}
     for length in JOBS[job]:
         free_memory()
-        figures = optimizer_steps(model, length, backwards, 5)
+        rounds = 3 if length > 4096 else 11  # The host's pace varies far more than the GPU's.
+        figures = optimizer_steps(model, length, backwards, rounds)
         details = fa.explain(models["ours"]).details.values()
         if not all(" and its LoRA" in text or " and their LoRA" in text for text in details):
             raise RuntimeError(f"fuse did not take every projection whole: {set(details)}")

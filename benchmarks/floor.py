@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import itertools
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -26,6 +27,12 @@ ROUNDS, CALLS = 15, 8
 _, HIDDEN, WIDTH = SIZES[1]  # Qwen3-30B-A3B has the same hidden size.
 
 
+def projection() -> nn.Module:
+    """As one of attention's."""
+    layer = nn.Linear(HIDDEN, HIDDEN, False, "cuda", torch.bfloat16)
+    return nn.Sequential(OrderedDict(q_proj=layer))
+
+
 # For each setup, what builds its module, and whether it runs under autocast.
 SETUPS: dict[str, tuple[Callable[[], nn.Module], bool]] = {
     "plain": (lambda: llama_mlp(HIDDEN, WIDTH), False),
@@ -33,6 +40,7 @@ SETUPS: dict[str, tuple[Callable[[], nn.Module], bool]] = {
     "with dropout": (lambda: with_lora(llama_mlp(HIDDEN, WIDTH), 0.05), True),
     "no autocast": (lambda: with_lora(llama_mlp(HIDDEN, WIDTH)), False),
     "4 bits": (lambda: with_lora(in_4_bits(llama_mlp(HIDDEN, WIDTH))), True),
+    "one layer": (lambda: with_lora(projection()), True),
     "experts": (lambda: block("Qwen3-30B-A3B"), False),
 }
 

@@ -187,9 +187,8 @@ def test_the_narrow_gemms_at_ragged_sizes(backend, launches, sizes, rank, dropou
     with torch.autocast(DEVICE, dtype):
         for _ in range(2):  # The second is replayed.
             assert_as_accurate(results(fused, x), results(plain, x), exact)
-    assert launches["adapter_grads"] and bool(launches["shrink_and_expand"]) == (
-        rank <= 32 or dropout > 0
-    )
+    assert bool(launches["shrink_and_expand"]) == (rank <= 32 or dropout > 0)
+    assert bool(launches["adapter_grads"]) == (tokens <= 8192)  # Those layers are narrow.
 
 
 @triton_only
@@ -262,7 +261,9 @@ def test_a_base_that_must_be_called_has_the_adapter_beside_it(base, dropout):
     module = layer(64, 64, torch.float32, False, BASES[base], lora_dropout=dropout).train()
     x = randn(7, 64) / 8
     expected = step(module, x)
-    assert fa.fuse(module).details["0"].startswith(BESIDE)
+    # The first report assumes many tokens, on which a GPU decodes 4 bits.
+    is_decoded = ON_GPU and base == "4 bits"
+    assert fa.fuse(module).details["0"].startswith("the 4-bit layer" if is_decoded else BESIDE)
     # 8-bit layers round their input, and the gradient, to float16.
     assert max(map(relative_error, step(module, x), expected)) < (2e-3 if "8" in base else 1e-5)
     assert details(module).startswith(BESIDE)

@@ -32,7 +32,7 @@ from .._runtime.step import Step, Steps
 # Each of our programs reads all of A and B. Beyond this rank the vendor's GEMMs are faster, unless
 # there is a mask. Beyond the second, a program's sums do not fit its registers.
 SMALL_RANK, _LARGEST_RANK = 32, 256
-_STAGES, _STAGE_BYTES = 4, 24 * 1024
+_STAGES, _STAGE_BYTES = 4, 32 * 1024
 _PROGRAMS = 128  # About this many fill a GPU.
 
 
@@ -142,7 +142,7 @@ class LowRank(_NarrowGemm):
 
         def sized(shape: torch.Size) -> Sized:
             tokens = shape[0]
-            rows = _rows(tokens)
+            rows = 16 if tokens <= 16 * _PROGRAMS else 32
             block = _block(device, rows * per_row + ranks * per_rank)
             programs = math.ceil(tokens / rows)
             splits = 1 if depth else min(math.ceil(2 * _PROGRAMS / programs), -(-width // block))
@@ -153,10 +153,6 @@ class LowRank(_NarrowGemm):
         sources = [View(i or 0) for i in halves.operands(range(len(tensors)))]
         ours = Launch(shrink_and_expand, sized, tensors, (), sources, num_stages=_STAGES).run
         return partial(_unless_few_are_captured, ours, vendor) if device.type == "cuda" else ours
-
-
-def _rows(tokens: int) -> int:
-    return 16 if tokens < 32 * _PROGRAMS else 64
 
 
 def _unless_few_are_captured(ours: Run, vendor: Run, tensors: Tensors) -> Tensors:
