@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.autograd.graph import allow_mutation_on_saved_tensors
+from torch.autograd.graph import allow_mutation_on_saved_tensors, saved_tensors_hooks
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.utils.checkpoint import CheckpointError, checkpoint
@@ -255,6 +255,19 @@ def test_a_checkpoint_holds_no_weight_before_its_recomputation_or_after_its_back
         actual = torch.autograd.grad(factor * out, sources_of(fused, [x]), retain_graph=True)
         expected = torch.autograd.grad(factor * plain(x).sin().sum(), sources_of(plain, [x]))
         torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+@pytest.mark.parametrize("kind", CHECKPOINTED)
+def test_a_checkpoints_input_may_come_back_in_another_layout(kind, is_trained):
+    x = example(4, 5).requires_grad_()
+
+    def grad(module):
+        with saved_tensors_hooks(torch.Tensor.contiguous, lambda x: x):
+            out = checkpoint(module.requires_grad_(is_trained), x.t(), use_reentrant=False)
+        return torch.autograd.grad(out.sin().sum(), x)
+
+    torch.testing.assert_close(*map(grad, twins(CHECKPOINTED[kind]())))
 
 
 def nested(module, x):

@@ -145,7 +145,8 @@ def test_the_hopper_kernel_compiles_once_and_its_products_overlap(
     activation = EVERY_OPTION if activation == "every option" else activation
     hopper_steps(kind, activation, getattr(torch, dtype), biases, transposed)
     compiled = binaries(private("_kernels.hopper").gemm_with_epilogue)
-    assert len(gpu.binaries) == len(compiled) == 2
+    others = binaries(private("_kernels.low_rank").adapter_grads)
+    assert len(gpu.binaries) - len(others) == len(compiled) == 2
     for ptx in (binary.asm["ptx"] for binary in compiled):
         assert set(re.findall(r"st\.global\S*?\.(v\d|b\d+)\b", ptx)) == {"v4"}
         remarks = remarks_of_the_assembler(ptx)

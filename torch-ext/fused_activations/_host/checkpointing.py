@@ -7,7 +7,6 @@ forward did. It runs both under saved-tensor hooks of its own, and we recognise 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
 from functools import partial
 from typing import Any, Callable, TypeVar
 from weakref import WeakKeyDictionary
@@ -40,7 +39,7 @@ class Region:
         to_come = self._choices.get(chooser)
         return to_come.pop(0) if to_come else choice
 
-    def hand_over(self, saved: list[Tensor], may: bool) -> Callable[[], Sequence[Tensor]]:
+    def hand_over(self, saved: list[Tensor], may: bool) -> Callable[[], tuple[Tensor, ...]]:
         """Take tensors out of a list that is to be saved, and return what gives them to backward.
 
         The hooks take about as long for each tensor as a launch does. These tensors go from the

@@ -48,13 +48,15 @@ class Passes:
         takes_x: False if the call is given the projections.
         has_second_half: False if the first half gives the output.
         is_opaque: Whether a compiled graph without gradients gets one call, and not the steps.
+        hands_over: Whether its saved parameters may bypass a checkpoint's hooks.
     """
 
     with_tokens: list[int]
     saved: list[int]
     held: Sequence[int] = ()
     dtypes: dict[int, torch.dtype]
-    flattened, results, takes_x, has_second_half, is_opaque = 0, 1, True, True, False
+    flattened, results, takes_x, has_second_half = 0, 1, True, True
+    is_opaque = hands_over = False
 
     def __init__(self, plan: Plan[Any], tensors: Tensors, is_bound: bool, copies: Copies) -> None:
         """`tensors` are examples of what the halves get: see `Copies.examples`."""
@@ -226,10 +228,11 @@ class Fused(Function):
         is_kept = region is None or region.is_recomputation
         forward = steps[passes.forward, defers, is_kept]
         results, operands, half, wide, others, copies, held = forward(tensors)
-        parameters, handed = with_own_storage(tensors, passes.saved_parameters), tuple  # type: Any, Any
+        parameters = with_own_storage(tensors, passes.saved_parameters)
+        handed: Callable[[], Tensors] = tuple
         if region is not None:
-            may = steps.is_bound and not any([x.requires_grad for x in parameters])
-            handed = region.hand_over(parameters, may and bool(wide or others))
+            may = passes.hands_over and not any([x.requires_grad for x in parameters])
+            handed = region.hand_over(parameters, may)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*wide, *parameters, *others)
         # A hook may give a saved tensor back in another layout.

@@ -74,6 +74,9 @@ class MLPPasses(Passes):
             self.held = first.encoded() + down.encoded()
         else:
             self.saved += first.weights() * needs[0] + down.weights() * self.reaches_first
+        # A frozen adapter may be a copy, which a recomputation would make inside its passes.
+        is_trained = all([needs[i] for i in first.adapters() + down.adapters()])
+        self.hands_over = self.steps.is_bound and (is_trained or bool(self.copies.joined))
 
         tensors, device = like_decoded(mlp, tensors), tensors[0].device
         converted = [0] * self.takes_x + first.parameters() + down.parameters()

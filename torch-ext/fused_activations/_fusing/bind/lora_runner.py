@@ -9,6 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function
 
 from ..._core.tensors import as_dtype
+from ..._host.checkpointing import repeatable, saved_tensor_hooks
 from ..._host.modules import GLOBAL_HOOKS
 from ..._host.torch_state import may_be_watched
 from ..._runtime.binding import Binder
@@ -37,7 +38,11 @@ class LoraRunner(Runner):
         is_served = not (is_observed or self.stopped or any(GLOBAL_HOOKS))
         layers, tensors = self._reader.read(x if is_served else None, module)
         tensors = (x, *tensors)
-        route = self.route = self._binder.route(layers, tensors, 1) if layers else UNFUSED
+        route = self._binder.route(layers, tensors, 1) if layers else UNFUSED
+        # The route also depends on the input's layout, which offloading may not restore.
+        if saved_tensor_hooks() and repeatable(self, route is UNFUSED):
+            route = UNFUSED
+        self.route = route
         if route.reach is Reach.INPUT:
             return route.run(tensors)[0]
         if route.reach is Reach.NOTHING:
