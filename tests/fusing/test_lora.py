@@ -344,7 +344,9 @@ def test_bases_that_must_be_called_keep_two_wide_tensors_too(base, dropout):
     # 8-bit layers round their input, and the gradient, to float16.
     assert max(map(relative_error, step(module, x), expected)) < (2e-3 if "8" in base else 1e-5)
     assert wide_tensors(module, x, 192) == 2 < before
-    assert "the down projection's LoRA; keeps gate and up (gate_proj is called, because" in details
+    # The first report assumes many tokens, on which a GPU decodes 4 bits.
+    called = "the down projection's LoRA; keeps gate and up (gate_proj is called, because"
+    assert ("all the 4-bit projections" if ON_GPU and base == "4 bits" else called) in details
 
 
 @pytest.mark.parametrize("dropout", [0, 0.3])

@@ -252,7 +252,7 @@ def test_hopper_adds_adapters_at_ragged_sizes(at_any_size, launches, kind, dtype
         ((4099, 1032, 1800), (128, 8, 64)),
     ]:
         check_adapted(kind, sizes, ranks, dtype, masked=False, scaling=scaling)
-    assert set(launches) == {"gemm_with_epilogue"}
+    assert set(launches) == {"gemm_with_epilogue", "adapter_grads"}
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
