@@ -58,10 +58,13 @@ def measure(part: str) -> dict[str, Any]:
     free_memory()
     torch.manual_seed(0)
     rows = getattr(importlib.import_module(f".{MEASURED_BY[part]}", __package__), part)
-    # A fallback must fail rather than be measured.
+    # A fallback must fail rather than be measured. No backend is forced: a checkpoint recomputes in
+    # another thread, where it would not be, and each call would then look its route up again.
     warnings.filterwarnings("error", "fused-activations")
-    with fa.use_backend("torch" if part == "cpu" else "triton"):
-        return {"setting": setting(part), "rows": list(rows())}
+    device, backend = ("cpu", "torch") if part == "cpu" else ("cuda", "triton")
+    if fa.backend(torch.empty(1, device=device)) != backend:
+        raise RuntimeError(f"{part} must run on the {backend} backend, but another is forced")
+    return {"setting": setting(part), "rows": list(rows())}
 
 
 def main() -> None:
