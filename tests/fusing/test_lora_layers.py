@@ -202,7 +202,9 @@ def test_one_small_adapter_is_read_in_place_and_gives_the_bits_of_its_copy(backe
         outs[-1].sum().backward()
         assert not launches["copy_blocks"]
         assert_identical(outs, [module(x)] * 2)
-    assert launches["copy_blocks"]
+    assert launches.pop("copy_blocks")
+    module(x.requires_grad_()).sum().backward()  # Here peft saves the matrices themselves.
+    assert not launches["copy_blocks"]
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])

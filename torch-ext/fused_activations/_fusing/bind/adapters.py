@@ -207,6 +207,10 @@ class WithAdapters:
             len(tensors[index]) <= SMALL_RANK
             and not (self._dtype is torch.float16 and adapter.dropout > 0)
         )
+        # Whether peft's own code saves both matrices themselves, and not converted copies.
+        self._are_saved = tensors[0].requires_grad and (
+            tensors[index].dtype is tensors[index + 1].dtype is self._dtype
+        )
         self._matrices: list[Joined] = []
         first = self._join(linears[:count], placed[:count], masks, tensors)
         down = self._join(linears[count:], placed[count:], masks, tensors)
@@ -274,9 +278,11 @@ class WithAdapters:
         for dtype, terms in self._biases:
             total: Any = sum([tensors[index] * factor for index, factor in terms])
             operands += (as_dtype(total, dtype),)
-        # Backward keeps copies, so that an optimiser may step before it, as under autocast. A
-        # checkpoint's recomputation reads the matrices afresh in any case.
-        is_own = self._is_single and (not is_grad_enabled() or current_region() is not None)
+        # Where peft saves copies we must too, since an optimiser may step before backward. Under a
+        # checkpoint that is of no use, because the recomputation reads the matrices afresh.
+        is_own = self._is_single and (
+            self._are_saved or not is_grad_enabled() or current_region() is not None
+        )
         operands += (tensors[-1], tensors[-2]) if is_own else tensors[self._start :]
         if is_own not in self._runs:
             operation = WHOLE_MLP if self._mlp.activation else LORA_LINEAR
