@@ -356,7 +356,7 @@ def test_beside_4_bit_layers_every_adapter_is_ours(backend, dtype, dropout):
     if backend == "triton" and not ON_GPU and dtype is torch.bfloat16:
         pytest.skip("the interpreter does not round to bfloat16 as a GPU does")
     module = adapt(in_4_bits(Sized(64, 192).to(DEVICE)), r=16, lora_dropout=dropout).train()
-    x, narrow = randn(2, 35, 64) / 8, torch.bfloat16 if dtype is torch.bfloat16 else torch.float16
+    x, narrow = randn(2, 31, 64) / 8, torch.bfloat16 if dtype is torch.bfloat16 else torch.float16
     with torch.autocast(DEVICE, narrow):
         usual = varied_step(module, x.to(dtype))
         fa.fuse(module)

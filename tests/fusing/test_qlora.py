@@ -224,6 +224,16 @@ def test_few_tokens_go_to_bitsandbytes(backend, launches, kind):
     assert details(module) == DECODES[kind]
 
 
+@triton_only
+@pytest.mark.parametrize("processors, few", [(0, 512), (132, 64)], ids=["others", "Hopper"])
+def test_how_many_tokens_are_few(backend, monkeypatch, processors, few):
+    monkeypatch.undo()
+    monkeypatch.setattr(linears, "hopper_processors", lambda device: processors)
+    layer = module_of("layer")[0].base_layer
+    formats = [linears.four_bit_linear(layer, randn(n, HIDDEN))[0] for n in (few, few + 1)]
+    assert formats[0] is None and formats[1].shape == (HIDDEN, HIDDEN)
+
+
 @every_kind
 def test_without_triton_and_under_compile_bitsandbytes_decodes(kind):
     module, x = module_of(kind), randn(TOKENS, HIDDEN) / 4

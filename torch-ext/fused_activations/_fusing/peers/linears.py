@@ -16,13 +16,14 @@ from torch.compiler import is_dynamo_compiling
 from ..._core.ownership import is_ours
 from ..._core.tensors import Tensors, are_plain, linear_dtype
 from ..._host import modules
+from ..._host.devices import hopper_processors
 from ..._host.distributed import is_zero_3s_linear
 from ..._quantized.four_bits import FourBits
 from ..._runtime.backends import runs_triton
 from ..trace.facts import is_torchs
 
 # Up to this many, bitsandbytes may decode inside its own GEMM, so we call its layer.
-FEW_TOKENS = 512
+FEW_TOKENS, _FEW_ON_HOPPER = 512, 64
 
 # These are None if they had been patched before we were imported.
 _LINEAR, _LINEAR_FORWARD = [f if is_torchs(f) else None for f in (F.linear, nn.Linear.forward)]
@@ -81,7 +82,8 @@ def four_bit_linear(module: Any, x: Tensor) -> tuple[FourBits | None, Tensors]:
     """The format of such a layer, and that format's tensors and any bias, if we decode it for x."""
     if is_dynamo_compiling() or type(x) is not Tensor or x.is_nested or not x.dim():
         return _NOT_DECODED
-    if x.numel() <= FEW_TOKENS * x.shape[-1] or not _is_4_bit_class(type(module)):
+    tokens = x.shape[:-1].numel()
+    if tokens <= min(FEW_TOKENS, _FEW_ON_HOPPER) or not _is_4_bit_class(type(module)):
         return _NOT_DECODED
     weight, bias, compute = module.weight, module.bias, module.compute_dtype
     state = getattr(weight, "quant_state", None)
@@ -96,6 +98,8 @@ def four_bit_linear(module: Any, x: Tensor) -> tuple[FourBits | None, Tensors]:
     dtype, device = linear_dtype(compute, x.device), x.device
     is_rounded_once = compute in (dtype, torch.float32) and x.dtype in (dtype, torch.float32)
     if _is_linear_patched() or not (is_rounded_once and runs_triton(device, torch.uint8)):
+        return _NOT_DECODED
+    if tokens <= FEW_TOKENS and not hopper_processors(device):
         return _NOT_DECODED
     packed = weight.data
     tensors: Tensors = (packed if packed.dtype is torch.uint8 else packed.view(torch.uint8),)
