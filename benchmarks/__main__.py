@@ -92,7 +92,7 @@ def main() -> None:
     report.write(results, options.output)
     if options.output.resolve() == ROOT / "docs":
         for page in "README.md", "CARD.md":
-            headline.write_table(results, ROOT / page)
+            headline.write_tables(results, ROOT / page)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The README's table and chart: what each job gains, for one MLP and for the whole model."""
+"""The README's tables and chart: what checkpointed fine-tuning gains, and what other jobs do."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from matplotlib.patches import Patch
 from .tables import CONTENDERS, Results, grid
 
 PARTS = {
+    "checkpointed",
     "mlp_training",
     "lora",
     "experts",
@@ -21,7 +22,14 @@ PARTS = {
     "generation",
     "training",
 }
-COLOURS = {"ours": "#0072b2", "Liger": "#e69f00", "compile": "#009e73"}
+LABELS = CONTENDERS | {"Unsloth": "Unsloth's kernels", "ours, Liger": "fused-activations and Liger"}
+COLOURS = {
+    "ours": "#0072b2",
+    "Unsloth": "#cc79a7",
+    "Liger": "#e69f00",
+    "compile": "#009e73",
+    "ours, Liger": "#56b4e9",
+}
 
 
 class Gain(NamedTuple):
@@ -41,7 +49,17 @@ def gain(scope: str, row: dict[str, Any]) -> Gain:
     return Gain(scope, speed, {name: row[name][-1] / eager[-1] for name in names})
 
 
-def gains(results: Results) -> dict[str, list[Gain]]:
+Jobs = dict[str, list[Gain]]
+
+
+def fine_tuning(results: Results) -> Jobs:
+    jobs: Jobs = {}
+    for row in results["checkpointed"]["rows"]:
+        jobs.setdefault(row["case"], []).append(gain(f"{row['tokens']:,} tokens", row))
+    return jobs
+
+
+def other_jobs(results: Results) -> Jobs:
     def first(part: str, start: str = "") -> dict[str, Any]:
         """The part's first row whose label starts so."""
         rows = results[part]["rows"]
@@ -58,7 +76,7 @@ def gains(results: Results) -> dict[str, list[Gain]]:
     generating = {name: [times[name], peaks[name]] for name in CONTENDERS}
     return {
         "Full training": [gain("MLP", first("mlp_training")), whole("Llama")],
-        "LoRA": [gain("MLP", first("lora")), whole("Llama-3-8B with LoRA")],
+        "LoRA, not checkpointed": [gain("MLP", first("lora")), whole("Llama-3-8B with LoRA")],
         "Experts": [gain("MoE block", first("experts", "Qwen")), whole("Qwen")],
         "Decoding": [gain("MLP, graphed", first("mlp_decoding")), gain("whole model", generating)],
         "Physics-informed": [
@@ -68,32 +86,41 @@ def gains(results: Results) -> dict[str, list[Gain]]:
     }
 
 
-def table(results: Results) -> str:
+TABLES = {"checkpointed step": fine_tuning, "job": other_jobs}  # By their first headings.
+
+
+def table(results: Results, heading: str) -> str:
     def cell(gain: Gain, name: str) -> str:
         speed = f"{gain.speed[name]:.2f}×" if name in gain.speed else "–"
         return f"{speed}, {gain.peak[name]:.0%}" if name in gain.peak else speed
 
+    jobs = TABLES[heading](results)
+    names = list(next(iter(jobs.values()))[0].speed)
     cells = (
-        ["" if i else job, gain.scope, *(cell(gain, name) for name in COLOURS)]
-        for job, pair in gains(results).items()
-        for i, gain in enumerate(pair)
+        ["" if i else job, gain.scope, *(cell(gain, name) for name in names)]
+        for job, gains in jobs.items()
+        for i, gain in enumerate(gains)
     )
-    return grid(["job", "measured", *(CONTENDERS[name] for name in COLOURS)], cells)
+    return grid([heading, "measured", *(LABELS[name] for name in names)], cells)
 
 
-def write_table(results: Results, page: Path) -> None:
-    text, old = page.read_text("utf-8"), r"^\| job \|.*\n(\|.*\n)+"
-    page.write_text(re.sub(old, table(results) + "\n", text, flags=re.MULTILINE), "utf-8")
+def write_tables(results: Results, page: Path) -> None:
+    text = page.read_text("utf-8")
+    for heading in TABLES:
+        old = rf"^\| {heading} \|.*\n(\|.*\n)+"
+        text = re.sub(old, table(results, heading) + "\n", text, flags=re.MULTILINE)
+    page.write_text(text, "utf-8")
 
 
 def draw(axes: Axes, groups: dict[str, dict[str, float]], style: str) -> None:
     """A group of bars for each scope, and a line at eager's level."""
+    step = 0.9 / max([3, *map(len, groups.values())])
     for place, figures in enumerate(groups.values()):
         if not figures:
             axes.text(place, 0.1, "not measured", ha="center", color="grey", fontsize=8)
-        places = [place + 0.3 * (i - (len(figures) - 1) / 2) for i in range(len(figures))]
+        places = [place + step * (i - (len(figures) - 1) / 2) for i in range(len(figures))]
         colours = [COLOURS[name] for name in figures]
-        bars = axes.bar(places, list(figures.values()), 0.28, color=colours)
+        bars = axes.bar(places, list(figures.values()), 0.93 * step, color=colours)
         axes.bar_label(bars, fmt=style, fontsize=7, padding=1)
     axes.axhline(1, color="black", linewidth=0.6, linestyle="--", zorder=0)
     axes.set_xticks(range(len(groups)), list(groups), fontsize=9)
@@ -102,16 +129,19 @@ def draw(axes: Axes, groups: dict[str, dict[str, float]], style: str) -> None:
 
 
 def chart(results: Results) -> Figure:
-    jobs, figure = gains(results), Figure(figsize=(11, 5), layout="constrained")
-    speeds, peaks = figure.subplots(2, len(jobs))
-    for (job, pair), speed, peak in zip(jobs.items(), speeds, peaks):
-        speed.set_title(job)
-        draw(speed, {gain.scope: gain.speed for gain in pair}, "{:.2f}")
-        draw(peak, {gain.scope: gain.peak for gain in pair}, "{:.0%}")
-        peak.set_ylim(0, 1.15)
-    speeds[0].set_ylabel("speed ÷ eager's\n(higher is better)")
-    peaks[0].set_ylabel("peak memory ÷ eager's\n(lower is better)")
-    keys = [Patch(color=colour, label=CONTENDERS[name]) for name, colour in COLOURS.items()]
+    figure = Figure(figsize=(11, 9), layout="constrained")
+    parts: Any = figure.subfigures(len(TABLES))
+    for part, jobs_of in zip(parts, TABLES.values()):
+        jobs = jobs_of(results)
+        speeds, peaks = part.subplots(2, len(jobs))
+        for (job, gains), speed, peak in zip(jobs.items(), speeds, peaks):
+            speed.set_title(f"{job}, checkpointed" if jobs_of is fine_tuning else job, fontsize=11)
+            draw(speed, {gain.scope: gain.speed for gain in gains}, "{:.2f}")
+            draw(peak, {gain.scope: gain.peak for gain in gains}, "{:.0%}")
+            peak.set_ylim(0, 1.15)
+        speeds[0].set_ylabel("speed ÷ eager's\n(higher is better)")
+        peaks[0].set_ylabel("peak memory ÷ eager's\n(lower is better)")
+    keys = [Patch(color=colour, label=LABELS[name]) for name, colour in COLOURS.items()]
     keys.append(Patch(fill=False, linestyle="--", linewidth=0.6, label="eager"))
     figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
     return figure

@@ -103,19 +103,20 @@ def test_the_pages_show_the_stored_measurements_and_keep_their_prose(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["README.md", "CARD.md"])
-def test_the_headline_table_shows_the_stored_measurements(name, tmp_path):
+def test_the_headline_tables_show_the_stored_measurements(name, tmp_path):
     text, results = (ROOT / name).read_text("utf-8"), json.loads(STORED.read_text())
-    (tmp_path / name).write_text(text.replace("| LoRA |", "| outdated |"), "utf-8")
-    headline.write_table(results, tmp_path / name)
-    assert (tmp_path / name).read_text("utf-8") == text and headline.table(results) in text
+    (tmp_path / name).write_text(text.replace("| LoRA", "| outdated"), "utf-8")
+    headline.write_tables(results, tmp_path / name)
+    assert (tmp_path / name).read_text("utf-8") == text
+    assert all(headline.table(results, heading) in text for heading in headline.TABLES)
     eager, ours = (results["lora"]["rows"][0][contender] for contender in ("eager", "ours"))
-    assert f"| LoRA | MLP | {eager[0] / ours[0]:.2f}×, {ours[2] / eager[2]:.0%} |" in text
+    assert f"| MLP | {eager[0] / ours[0]:.2f}×, {ours[2] / eager[2]:.0%} |" in text
+    eager, ours = (results["checkpointed"]["rows"][0][each] for each in ("eager", "ours"))
+    assert f"| LoRA | 1,024 tokens | {eager[0] / ours[0]:.2f}×, {ours[1] / eager[1]:.0%} |" in text
 
 
 def test_every_part_of_the_benchmarks_is_measured_shown_and_stored():
     shown = {part for parts in report.PAGES.values() for part in parts}
-    unmeasured = {"checkpointed", "checkpointed_without_hopper"}  # finetuning.md says so.
-    assert set(MEASURED_BY) == shown
-    assert shown - unmeasured == set(json.loads(STORED.read_text())) > headline.PARTS
+    assert set(MEASURED_BY) == shown == set(json.loads(STORED.read_text())) > headline.PARTS
     for part, module in MEASURED_BY.items():
         assert f"\ndef {part}()" in (ROOT / f"benchmarks/{module}.py").read_text("utf-8")
