@@ -11,7 +11,7 @@ from torch import nn
 from torch.autograd.graph import allow_mutation_on_saved_tensors, saved_tensors_hooks
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
-from torch.utils.checkpoint import CheckpointError, checkpoint
+from torch.utils.checkpoint import CheckpointError, checkpoint, create_selective_checkpoint_contexts
 
 from kinds import IMPLEMENTATIONS, KINDS, built, call, lora_layers, sources_of, with_lora
 from support import DEVICE, assert_identical, fa, randn
@@ -268,6 +268,17 @@ def test_a_checkpoints_input_may_come_back_in_another_layout(kind, is_trained):
         return torch.autograd.grad(out.sin().sum(), x)
 
     torch.testing.assert_close(*map(grad, twins(CHECKPOINTED[kind]())))
+
+
+@pytest.mark.parametrize("kind", CHECKPOINTED)
+def test_selective_checkpointing_after_an_ordinary_step(kind):
+    products = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
+    options = {"context_fn": partial(create_selective_checkpoint_contexts, products)}
+    (fused, plain), x = twins(CHECKPOINTED[kind]()), example()
+    for _ in range(3):
+        fused(x.clone().requires_grad_()).sum().backward()
+    selectively = partial(checkpoint, fused, use_reentrant=False, **options)
+    torch.testing.assert_close(step(fused, x, selectively), step(plain, x))
 
 
 def nested(module, x):

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd import forward_ad
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 from adapted import in_4_bits
@@ -258,6 +258,7 @@ def test_a_route_is_not_taken_in_another_state(bound):
     states = [torch.autocast(DEVICE, dtype) for dtype in (torch.float16, torch.bfloat16)]
     states += [fa.use_backend("torch"), forward_ad.dual_level(), FlopCounterMode(display=False)]
     states += [torch.no_grad(), mock.patch.object(F, "linear", torch.matmul.__call__)]
+    states += create_selective_checkpoint_contexts([])
     for state in states:
         with state:
             routes[binder.route(None, tuple(tensors), 2)] += 1

@@ -109,9 +109,10 @@ def tensor_test(
     """A test in C that its arguments are like these, or None. It is the one that Dynamo uses.
 
     It compares their classes, dtypes, devices, sizes, strides and `requires_grad`, and their
-    dispatch keys as the thread's state leaves them, which covers autocast, lazy signs, dispatch
-    modes, tracers and transforms. No tensor may be there twice. Of the first `count` tensors it
-    compares no strides, and only the last `trailing` sizes.
+    dispatch keys as the thread's state leaves them, which covers autocast, lazy signs, tracers and
+    transforms. It misses some dispatch modes, such as selective checkpointing's. No tensor may be
+    there twice. Of the first `count` tensors it compares no strides, and only the last `trailing`
+    sizes.
     """
     if _TensorGuards is None or len(set(map(id, tensors))) < len(tensors):
         return None

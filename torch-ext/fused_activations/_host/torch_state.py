@@ -26,6 +26,7 @@ _KNOWS_ORDINARY_CALLS = None not in (
     find("torch.autograd.function:_SingleLevelFunction"),  # torch needs it to apply a Function.
 )
 
+dispatch_mode_count = _count_dispatch_modes or int
 forward_mode_level = partial(getattr, forward_ad, "_current_level", None)
 
 _active_transforms = find("torch._C._functorch:get_interpreter_stack")

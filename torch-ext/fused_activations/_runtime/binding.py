@@ -19,7 +19,12 @@ from torch.overrides import has_torch_function
 from .._core.tensors import Tensors, autocast_dtype, is_lazy
 from .._host.distributed import is_zero_3s_linear
 from .._host.dynamo import tensor_test
-from .._host.torch_state import forward_mode_level, function_mode_intercepts, may_be_watched
+from .._host.torch_state import (
+    dispatch_mode_count,
+    forward_mode_level,
+    function_mode_intercepts,
+    may_be_watched,
+)
 from .backends import forced
 from .cache import Cache
 from .modes import EAGER, describe
@@ -63,6 +68,7 @@ class Binder(Generic[Route]):
             is_grad_enabled(),
             get_autocast_dtype(device_type),
             forward_mode_level(),
+            dispatch_mode_count(),
             has_torch_function(tensors),
             F.linear,
         )
