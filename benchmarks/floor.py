@@ -28,7 +28,7 @@ _, HIDDEN, WIDTH = SIZES[1]  # Qwen3-30B-A3B has the same hidden size.
 
 
 def projection() -> nn.Module:
-    """As one of attention's."""
+    """One linear layer, named like attention's so that `with_lora` adapts it."""
     layer = nn.Linear(HIDDEN, HIDDEN, False, "cuda", torch.bfloat16)
     return nn.Sequential(OrderedDict(q_proj=layer))
 

@@ -295,9 +295,8 @@ def with_a_gradient_inside(module, x):
 
 
 def with_a_result_unused(module, x):
-    return checkpoint(lambda x: (module(x), module(2 * x), module(3 * x)), x, use_reentrant=False)[
-        1
-    ]
+    outs = checkpoint(lambda x: [module(k * x) for k in (1, 2, 3)], x, use_reentrant=False)
+    return outs[1]
 
 
 @pytest.mark.parametrize("use", [nested, with_a_gradient_inside, with_a_result_unused])

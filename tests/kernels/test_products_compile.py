@@ -80,16 +80,21 @@ def test_the_experts_kernels_compile_once_for_short_runs_and_once_for_long(targe
 def test_the_low_rank_kernels_compile_once_for_each_tiling_and_fit(target, rank):
     """A launch raises if the kernel needs more shared memory than the GPU has."""
     StandInGPU(target, shared_memory=2**16)
-    steps, A, B = private("_mlp.low_rank"), torch.empty(rank, 1040), torch.empty(528, rank)
-    halves = steps.Halves(True, True, True, False, 2.0, False)
-    products = (steps.Product(0, 1, 2, 0, rank, 1, False, torch.float32),)
+    steps = private("_mlp.low_rank")
+    # Only a small adapter arrives in float32. A larger one is converted as it is joined.
+    dtype = torch.float32 if rank <= steps.SMALL_RANK else torch.bfloat16
+    A, B = torch.empty(rank, 1040, dtype=dtype), torch.empty(528, rank, dtype=dtype)
+    term = steps.LoraTerm(True, True, True, False, 2.0, False)
+    masked_dx = steps.LoraTerm(False, True, True, True, 1, True)
+    products = (steps.Product(0, 1, 2, 0, rank, 1, False, dtype),)
     for tokens in 80, 97, 5001, 6000:
         x, mask = [torch.empty(tokens, 1040, dtype=each) for each in (torch.bfloat16, torch.bool)]
-        xA, _ = steps.LOW_RANK.call(halves, (x, A, B, mask))
+        xA, _ = steps.LOW_RANK.call(term, (x, A, B, mask))
+        steps.LOW_RANK.call(masked_dx, (xA, A, mask, x))
         steps.ADAPTER_GRADS.call(products, (x, xA, mask))
     kernels = private("_kernels.low_rank")
     compiled = binaries(kernels.shrink_and_expand) + binaries(kernels.adapter_grads)
-    assert len(compiled) == 3
+    assert len(compiled) == 5
     for binary in compiled if "sm" in target else ():
         assert re.search(r"ld\.global\S*\.v4|cp\.async\.cg", binary.asm["ptx"])
 

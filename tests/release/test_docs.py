@@ -110,7 +110,8 @@ def test_the_headline_tables_show_the_stored_measurements(name, tmp_path):
     assert (tmp_path / name).read_text("utf-8") == text
     assert all(headline.table(results, heading) in text for heading in headline.TABLES)
     eager, ours = (results["lora"]["rows"][0][contender] for contender in ("eager", "ours"))
-    assert f"| MLP | {eager[0] / ours[0]:.2f}×, {ours[2] / eager[2]:.0%} |" in text
+    cell = f"{eager[0] / ours[0]:.2f}×, {ours[2] / eager[2]:.0%}"
+    assert f"| LoRA, not checkpointed | MLP | {cell} |" in text
     eager, ours = (results["checkpointed"]["rows"][0][each] for each in ("eager", "ours"))
     assert f"| LoRA | 1,024 tokens | {eager[0] / ours[0]:.2f}×, {ours[1] / eager[1]:.0%} |" in text
 

@@ -39,17 +39,19 @@ class Region:
         to_come = self._choices.get(chooser)
         return to_come.pop(0) if to_come else choice
 
-    def hand_over(self, saved: list[Tensor], may: bool) -> Callable[[], tuple[Tensor, ...]]:
-        """Take tensors out of a list that is to be saved, and return what gives them to backward.
+    def hand_over(self, saved: list[Tensor], is_allowed: bool) -> Callable[[], tuple[Tensor, ...]]:
+        """Remove tensors from a list that is to be saved. Backward calls the result to get them.
 
-        The hooks take about as long for each tensor as a launch does. These tensors go from the
-        recomputation straight to the forward's backward, which must unpack its others first.
+        A checkpoint's hooks take about as long for each tensor as a launch does. These tensors skip
+        the hooks, and go from the recomputation straight to backward. That must first unpack some
+        other saved tensor, which starts the recomputation.
 
         Args:
-            may: Whether the list's tensors need no gradient, and others are saved too. Only the
-                forward's answer counts. A recomputation hands over as many, from the list's start.
+            is_allowed: Whether the forward removes all the tensors, or none. A recomputation
+                ignores it, and removes as many as the forward did, from the list's start.
         """
-        count, handed = self.as_in_forward(Region, (len(saved) * may, []))  # type: int, list[Any]
+        handed: list[tuple[Tensor, ...]] = []
+        count, handed = self.as_in_forward(Region, (len(saved) * is_allowed, handed))
         own, saved[:count] = tuple(saved[:count]), ()
         if count and self.is_recomputation:
             handed.append(own)

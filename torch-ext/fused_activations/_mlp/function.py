@@ -160,7 +160,7 @@ class Passes:
             half: What the first half gave.
             wide: The projections to save, or their FP8 copies.
             others: The `saved_unaliased` tensors, and then the first half's small ones.
-            copies: Those of the `others` that `_with_copies` has made. An x that it left is None.
+            copies: Those of the `others` that `_with_copies` has made. An uncopied x gives None.
             held: The `held` tensors.
         """
         tensors = self._with_copies(steps, given, is_kept)
@@ -231,8 +231,8 @@ class Fused(Function):
         parameters = with_own_storage(tensors, passes.saved_parameters)
         handed: Callable[[], Tensors] = tuple
         if region is not None:
-            may = passes.hands_over and not any([x.requires_grad for x in parameters])
-            handed = region.hand_over(parameters, may)
+            is_allowed = passes.hands_over and not any([x.requires_grad for x in parameters])
+            handed = region.hand_over(parameters, is_allowed)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*wide, *parameters, *others)
         # A hook may give a saved tensor back in another layout.
@@ -262,11 +262,8 @@ class Fused(Function):
             return no_gradients(ctx)
         (passes, shape, held, handed, count, is_unchanged), saved = ctx.call, ctx.saved_tensors
         wide: Any
-        wide, others, end = (
-            list(saved[:count]),
-            handed() + saved[count:],
-            len(passes.saved_parameters),
-        )
+        wide, others = list(saved[:count]), handed() + saved[count:]
+        end = len(passes.saved_parameters)
         # The steps depend on how the gradients lie in memory, and on all that may have changed.
         with_tokens = checked if is_unchanged else (*checked, *wide, *others[end:])
         checked = with_tokens if is_unchanged else with_tokens + others[:end]

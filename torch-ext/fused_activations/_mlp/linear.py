@@ -91,10 +91,11 @@ def forward_with_lora(
     return tuple(results)
 
 
-def forward_of_one(steps: Steps, group: Group, tensors: Tensors) -> tuple[Tensor, Tensor]:
+def one_term_forward(steps: Steps, group: Group, tensors: Tensors) -> tuple[Tensor, Tensor]:
     """xA and y, for one layer with one lora_A, all of which computes in the dtype of x."""
     (layer,), (A,), x = group.layers, group.lora_A, tensors[0]
-    mask, bias = [tensors[i] if i else None for i in (group.mask_of_one(), layer.bias)]
+    mask = tensors[group.masks[0]] if group.masks else None
+    bias = tensors[layer.bias] if layer.bias else None
     xA, y = low_rank(steps, A, x, tensors[A], tensors[layer.lora_B], mask, bias, layer.scaling)
     return xA, steps.add_gemm(y, x, weight_of(steps, layer, tensors).t()) if layer.weight else y
 
@@ -118,10 +119,10 @@ def backward(state: Backward, group: Group, dys: Tensors, xA: Any) -> None:
         state.grads[0] = input_grad(state, group, dys, dxAs)
 
 
-def backward_of_one(state: Backward, group: Group, dy: Tensor, xA: Tensor) -> None:
-    """`backward` for `forward_of_one`."""
+def one_term_backward(state: Backward, group: Group, dy: Tensor, xA: Tensor) -> None:
+    """`backward` for `one_term_forward`."""
     (layer,), (A,), steps, tensors = group.layers, group.lora_A, state.steps, state.tensors
-    mask = tensors[group.mask_of_one()] if group.masks else None
+    mask = tensors[group.masks[0]] if group.masks else None
     if is_grad_enabled():  # A second derivative must be able to go through it.
         (xA,) = low_rank(steps, A, tensors[0], tensors[A], mask=mask)
     expander, mask = (tensors[A], mask) if state.needs[0] else (None, None)
@@ -136,7 +137,10 @@ def backward_of_one(state: Backward, group: Group, dy: Tensor, xA: Tensor) -> No
 
 
 def through_lora_B(state: Backward, group: Group, dys: Tensors, xA: Tensor) -> Tensors:
-    """The columns of dxA that belong to each lora_A. A dy that is converted also gives dB now."""
+    """The columns of dxA that belong to each lora_A.
+
+    If a dy has to be converted, this also fills in its dB, so that the copy can be freed at once.
+    """
     tensors, parts = state.tensors, []
     for i, (layer, dy) in enumerate(zip(group.layers, dys)):
         B = tensors[layer.lora_B]

@@ -29,9 +29,10 @@ from .._core.tensors import Run, Tensors, as_dtype
 from .._host import devices
 from .._runtime.step import Step, Steps
 
-# Each of our programs reads all of A and B. Beyond this rank the vendor's GEMMs are faster, unless
-# there is a mask. Beyond the second, a program's sums do not fit its registers.
-SMALL_RANK, _LARGEST_RANK = 32, 256
+# Each of our programs reads all of A and B. Beyond this rank we use the vendor's GEMMs, unless
+# there is a mask.
+SMALL_RANK = 32
+_LARGEST_RANK = 256  # Beyond it, a program's sums do not fit its registers.
 _STAGES, _STAGE_BYTES = 4, 32 * 1024
 _PROGRAMS = 128  # About this many fill a GPU.
 
@@ -48,8 +49,11 @@ def scaled_gemm(
 
 
 @portable
-class Halves(NamedTuple):
-    """The input comes first among the tensors, and then those of the first four that exist."""
+class LoraTerm(NamedTuple):
+    """Which parts of the formulas above one call of `LOW_RANK` computes.
+
+    Its tensors are the input, and then one for each of the first four flags that is set.
+    """
 
     shrinks: bool
     expands: bool
@@ -71,6 +75,10 @@ class Halves(NamedTuple):
         rank = shrinker.shape[self.is_backward] if self.shrinks else x.shape[1]
         return depth, rank, expander.shape[self.is_backward] if self.expands else 0
 
+    def result_widths(self, tensors: Tensors) -> list[int]:
+        _, rank, width = self.sizes(tensors)
+        return [rank] * self.shrinks + [width] * self.expands
+
 
 def low_rank(
     steps: Steps,
@@ -86,9 +94,9 @@ def low_rank(
     """The result of each half that has a matrix. The index of `lora_A` tells the calls apart."""
     others = shrinker, expander, mask, addend
     shrinks, expands, masked, adds = [each is not None for each in others]
-    halves = Halves(shrinks, expands, masked, adds, scaling, is_backward)
+    term = LoraTerm(shrinks, expands, masked, adds, scaling, is_backward)
     tensors = (x, *[each for each in others if each is not None])
-    return LOW_RANK.run_in(steps, halves, lora_A, masked, tensors)
+    return LOW_RANK.run_in(steps, term, lora_A, masked, tensors)
 
 
 class _NarrowGemm(Step[Any]):
@@ -103,41 +111,41 @@ class _NarrowGemm(Step[Any]):
 
 
 class LowRank(_NarrowGemm):
-    def expression(self, halves: Halves, tensors: Tensors) -> Tensors:
-        x, shrinker, expander, mask, addend = halves.operands(tensors)
+    def expression(self, term: LoraTerm, tensors: Tensors) -> Tensors:
+        x, shrinker, expander, mask, addend = term.operands(tensors)
         results = []
-        if halves.shrinks and halves.is_backward:
-            results.append(x := scaled_gemm(x, as_dtype(shrinker, x.dtype), halves.scaling))
-        elif halves.shrinks:
+        if term.shrinks and term.is_backward:
+            results.append(x := scaled_gemm(x, as_dtype(shrinker, x.dtype), term.scaling))
+        elif term.shrinks:
             results.append(
-                x := F.linear(x * mask if halves.masked else x, as_dtype(shrinker, x.dtype))
+                x := F.linear(x * mask if term.masked else x, as_dtype(shrinker, x.dtype))
             )
-        if halves.expands and not halves.is_backward:
-            results.append(scaled_gemm(x, as_dtype(expander, x.dtype).t(), halves.scaling, addend))
-        elif halves.expands and halves.masked:
+        if term.expands and not term.is_backward:
+            results.append(scaled_gemm(x, as_dtype(expander, x.dtype).t(), term.scaling, addend))
+        elif term.expands and term.masked:
             dx = x.mm(as_dtype(expander, x.dtype)) * mask
-            results.append(addend + dx if halves.adds else dx)
-        elif halves.expands:
+            results.append(addend + dx if term.adds else dx)
+        elif term.expands:
             results.append(scaled_gemm(x, as_dtype(expander, x.dtype), 1, addend))
         return tuple(results)
 
-    def layouts(self, halves: Halves, tensors: Tensors) -> list[Layout]:
-        (_, rank, width), x = halves.sizes(tensors), tensors[0]
-        widths = [rank] * halves.shrinks + [width] * halves.expands
-        return [row_major((x.shape[0], each), x.dtype) for each in widths]
+    def layouts(self, term: LoraTerm, tensors: Tensors) -> list[Layout]:
+        x = tensors[0]
+        return [row_major((x.shape[0], each), x.dtype) for each in term.result_widths(tensors)]
 
-    def on_triton(self, halves: Halves, tensors: Tensors) -> Run:
+    def on_triton(self, term: LoraTerm, tensors: Tensors) -> Run:
         from .._kernels.low_rank import shrink_and_expand
         from .._runtime.launch import Launch
 
-        (depth, rank, width), vendor = halves.sizes(tensors), self.on_torch(halves, tensors)
-        if not _can_serve(tensors, rank, _LARGEST_RANK if halves.masked else SMALL_RANK):
+        (depth, rank, width), vendor = term.sizes(tensors), self.on_torch(term, tensors)
+        if not _can_serve(tensors, rank, _LARGEST_RANK if term.masked else SMALL_RANK):
             return vendor
         dtype, device, ranks = tensors[0].dtype, tensors[0].device, _padded(rank)
-        addend_dims = tensors[-1].dim() if halves.adds else 0
-        constants = depth, width, rank, halves.is_backward, halves.masked, addend_dims, ranks
-        widths = [rank] * halves.shrinks + [width] * halves.expands
-        per_row = 2 + halves.masked + 2 * (addend_dims == 2)
+        addend_dims = tensors[-1].dim() if term.adds else 0
+        constants = depth, width, rank, term.is_backward, term.masked, addend_dims, ranks
+        widths = term.result_widths(tensors)
+        # The bytes that a loop's step loads, for each token and each rank, in one column.
+        per_row = 2 + term.masked + 2 * (addend_dims == 2)
         per_rank = max([x.itemsize for x in tensors])
 
         def sized(shape: torch.Size) -> Sized:
@@ -146,11 +154,11 @@ class LowRank(_NarrowGemm):
             block = _block(device, rows * per_row + ranks * per_rank)
             programs = math.ceil(tokens / rows)
             splits = 1 if depth else min(math.ceil(2 * _PROGRAMS / programs), -(-width // block))
-            arguments = (tokens, splits, float(halves.scaling), *constants, rows, block)
+            arguments = (tokens, splits, float(term.scaling), *constants, rows, block)
             allocated = [row_major((tokens, each), dtype) for each in widths]
             return Sized(programs * splits, arguments, allocated, rows)
 
-        sources = [View(i or 0) for i in halves.operands(range(len(tensors)))]
+        sources = [View(i or 0) for i in term.operands(range(len(tensors)))]
         ours = Launch(shrink_and_expand, sized, tensors, (), sources, num_stages=_STAGES).run
         return partial(_unless_few_are_captured, ours, vendor) if device.type == "cuda" else ours
 
@@ -210,10 +218,8 @@ class AdapterGrads(_NarrowGemm):
             table.append((first, programs, *constants))
             sources += [View(wide), View(narrow, start), View(mask)]
         scalings = tuple([float(each.scaling) for each in products])
-        arguments, allocated = (
-            (scalings, tuple(table), columns, block),
-            self.layouts(products, tensors),
-        )
+        arguments = scalings, tuple(table), columns, block
+        allocated = self.layouts(products, tensors)
 
         def sized(shape: torch.Size) -> Sized:
             return Sized(programs, (shape[0], *arguments), allocated)
@@ -235,6 +241,7 @@ def _can_serve(tensors: Tensors, rank: int, largest: int) -> bool:
 
 
 def _padded(rank: int) -> int:
+    """The next size that `tl.dot` takes."""
     return max(16, 1 << (rank - 1).bit_length())
 
 

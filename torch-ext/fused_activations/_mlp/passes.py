@@ -74,7 +74,8 @@ class MLPPasses(Passes):
             self.held = first.encoded() + down.encoded()
         else:
             self.saved += first.weights() * needs[0] + down.weights() * self.reaches_first
-        # A frozen adapter may be a copy, which a recomputation would make inside its passes.
+        # A frozen adapter may have been joined before this call. A checkpoint's recomputation may
+        # join it inside the call instead, and would then not have it among its parameters.
         is_trained = all([needs[i] for i in first.adapters() + down.adapters()])
         self.hands_over = self.steps.is_bound and (is_trained or bool(self.copies.joined))
 
@@ -226,27 +227,31 @@ class WholeMLP(Composite[MLP]):
 
 
 class LinearPasses(MLPPasses):
-    """Those of one LoRA layer. Without a weight, the result is only its adapters' term."""
+    """Those of one LoRA layer. Without a weight, the result is only its adapters' term.
+
+    It `has_one_term` if it has one lora_A, and computes everything in one dtype. That term is then
+    a single step each way.
+    """
 
     def describe(self, tensors: Tensors) -> None:
         super().describe(tensors)
         first, examples = self.first, like_decoded(self.plan.settings, tensors)
         dtypes = {self.dtypes.get(i, examples[i].dtype) for i in (0, *first.parameters())}
-        self.is_one_term = len(first.lora_A) == len(dtypes) == 1
-        if self.is_one_term:  # Its steps convert the adapter themselves.
+        self.has_one_term = len(first.lora_A) == len(dtypes) == 1
+        if self.has_one_term:  # Its steps convert the adapter themselves.
             self.dtypes = {i: self.dtypes[i] for i in self.dtypes if i not in first.adapters()}
 
     def first_half(self, steps: Steps, tensors: Tensors, keeps: bool) -> Half:
-        if self.is_one_term:
-            xA, y = linear.forward_of_one(steps, self.first, tensors)
+        if self.has_one_term:
+            xA, y = linear.one_term_forward(steps, self.first, tensors)
         else:
             xA = linear.apply_lora_A(steps, self.first, tensors, tensors[0])
             (y,) = linear.forward_with_lora(steps, self.first, tensors, tensors[0], xA)
         return y, (), (xA,)
 
     def backward(self, state: Backward, grads: Any, half: Half, overwrites: bool) -> None:
-        if self.is_one_term:
-            return linear.backward_of_one(state, self.first, grads[0], half[2][0])
+        if self.has_one_term:
+            return linear.one_term_backward(state, self.first, grads[0], half[2][0])
         (xA,) = self._differentiable(state, (), half[2]) if is_grad_enabled() else half[2]
         return linear.backward(state, self.first, grads, xA)
 

@@ -88,9 +88,6 @@ class Group(NamedTuple):
         layers = tuple([layer._replace(format=None) for layer in self.layers])
         return Group(layers, self.lora_A, self.masks)
 
-    def mask_of_one(self) -> int:
-        return self.masks[0] if self.masks else 0
-
     def adapters(self) -> list[int]:
         return [*self.lora_A, *[layer.lora_B for layer in self.layers if layer.lora_B]]
 

@@ -203,12 +203,12 @@ class WithAdapters:
         pairs = zip(mlp.first.layers + mlp.down.layers, placed)
         linears = [self._with_bias(linear, adapters, tensors) for linear, adapters in pairs]
         (adapter, index), *others = [each for adapters in placed for each in adapters]
-        self._is_single = not (mlp.activation or others or adapter.is_biased) and (
+        self._is_one_small_adapter = not (mlp.activation or others or adapter.is_biased) and (
             len(tensors[index]) <= SMALL_RANK
             and not (self._dtype is torch.float16 and adapter.dropout > 0)
         )
         # Whether peft's own code saves both matrices themselves, and not converted copies.
-        self._are_saved = tensors[0].requires_grad and (
+        self._peft_saves_originals = tensors[0].requires_grad and (
             tensors[index].dtype is tensors[index + 1].dtype is self._dtype
         )
         self._matrices: list[Joined] = []
@@ -216,7 +216,7 @@ class WithAdapters:
         down = self._join(linears[count:], placed[count:], masks, tensors)
         self._mlp, self._is_bound = MLP(mlp.activation, mlp.keep, first, down), is_bound
         self._copies = Copies(copies_x, tuple(self._matrices), len(tensors) - start)
-        self._runs: dict[bool, Run] = {}  # By whether it reads peft's own matrices.
+        self._runs: dict[bool, Run] = {}  # One that joins the matrices, and one that does not.
 
     def _with_bias(self, linear: Linear, adapters: list[_Placed], tensors: Tensors) -> Linear:
         terms = [(index + 2, adapter.scaling) for adapter, index in adapters if adapter.is_biased]
@@ -255,13 +255,13 @@ class WithAdapters:
             parts_of_B = [part(index + 1) for _, index in adapters]
             for (_, scaling, dropout, *_), index in adapters:
                 factor = (scaling if is_folded else 1) / (1 - dropout)
-                parts_of_A.append((index, part(index, 1 if self._is_single else factor)))
+                parts_of_A.append((index, part(index, 1 if self._is_one_small_adapter else factor)))
             if not adapters:  # Its sibling has a LoRA term, so it needs one too.
                 outputs, inputs = tensors[linear.weight].shape
                 parts_of_A.append((0, Part(None, (RANK_STEP, inputs), self._dtype)))
                 parts_of_B = [Part(None, (outputs, RANK_STEP), self._dtype)]
             scaling = 1 if is_folded or not adapters else adapters[0].adapter.scaling
-            if self._is_single:
+            if self._is_one_small_adapter:
                 scaling = adapters[0].adapter.scaling / (1 - adapters[0].adapter.dropout)
             lora_B = add(1, parts_of_B)
             weight, bias, _, _, base, format = linear  # torch 2.8 cannot compile `_replace`.
@@ -280,12 +280,13 @@ class WithAdapters:
             operands += (as_dtype(total, dtype),)
         # Where peft saves copies we must too, since an optimiser may step before backward. Under a
         # checkpoint that is of no use, because the recomputation reads the matrices afresh.
-        is_own = self._is_single and (
-            self._are_saved or not is_grad_enabled() or current_region() is not None
+        skips_join = self._is_one_small_adapter and (
+            self._peft_saves_originals or not is_grad_enabled() or current_region() is not None
         )
-        operands += (tensors[-1], tensors[-2]) if is_own else tensors[self._start :]
-        if is_own not in self._runs:
+        # The passes take lora_B before lora_A.
+        operands += (tensors[-1], tensors[-2]) if skips_join else tensors[self._start :]
+        if skips_join not in self._runs:
             operation = WHOLE_MLP if self._mlp.activation else LORA_LINEAR
-            copies = Copies(self._copies.x) if is_own else self._copies
-            self._runs[is_own] = operation.bind(self._mlp, operands, self._is_bound, copies)
-        return self._runs[is_own](operands)
+            copies = Copies(self._copies.x) if skips_join else self._copies
+            self._runs[skips_join] = operation.bind(self._mlp, operands, self._is_bound, copies)
+        return self._runs[skips_join](operands)

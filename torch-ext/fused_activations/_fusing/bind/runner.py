@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function
 
 from ..._core.tensors import are_plain
-from ..._host.checkpointing import current_region, saved_tensor_hooks
+from ..._host.checkpointing import repeatable, saved_tensor_hooks
 from ..._host.modules import CAN_INSPECT, GLOBAL_HOOKS
 from ..._host.torch_state import dispatch_mode_intercepts, function_mode_intercepts, may_be_watched
 from ..._runtime.modes import KERNEL_MODES, Mode, describe
@@ -74,8 +74,8 @@ class Runner:
                 outcome = self._retrace(module, function).outcome
             if type(outcome) is Program:
                 run, self._last = outcome.run, outcome
-        if recording and saved_tensor_hooks() and (region := current_region()):
-            run = region.as_in_forward(self, run)
+        if recording and saved_tensor_hooks():
+            run = repeatable(self, run)
         if not runs:
             return run
         return function(module, x) if run is function else run(module, x, self)
