@@ -27,7 +27,14 @@ MEASURED_BY = {
         "mlps": ["mlp_training", "mlp_decoding", "mlp_prefill"],
         "serving": ["fp8", "block_formats", "graphs"],
         "models": ["layer", "generation", "capacity"],
-        "finetuning": ["lora", "experts", "finetuned_layers", "experts_decoding"],
+        "finetuning": ["lora", "finetuned_layers"],
+        "experts": [
+            "experts",
+            "expert_jobs",
+            "checkpointed_experts",
+            "experts_in_4_bits",
+            "experts_decoding",
+        ],
         "floor": ["floor", "floor_with_new_lengths", "floor_without_hopper"],
         "checkpointed": ["checkpointed", "checkpointed_without_hopper"],
         "whole_models": ["whole_models"],  # Last, because it needs the most memory.
@@ -40,10 +47,17 @@ PARTS = list(MEASURED_BY)
 def setting(part: str) -> str:
     if part == "cpu":
         return f"{torch.get_num_threads()} {platform.machine()} threads, torch {torch.__version__}"
-    has_lora = MEASURED_BY[part] in ("finetuning", "floor", "checkpointed", "whole_models")
+    has_lora = MEASURED_BY[part] in (
+        "finetuning",
+        "experts",
+        "floor",
+        "checkpointed",
+        "whole_models",
+    )
     has_models = has_lora or MEASURED_BY[part] in ("models", "mlps")
     peers = ["liger-kernel"] + ["transformers"] * has_models + ["peft"] * has_lora
-    peers += ["bitsandbytes"] * (MEASURED_BY[part] in ("floor", "checkpointed"))
+    peers += ["bitsandbytes"] * (MEASURED_BY[part] in ("floor", "checkpointed") or "4_bits" in part)
+    peers += ["sonic-moe", "quack-kernels"] * (part == "experts")
     peers += ["unsloth"] * (MEASURED_BY[part] == "checkpointed")
     peers += ["torchao"] * (part == "block_formats")
     versions = [f"torch {torch.__version__}", f"Triton {version('triton')}"]

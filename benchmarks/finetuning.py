@@ -1,4 +1,4 @@
-"""Times and memory of peft's LoRA and of transformers' experts, with each contender."""
+"""Times and memory of peft's LoRA, and the modules that the other fine-tuning parts share."""
 
 from __future__ import annotations
 
@@ -21,7 +21,6 @@ from tests.oracles import fa
 
 from .mlps import SIZES, Forward, llama_mlp
 from .models import PEERS, TOKENS, Row, Variant, llama, on_the_same_weights, variant
-from .serving import captured
 from .speed import randn
 from .timing import always, gpu_time, interleaved, peak_bytes, wall_time
 
@@ -73,8 +72,10 @@ def block(name: str) -> Any:
 def block_variant(module: Any, name: str) -> Any:
     """A contender's block, on the same weights."""
     own = on_the_same_weights(module)
-    if name == "ours" and "all the experts'" not in fa.fuse(own).details["experts"]:
-        raise RuntimeError("fuse did not take the experts whole")
+    if name == "ours":
+        report = fa.fuse(own)
+        if report.skipped or "all the experts'" not in "".join(report.details.values()):
+            raise RuntimeError(f"fuse did not take the experts whole: {report}")
     if name == "Liger":
         own.experts.forward = partial(LigerExperts.forward, own.experts)
     if name == "compile":
@@ -121,16 +122,6 @@ def lora() -> Iterator[Row]:
         yield steps(case, (tokens, hidden), mlp, {n: variant(mlp, n) for n in PEERS})
 
 
-def experts() -> Iterator[Row]:
-    """Wall time, because Liger's experts wait for the GPU. They do not have gpt-oss's gate."""
-    for name, (_, _, tokens) in BLOCKS.items():
-        torch.compiler.reset()
-        module = block(name)
-        shape = (tokens, module.experts.config.hidden_size)
-        names = [n for n in PEERS if (name, n) != ("gpt-oss-20b", "Liger")]
-        yield steps(name, shape, module, {n: block_variant(module, n) for n in names}, wall=True)
-
-
 def finetuned_layers() -> Iterator[Row]:
     models: list[tuple[str, Any, Variant]] = [
         ("Llama-3-8B with LoRA", with_lora(llama(1).model), variant),
@@ -148,22 +139,3 @@ def finetuned_layers() -> Iterator[Row]:
         yield steps(name, shape, layer, forwards, wall=True)
         again = {n: partial(checkpoint, f, use_reentrant=False) for n, f in forwards.items()}
         yield steps("the same, checkpointed", shape, layer, dict(again), wall=True)
-
-
-@torch.no_grad()
-def experts_decoding() -> Iterator[Row]:
-    """A graph holds 16 calls with different choices, so that the weights do not stay in L2."""
-    for name in BLOCKS:
-        module = block(name)
-        contenders = {
-            n: block_variant(module, n).experts for n in ("ours", "grouped_mm", "batched_mm")
-        }
-        contenders["batched_mm"].config._experts_implementation = "batched_mm"
-        config = module.experts.config
-        for tokens in 1, 4, 16:
-            scores = randn(16, tokens, module.experts.num_experts).softmax(-1)
-            weights, indices = scores.topk(config.num_experts_per_tok)
-            inputs = list(zip(randn(16, tokens, config.hidden_size), indices, weights))
-            graphs = {n: captured([partial(m, *x) for x in inputs]) for n, m in contenders.items()}
-            times = interleaved({n: gpu_time(always(graph), 1) for n, graph in graphs.items()}, 10)
-            yield {"case": name, "tokens": tokens} | {n: t / 16 for n, t in times.items()}

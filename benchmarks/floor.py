@@ -85,7 +85,7 @@ def sweep(varies: bool) -> Iterator[Row]:
 
 @contextmanager
 def without_hopper_kernels() -> Iterator[None]:
-    """The package then takes the routes that it would on any other GPU."""
+    """The package then takes the routes that it would on an A100. Eager keeps its `grouped_mm`."""
     devices, binding, operation = (
         importlib.import_module(f"{fa.__name__}.{name}")
         for name in ("_host.devices", "_runtime.binding", "_runtime.operation")
@@ -96,7 +96,7 @@ def without_hopper_kernels() -> Iterator[None]:
         for cache in binding.BINDINGS, *(each.plans for each in operation.OPERATIONS.values()):
             cache.entries.clear()
 
-    with mock.patch.object(devices, "OLDEST_GLUON", (999,)):
+    with mock.patch.multiple(devices, OLDEST_GLUON=(999,), has_grouped_gemm=lambda *_: False):
         forget()
         yield
     forget()

@@ -23,6 +23,11 @@ PAGES: dict[str, dict[str, Callable[[Rows], str]]] = {
         "layer": tables.layer_table,
         "lora": partial(tables.finetuning_table, "An MLP with LoRA"),
         "experts": partial(tables.finetuning_table, "A block of experts"),
+        "expert_jobs": partial(tables.routes_table, "A block of Qwen3-30B-A3B's experts"),
+        "checkpointed_experts": partial(
+            tables.routes_table, "A checkpointed step of eight of its layers"
+        ),
+        "experts_in_4_bits": tables.four_bits_table,
         "finetuned_layers": partial(tables.finetuning_table, "A layer with LoRA or experts"),
         "floor": partial(tables.sizes_table, "At every size"),
         "floor_with_new_lengths": partial(tables.sizes_table, "With a new length on every step"),

@@ -221,14 +221,14 @@ def contenders_table(title: str, rows: Rows) -> str:
 PEERS = {"ours": "`fuse`", "Liger": "Liger", "compile": "torch.compile"}
 
 
-def against_eager(row: dict[str, Any], digits: int) -> list[str]:
+def against_eager(row: dict[str, Any], digits: int, peers: dict[str, str] = PEERS) -> list[str]:
     """Each peer's speed-up and its shares of eager's memory, from figures of [time, *memory]."""
 
     def cell(time: float, *memory: int) -> str:
         ratios = (f"{own / eagers:.2f}" for own, eagers in zip(memory, row["eager"][1:]))
         return ", ".join([f"{row['eager'][0] / time:.{digits}f}×", *ratios])
 
-    return [cell(*row[name]) if name in row else "" for name in PEERS]
+    return [cell(*row[name]) if name in row else "" for name in peers]
 
 
 def mlp_training_table(rows: Rows) -> str:
@@ -293,10 +293,38 @@ def finetuning_table(title: str, rows: Rows) -> str:
     def cells(row: dict[str, Any]) -> list[str]:
         time, kept, peak = row["eager"]
         own = f"{time / 1e3:.2f} ms, {kept / 1e6:.0f} MB, {peak / 1e6:.0f} MB"
-        return [row["case"], f"{row['tokens']:,}", own, *against_eager(row, 2)]
+        return [row["case"], f"{row['tokens']:,}", own, *against_eager(row, 2, peers)]
 
+    peers = PEERS | {"SonicMoE": "SonicMoE"} if "SonicMoE" in rows[0] else PEERS
     title += ": speed, memory kept and peak, against eager's"
-    return table(title, ["", "tokens", "eager", *PEERS.values()], map(cells, rows))
+    return table(title, ["", "tokens", "eager", *peers.values()], map(cells, rows))
+
+
+def routes_table(title: str, rows: Rows) -> str:
+    """Each route's figures are eager's and its own, from the time to the peak."""
+
+    def cells(row: dict[str, Any]) -> list[str]:
+        time, *_, peak = row["ours"][0]
+        own = [row["case"], f"{row['tokens']:,}", f"{time / 1e3:.1f} ms, {peak / 1e9:.1f} GB"]
+        pairs = row["ours"], row["plain"]
+        return own + [f"{a[0] / b[0]:.2f}×, {b[-1] / a[-1]:.2f}" for a, b in pairs]
+
+    heading = ["", "tokens", "eager", "`fuse`", "with the Hopper-only kernels off"]
+    return table(f"{title}: speed and peak memory, against eager's", heading, map(cells, rows))
+
+
+def four_bits_table(rows: Rows) -> str:
+    cells = (
+        [
+            str(row["rank"]),
+            row["optimiser"],
+            f"{row['peak'] / 2**30:.1f} GiB",
+            f"{row['time'] / 1e3:.0f} ms",
+        ]
+        for row in rows
+    )
+    title = "All of Qwen3-30B-A3B in 4 bits, fused: a checkpointed LoRA step on 2,048 tokens"
+    return table(title, ["rank", "optimiser", "peak", "time"], cells)
 
 
 def experts_decoding_table(rows: Rows) -> str:

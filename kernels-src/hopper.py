@@ -12,52 +12,25 @@ same 128 columns of each of two. Its warps have two jobs:
 A LoRA adapter is a second, narrow GEMM, whose operands follow the first's as further steps.
 To scale it, the sum is divided by the scaling before those steps, and multiplied by it afterwards.
 
-Operands and blocks each travel through a ring of slots in shared memory, in numbered turns. A ring
-has two barriers for each slot, which signal that it is full and that it is empty again.
+Operands and blocks each travel through a ring (see rings.py). The two fill the shared memory.
 """
 
 from .gluon_names import async_load, gl, gluon, mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
+from .rings import (
+    ACCUMULATOR,
+    SLOTS,
+    VECTORS,
+    new_ring,
+    quarters,
+    release,
+    rounded,
+    slot_of,
+    wait_until_empty,
+    wait_until_full,
+)
 from .rules import options_in_use
 
-SLOTS = gl.constexpr(4)  # Two rings of this length fill the shared memory.
 BAND = gl.constexpr(16)  # Tiles go this far down before moving right, to share operands in L2.
-
-# How a tile's sums are spread over a multiplying group, and a block over the finishing group.
-ACCUMULATOR = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
-VECTORS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-
-
-@gluon.jit
-def new_ring(READERS: gl.constexpr) -> gl.tuple:
-    full = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(SLOTS):
-        mbarrier.init(full.index(slot), count=1)
-        mbarrier.init(empty.index(slot), count=READERS)
-    return full, empty
-
-
-@gluon.jit
-def slot_of(turn: gl.tensor) -> gl.tensor:
-    return turn & (SLOTS - 1)
-
-
-@gluon.jit
-def wait_until_empty(ring: gl.tuple, turn: gl.tensor) -> gl.tensor:
-    """Returns the turn's slot. In the first round every slot counts as empty."""
-    mbarrier.wait(ring[1].index(slot_of(turn)), ((turn & SLOTS) == 0).to(gl.int32))
-    return slot_of(turn)
-
-
-@gluon.jit
-def wait_until_full(ring: gl.tuple, turn: gl.tensor) -> gl.tensor:
-    mbarrier.wait(ring[0].index(slot_of(turn)), ((turn & SLOTS) != 0).to(gl.int32))
-    return slot_of(turn)
-
-
-@gluon.jit
-def release(ring: gl.tuple, turn: gl.tensor) -> None:
-    mbarrier.arrive(ring[1].index(slot_of(turn)), count=1)
 
 
 @gluon.jit
@@ -130,15 +103,6 @@ def load_operands(
 
 
 @gluon.jit
-def quarters(total: gl.tensor) -> gl.tuple:
-    """Four runs of 64 columns. They lie in the same threads' registers, so this is free."""
-    left, right = gl.split(total.reshape(64, 2, 128).permute(0, 2, 1))
-    first, second = gl.split(left.reshape(64, 2, 64).permute(0, 2, 1))
-    third, fourth = gl.split(right.reshape(64, 2, 64).permute(0, 2, 1))
-    return first, second, third, fourth
-
-
-@gluon.jit
 def load_biases(
     inputs: gl.tuple, column: gl.tensor, width: gl.tensor, BIASES: gl.constexpr, like: gl.tensor
 ) -> gl.tuple:
@@ -154,15 +118,6 @@ def load_biases(
         else:
             biases += (gl.to_tensor(-0.0),)  # The compiler removes x + -0, but not x + 0.
     return biases
-
-
-@gluon.jit
-def rounded(block: gl.tensor, like: gl.tensor) -> gl.tensor:
-    """The opaque move pins the rounding here. If it sank into the next tile's loop, the assembler
-    would see the accumulator being read there, and would stop overlapping the multiplications."""
-    return gl.inline_asm_elementwise(
-        "mov.b32 $0, $1;", "=r,r", [block.to(like.dtype)], like.dtype, is_pure=False, pack=2
-    )
 
 
 @gluon.jit
@@ -393,8 +348,8 @@ def gemm_with_epilogue(
         weight_slots = gl.allocate_shared_memory(x.dtype, [SLOTS, 64, 256], x.layout)
     else:
         weight_slots = gl.allocate_shared_memory(x.dtype, [SLOTS, 256, 64], x.layout)
-    operands = (x_slots, weight_slots, new_ring(2))
-    blocks = (gl.allocate_shared_memory(x.dtype, [SLOTS, 64, 64], x.layout), new_ring(1))
+    operands = (x_slots, weight_slots, new_ring(1, 2))
+    blocks = (gl.allocate_shared_memory(x.dtype, [SLOTS, 64, 64], x.layout), new_ring(1, 1))
 
     UPPER: gl.constexpr = 0
     LOWER: gl.constexpr = 1

@@ -102,18 +102,29 @@ def combine_rows(
 
 
 @triton.jit
-def load_pair(
-    row: tl.tensor, start: tl.tensor, STARTS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """A block of gate and of up. STARTS says where each begins, unless they alternate."""
-    if STARTS is None:
+def load_operands(
+    row: tl.tensor, start: tl.tensor, HALVES: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tuple:
+    """A block of gate and of any up. HALVES says which half has each, unless they alternate."""
+    operands = ()  # type: tl.tuple
+    if HALVES is None:
         both = 2 * start + tl.arange(0, 2 * BLOCK)
         gate, up = tl.split(tl.reshape(tl.load(row + both, both < 2 * WIDTH, 0.0), (BLOCK, 2)))
+        operands = (gate.to(tl.float32), up.to(tl.float32))
     else:
         columns = start + tl.arange(0, BLOCK)
-        gate = tl.load(row + STARTS[0] + columns, columns < WIDTH, 0.0)
-        up = tl.load(row + STARTS[1] + columns, columns < WIDTH, 0.0)
-    return gate.to(tl.float32), up.to(tl.float32)
+        for i in tl.static_range(len(HALVES)):
+            operand = tl.load(row + HALVES[i] * WIDTH + columns, columns < WIDTH, 0.0)
+            operands += (operand.to(tl.float32),)
+    return operands
+
+
+@triton.jit
+def add_biases(operands: tl.tuple, biases: tl.tuple, DTYPE: tl.constexpr) -> tl.tuple:
+    sums = ()  # type: tl.tuple
+    for i in tl.static_range(len(operands)):
+        sums += ((operands[i] + biases[i]).to(DTYPE).to(tl.float32),)
+    return sums
 
 
 @triton.jit
@@ -124,7 +135,7 @@ def activate_rows(
     OPTIONS_USED: tl.constexpr,
     FORMULA: tl.constexpr,
     UP_CLAMPED: tl.constexpr,
-    STARTS: tl.constexpr,
+    HALVES: tl.constexpr,
     BIASED: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -137,6 +148,7 @@ def activate_rows(
     Nothing has written the inputs' rows that have no expert, and their gradient is 0.
     """
     IS_BACKWARD: tl.constexpr = len(outputs) == 3
+    PACKED: tl.constexpr = WIDTH * (2 if HALVES is None else len(HALVES))
     projection, row = inputs[0], tl.program_id(0).to(tl.int64)
     slot, owner = tl.load(inputs[2] + row), tl.load(inputs[3] + row).to(tl.int64)
     weight = tl.load(inputs[1] + slot).to(tl.float32)
@@ -144,33 +156,29 @@ def activate_rows(
     weight_grad = tl.full((BLOCK,), 0, tl.float32)
     for start in range(0, WIDTH, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        gate, up = load_pair(projection + row * 2 * WIDTH, start, STARTS, WIDTH, BLOCK)
+        operands = load_operands(projection + row * PACKED, start, HALVES, WIDTH, BLOCK)
         if BIASED:
-            biases = inputs[4] + tl.maximum(owner, 0) * 2 * WIDTH
-            gate_bias, up_bias = load_pair(biases, start, STARTS, WIDTH, BLOCK)
-            gate = (gate + gate_bias).to(projection.dtype.element_ty).to(tl.float32)
-            up = (up + up_bias).to(projection.dtype.element_ty).to(tl.float32)
+            biases = inputs[4] + tl.maximum(owner, 0) * PACKED
+            biases = load_operands(biases, start, HALVES, WIDTH, BLOCK)
+            operands = add_biases(operands, biases, projection.dtype.element_ty)
         if IS_BACKWARD:
             source = inputs[len(inputs) - 1] + row * WIDTH + columns
             grad = tl.load(source, columns < WIDTH, 0.0).to(tl.float32)
             gate_grad, up_grad, value = backward_and_forward(
-                (gate, up, grad * weight), options, FORMULA, UP_CLAMPED
+                operands + (grad * weight,), options, FORMULA, UP_CLAMPED
             )
             weight_grad += value * grad
-            gate_grad, up_grad = (
-                tl.where(owner >= 0, gate_grad, 0.0),
-                tl.where(owner >= 0, up_grad, 0.0),
-            )
+            grads = (tl.where(owner >= 0, gate_grad, 0.0), tl.where(owner >= 0, up_grad, 0.0))
             tl.debug_barrier()  # An element may be stored by another thread than loads it.
-            target = outputs[1] + row * 2 * WIDTH
-            if STARTS is None:
+            target = outputs[1] + row * PACKED
+            if HALVES is None:
                 both = 2 * start + tl.arange(0, 2 * BLOCK)
-                tl.store(target + both, tl.interleave(gate_grad, up_grad), both < 2 * WIDTH)
+                tl.store(target + both, tl.interleave(grads[0], grads[1]), both < PACKED)
             else:
-                tl.store(target + STARTS[0] + columns, gate_grad, columns < WIDTH)
-                tl.store(target + STARTS[1] + columns, up_grad, columns < WIDTH)
+                for i in tl.static_range(len(HALVES)):
+                    tl.store(target + HALVES[i] * WIDTH + columns, grads[i], columns < WIDTH)
         else:
-            value = forward((gate, up), options, FORMULA, False)[0]
+            value = forward(operands, options, FORMULA, False)[0]
         tl.store(outputs[len(outputs) - 1] + row * WIDTH + columns, value * weight, columns < WIDTH)
     if IS_BACKWARD:
         tl.store(outputs[0] + slot, tl.where(owner >= 0, tl.sum(weight_grad), 0.0))

@@ -19,6 +19,9 @@ DECODER = {
     "head_dim": 8,
 }
 EXPERTS = {**DECODER, "num_local_experts": 3, "num_experts_per_tok": 2}
+NEMOTRON_H = {**DECODER, "layers_block_type": ["moe", "attention"], "num_experts_per_tok": 2}
+NEMOTRON_H |= {"n_routed_experts": 3, "moe_intermediate_size": 24}
+NEMOTRON_H |= {"moe_shared_expert_intermediate_size": 24, "use_cache": False}
 T5 = {"d_model": 16, "d_ff": 24, "d_kv": 8, "num_layers": 2, "num_heads": 2}
 T5["decoder_start_token_id"] = 0
 CONFIGS = {
@@ -31,6 +34,11 @@ CONFIGS = {
     "phi3": ("Phi3ForCausalLM", DECODER),
     "mixtral": ("MixtralForCausalLM", EXPERTS),
     "gpt-oss": ("GptOssForCausalLM", {**EXPERTS, "swiglu_limit": 0.5}),
+    "nemotron-h": ("NemotronHForCausalLM", NEMOTRON_H),
+    "llama4": (
+        "Llama4ForCausalLM",
+        {**EXPERTS, "num_experts_per_tok": 1, "intermediate_size_mlp": 24},
+    ),
     "gpt2": ("GPT2LMHeadModel", {"n_embd": 16, "n_layer": 2, "n_head": 2}),
     "bert": ("BertForMaskedLM", DECODER),
     "t5": ("T5ForConditionalGeneration", T5),

@@ -56,9 +56,10 @@ def our_private_names():
     return names
 
 
-# NamedTuple's own methods, and names that belong to transformers, to Python or to us.
+# NamedTuple's own methods, and names that belong to transformers, to peft, to Python or to us.
 NOT_PRIVATE = our_private_names() | {"_replace", "_asdict", "_apply_gate"}
 NOT_PRIVATE |= {"_experts_implementation", "_operator", "_fused_activations_runner"}
+NOT_PRIVATE |= {"_did_swap_in_out_features", "_bias"}
 # These have no underscore, but are not documented as stable either.
 UNSTABLE = {"experimental", "trigger_wait", "knobs", "driver", "packed_metadata", "arg_names"}
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from experts_formula import ours, plain, problem, transposed, true
+from experts_formula import FORMS, adapted, adapted_problem, ours, plain, problem, transposed, true
 
 from oracles import GPT_OSS
 from reference import assert_as_accurate_as_plain, relative_error
@@ -21,8 +21,7 @@ from support import (
 
 pytestmark = [needs_triton, pytest.mark.parametrize("backend", ["triton"], indirect=True)]
 DTYPES = [torch.float16, torch.float32, *[torch.bfloat16] * ON_GPU]
-KERNELS = {"sort_slots", "gather_rows", "combine_rows", "activate_rows"}
-KERNELS |= {"grouped_gemm", "grouped_weight_grad"}
+KERNELS = {"sort_slots", "grouped_gemm", "combine_rows", "add_shares", "grouped_weight_grad"}
 
 
 @pytest.mark.parametrize("slots", [1, 128, 129, 4097, *[2**15] * ON_GPU])
@@ -40,6 +39,8 @@ def test_every_activation(backend, launches, activation):
 
 
 SIZES = [(16, 2, 5, 72, 40), (150, 2, 2, 136, 24)]  # Tokens, choices, experts, hidden and width.
+SIZES += [(70, 2, 3, 24, 136)]
+SIZES += [(1100, 3, 5, 320, 448), (300, 1, 3, 128, 80), (3001, 8, 130, 256, 128)] * ON_GPU
 SIZES += [(1, 8, 128, 512, 264), (40, 3, 4, 33, 1031), (3001, 4, 33, 1096, 1160)] * ON_GPU
 
 
@@ -59,11 +60,46 @@ def test_ragged_sizes_are_accurate_and_deterministic(backend, gpt_oss, sizes, dt
         assert_identical(*(value_and_grads(functions[0], inputs, grad) for _ in range(2)))
 
 
+@pytest.mark.parametrize("dtype", DTYPES[::2], ids=str)
+@pytest.mark.parametrize("sizes", SIZES[:1] + SIZES[2:4], ids=str)
+@pytest.mark.parametrize("form", FORMS)
+def test_adapters_are_accurate_and_deterministic(backend, launches, form, sizes, dtype):
+    index, inputs = adapted_problem(sizes, dtype, form)
+    index[index == 1], index[1::3, 0] = 0, sizes[2]  # One expert is idle, and one does not exist.
+    functions = adapted(index, *FORMS[form])
+    grad = randn(sizes[0], sizes[3], dtype=dtype)
+    assert_as_accurate_as_plain(*functions, inputs, grad)
+    assert bool(launches["activate_rows"]) is (form == "interleaved")
+    assert not launches["gather_rows"]
+    first = value_and_grads(functions[0], inputs, grad)
+    for stack in inputs[2:]:
+        stack[1] = torch.nan  # An idle expert's weights must reach nothing.
+    assert_identical(value_and_grads(functions[0], inputs, grad), first)
+
+
+@needs_gpu
+@pytest.mark.parametrize("is_hopper", [True, False], ids=["hopper", "others"])
+@pytest.mark.parametrize("keep", ["projections", "input"])
+def test_long_runs_need_no_pass_but_the_sums(backend, launches, monkeypatch, is_hopper, keep):
+    devices = private("_host.devices")
+    if is_hopper and not devices.hopper_processors(torch.device("cuda", 0)):
+        pytest.skip("needs a Hopper GPU")
+    if not is_hopper:
+        monkeypatch.setattr(devices, "hopper_processors", lambda device: 0)
+        monkeypatch.setattr(devices, "has_grouped_gemm", lambda device, dtype: False)
+    index, inputs = problem(9000, 2, 7, 448, 320, torch.bfloat16, biases=False)
+    functions = ours(index, keep=keep), plain(index), true(index)
+    assert_as_accurate_as_plain(*functions, inputs, torch.randn_like(inputs[0]))
+    assert set(launches) == {
+        name + "_on_hopper" * (is_hopper and "grouped" in name) for name in KERNELS
+    }
+
+
 @needs_gpu
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float64], ids=str)
 @pytest.mark.parametrize("tokens", [1, 16, 3000])
 def test_a_step_never_waits_and_its_graph_follows_new_choices(backend, tokens, dtype):
-    index, inputs = problem(tokens, 4, 16, 128, 64, dtype)
+    index, inputs = problem(tokens, 4, 16, 128, 128, dtype)
     value_and_grads(ours(index), inputs)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):  # A capture raises if anything waits for the GPU.
@@ -95,9 +131,11 @@ def test_many_tokens(backend, way):
 
 
 @needs_gpu
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_beyond_2_to_the_31_elements(backend, dtype):
-    index, (x, weights, *stacks) = problem(2**17 + 100, 2, 4, 8, 4096, dtype, biases=False)
+@pytest.mark.parametrize(
+    "dtype, hidden", [(torch.bfloat16, 8), (torch.float16, 8), (torch.bfloat16, 128)], ids=str
+)
+def test_beyond_2_to_the_31_elements(backend, dtype, hidden):
+    index, (x, weights, *stacks) = problem(2**17 + 100, 2, 4, hidden, 4096, dtype, biases=False)
 
     def step(rows):
         return value_and_grads(lambda *t: ours(index[rows])(*t, *stacks), [x[rows], weights[rows]])

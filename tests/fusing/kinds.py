@@ -12,7 +12,7 @@ PROJECTIONS = ["gate_proj", "up_proj", "down_proj"]
 IMPLEMENTATIONS = ["eager", "grouped_mm", "batched_mm"]
 KINDS = ["gated", "not gated", "hooked", "LoRA", "LoRA with dropout", "LoRA on hooked layers"]
 KINDS += ["LoRA layers", "LoRA layers with dropout on hooked layers"]
-KINDS += ["mixtral eager", "gpt-oss eager", "mixtral grouped_mm"]
+KINDS += ["mixtral eager", "gpt-oss eager", "mixtral grouped_mm", "mixtral grouped_mm LoRA"]
 
 
 def with_lora(module, name="default", targets=PROJECTIONS, **options):
@@ -34,6 +34,31 @@ def experts_of(kind="mixtral", implementation="grouped_mm", **changes):
     return model.model.layers[0].mlp.experts
 
 
+def with_expert_lora(model, name="default", targets=("up_proj", "down_proj"), **options):
+    """peft's LoRA on the experts' weights whose names end so, with equal adapters on every call."""
+    peft = pytest.importorskip("peft")
+    base = model.get_base_model() if isinstance(model, peft.PeftModel) else model
+    names = [  # peft finds a parametrised weight only by its whole path.
+        f"{path}.{name}"
+        for path, module in base.named_modules()
+        for name in ("gate_up_proj", "up_proj", "down_proj", "down_proj_bias")
+        if path.endswith(".experts") and name.endswith(tuple(targets))
+        if hasattr(module.get_base_layer() if hasattr(module, "lora_A") else module, name)
+    ]
+    config = peft.LoraConfig(
+        target_modules=[], target_parameters=names, **{"r": 2, "lora_alpha": 5, **options}
+    )
+    if isinstance(model, peft.PeftModel):
+        model.add_adapter(name, config)
+    else:
+        model = peft.get_peft_model(model, config, name)
+    torch.manual_seed(len(name))
+    for path, parameter in model.named_parameters():
+        if f".{name}." in path:
+            nn.init.normal_(parameter, std=0.3)
+    return model
+
+
 def not_gated(self, x):
     return self.down_proj(self.act_fn(self.up_proj(x)))
 
@@ -43,6 +68,9 @@ def not_an_mlp(self, x):
 
 
 def built(kind):
+    if kind == "mixtral grouped_mm LoRA":
+        model = build("mixtral", experts_implementation="grouped_mm", num_hidden_layers=1)
+        return with_expert_lora(model).base_model.model.model.layers[0].mlp.experts
     if kind.startswith(("mixtral", "gpt-oss")):
         return experts_of(*kind.split())
     torch.manual_seed(0)

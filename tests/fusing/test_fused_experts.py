@@ -11,21 +11,26 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from kinds import experts_of
-from models import assert_same, build, results, transformers
+from models import assert_same, build, our_calls, results, transformers
 from reference import relative_error
 from support import (
     DEVICE,
+    LOOPBACK,
+    assert_identical,
     bytes_of,
     compiled,
+    exhaustive,
     fa,
     forget_plans,
     in_fresh_process,
     private,
     randn,
     tensors_kept,
+    value_and_grads,
 )
 
 moe = pytest.importorskip("transformers.integrations.moe")
@@ -99,7 +104,7 @@ def test_expert_parallelisms_missing_experts(kind):
 
 
 @pytest.mark.parametrize("first", ["fuse", "parallelism"])
-def test_transformers_own_expert_parallelism(first):
+def test_a_trial_exchanges_no_tokens(first):
     pytest.importorskip("transformers.distributed.expert_parallel")
     on_a_mesh_of_one(first=first)
 
@@ -130,7 +135,46 @@ def on_a_mesh_of_one(first):
         fa.fuse(model)
     assert fa.explain(model).fused == paths and not exchanges
     assert_same(results(model)[:1], [expected])
+    assert all(text.endswith(WHOLE) for text in fa.explain(model).details.values())
     assert len(exchanges) == 2
+
+
+@pytest.mark.parametrize("kind", ["mixtral", exhaustive("gpt-oss")])
+@in_fresh_process(ranks=2, CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1", **LOOPBACK)
+def test_expert_parallelism_from_pretrained_in_two_processes(kind):
+    rank, shared = os.environ["RANK"], os.environ["SHARED"]
+    os.environ.update(LOCAL_RANK=rank, WORLD_SIZE="2")
+    torch.distributed.init_process_group(
+        "gloo", f"file://{shared}/store", rank=int(rank), world_size=2
+    )
+    whole = build(kind, num_local_experts=4, experts_implementation="grouped_mm")
+    whole.save_pretrained(f"{shared}/model")
+    torch.distributed.barrier()
+    Config = transformers.distributed.DistributedConfig
+    options = {"ep_size": 2, "tp_plan": {}} if hasattr(Config, "ep_size") else {}
+    config = Config(tp_size=2, enable_expert_parallel=not options, **options)
+    model = type(whole).from_pretrained(
+        f"{shared}/model", distributed_config=config, experts_implementation="grouped_mm"
+    )
+    assert model.model.layers[0].mlp.experts.num_experts == 2
+
+    def both_modes():
+        """At inference the ranks share the tokens, and in training they exchange them."""
+        found = results(model.eval()) + results(model.train())
+        return [x.to_local() if hasattr(x, "to_local") else x for x in found]
+
+    expected, paths = both_modes(), [f"model.layers.{i}.mlp.experts" for i in (0, 1)]
+    assert_same(expected[:1], results(whole.eval()))
+    for _ in range(2):  # The second `fuse` must replace the first.
+        report = fa.fuse(model)
+        assert report.fused == paths and all(report.details[path].endswith(WHOLE) for path in paths)
+        with our_calls() as specs:
+            assert_same(both_modes(), expected)
+        assert len(specs) == 4 and fa.explain(model).details == report.details
+    fa.unfuse(model)
+    with our_calls() as specs:
+        assert_identical(both_modes(), expected)
+    assert not specs and "has not been applied" in fa.explain(model).skipped[paths[0]]
 
 
 def test_a_trial_reaches_nothing_of_the_real_module():
@@ -159,30 +203,80 @@ def test_a_trial_starts_no_other():
     assert "its forward" in fa.fuse(outer).skipped[""] and max(threads) <= before + 1
 
 
-@both_kinds
-@pytest.mark.parametrize("first", ["fuse", "peft"])
-@pytest.mark.filterwarnings("error:fused-activations")
-def test_lora_on_the_experts_parameters(whole_calls, kind, first):
-    peft, model = pytest.importorskip("peft"), build(kind, num_hidden_layers=1)
-    names = ["experts.gate_up_proj", "experts.down_proj"]
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+@pytest.mark.parametrize("activation", ["relu2", exhaustive("relu"), exhaustive("gelu")])
+def test_experts_without_a_gate(whole_calls, backend, implementation, activation):
+    model = build("nemotron-h", experts_implementation=implementation, mlp_hidden_act=activation)
+    expected, report = results(model), fa.fuse(model)
+    details = report.details["model.layers.0.mixer.experts"]
+    assert details.endswith("with all the experts' projections; keeps the up projection")
+    assert not report.skipped and "gated" not in details
+    assert_same(results(model), expected)
+    assert whole_calls.call_count == 1
 
-    def adapted(model):
-        torch.manual_seed(0)
-        config = peft.LoraConfig(
-            target_modules=[], target_parameters=names, init_lora_weights=False
-        )
-        return peft.get_peft_model(model, config)
 
-    expected = results(adapted(copy.deepcopy(model)))
-    if first == "fuse":
-        fa.fuse(model)
-    model = adapted(model)
-    if first == "peft":
-        fa.fuse(model)
-    with mock.patch.object(private("_fusing.peers.trials"), "run") as trial:
-        for _ in range(10):  # Each call gives the experts a new class.
-            assert_same(results(model), expected)
-    assert whole_calls.call_count == 10 and not trial.called
+def test_llama_4s_experts_multiply_only_the_tokens_that_chose_them(backend, monkeypatch):
+    model, sort, sorted_rows = build("llama4"), private("_experts.routing").SORT, []
+    expected, report = results(model), fa.fuse(model)
+    assert report.details["model.layers.0.feed_forward.experts"].endswith(WHOLE)
+    assert not report.skipped
+    assert_same(results(model), expected)
+
+    def counting(settings, tensors, expression=sort.expression):
+        routing = expression(settings, tensors)
+        sorted_rows.append((len(routing[0]), routing[-1][-1].item()))
+        return routing
+
+    monkeypatch.setattr(sort, "expression", counting)
+    forget_plans()
+    with fa.use_backend("torch"):
+        results(model.eval())
+    forget_plans()
+    assert sorted_rows == [(3 * 10, 10)] * 2
+
+
+@pytest.mark.parametrize("shape", [(12, 16), (3, 4, 16), (0, 16), (10, 16)], ids=str)
+@pytest.mark.parametrize("autocasts", [False, True])
+def test_llama_4s_experts_on_any_input(shape, autocasts):
+    experts, x = build("llama4").model.layers[0].feed_forward.experts, randn(*shape)
+    plain = copy.deepcopy(experts)
+    fa.fuse(experts)
+    with torch.autocast(DEVICE, torch.float16, enabled=autocasts):
+        try:
+            expected = value_and_grads(plain, [x])
+        except RuntimeError:
+            with pytest.raises(RuntimeError, match="shape"):
+                experts(x)
+        else:
+            for ours, theirs in zip(value_and_grads(experts, [x]), expected):
+                assert ours.dtype is theirs.dtype and ours.shape == theirs.shape
+                assert not x.numel() or relative_error(ours, theirs) < (2e-3 if autocasts else 1e-5)
+
+
+def test_llama_4s_experts_are_left_alone_if_a_zero_row_has_a_gradient():
+    model = build("llama4", hidden_act="sigmoid")
+    expected, report = results(model), fa.fuse(model)
+    assert "computes something else" in report.skipped["model.layers.0.feed_forward.experts"]
+    assert_same(results(model), expected)
+
+
+@pytest.mark.parametrize("kind", ["nemotron-h", "llama4"])
+def test_experts_without_a_gates_method_compile_copy_and_unfuse(kind):
+    model = build(kind)
+    expected, names = results(model), [set(vars(module)) for module in model.modules()]
+    block = next(m for m in model.modules() if hasattr(m, "experts"))
+    x = randn(2, 5, 16)
+    first = lambda f: value_and_grads(lambda x: tree_leaves(f(x))[0], [x])  # noqa: E731
+    usual = first(block)
+    fa.fuse(model)
+    assert_same(first(compiled(block)), usual)
+    twin = copy.deepcopy(model)
+    fa.unfuse(model)
+    with our_calls() as specs:
+        assert_same(results(model), expected)
+    assert not specs and [set(vars(module)) for module in model.modules()] == names
+    assert_same(results(twin), expected)
+    assert any("all the experts'" in text for text in fa.explain(twin).details.values())
 
 
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)

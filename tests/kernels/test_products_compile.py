@@ -50,6 +50,14 @@ def test_the_few_token_kernel_compiles_once_for_each_bound_and_fits(target):
         assert re.search(r"ld\.global\S*\.v4|cp\.async\.cg", binary.asm["ptx"])
 
 
+def sort_with_torch():
+    """No kernel runs here, but torch indexes with the sort's results."""
+    sort = private("_experts.routing").SORT
+    sort.on_triton = lambda *given, kernel=sort.on_triton: (
+        kernel(*given)(given[1]) and sort.on_torch(*given)
+    )
+
+
 @pytest.mark.parametrize(
     "target, dtype",
     [exhaustive("sm_80", "bfloat16"), ("sm_90", "float32"), exhaustive("gfx942", "float16")],
@@ -59,18 +67,35 @@ def test_the_experts_kernels_compile_once_for_short_runs_and_once_for_long(targe
     if target == "gfx942" and triton.__version__.startswith("3.4."):
         return
     gpu, counts = StandInGPU(target, shared_memory=2**16), []
-    sort = private(
-        "_experts.routing"
-    ).SORT  # Nothing runs here, but torch indexes with its results.
-    sort.on_triton = lambda *given, kernel=sort.on_triton: (
-        kernel(*given)(given[1]) and sort.on_torch(*given)
-    )
+    sort_with_torch()
     for tokens in 3, 16, 100, 129:
         index, inputs = experts_formula.problem(tokens, 2, 4, 80, 48, getattr(torch, dtype))
         function = experts_formula.ours(index, layout="interleaved")
         value_and_grads(function, inputs)
         counts.append(len(gpu.binaries))
     assert counts[0] == counts[1] < counts[2] == counts[3]
+
+
+def adapted_experts_step(tokens, hidden, width, form):
+    layout, ranks, is_transposed = experts_formula.FORMS[form]
+    index, inputs = experts_formula.adapted_problem(
+        (tokens, 2, 4, hidden, width), torch.bfloat16, form
+    )
+    value_and_grads(experts_formula.adapted(index, layout, ranks, is_transposed)[0], inputs)
+
+
+@pytest.mark.parametrize(
+    "target, shared_memory, form",
+    [("sm_89", 101376, "gated"), exhaustive("sm_80", 166912, "transposed")],
+)
+@compiling
+def test_the_experts_kernels_with_adapters_fit(target, shared_memory, form):
+    """A launch raises if the kernel needs more shared memory than the GPU has."""
+    StandInGPU(target, shared_memory=shared_memory)
+    adapted_experts_step(100, 384, 256, form)
+    kernels = private("_kernels.grouped")
+    for binary in binaries(kernels.grouped_gemm) + binaries(kernels.grouped_weight_grad):
+        assert "cp.async.cg" in binary.asm["ptx"]
 
 
 @pytest.mark.parametrize(
@@ -117,7 +142,7 @@ def remarks_of_the_assembler(ptx):
 def hopper_steps(kind, activation, dtype, biases=True, transposed=False):
     """Two training steps at different sizes, with the trial that only a GPU can run left out."""
     trial = private("_mlp.hopper_trial")
-    trial._after_trial = lambda prepare, problem, tensors, binary: prepare(tensors, 132)
+    trial.after_trial = lambda prepare, problem, tensors, binary: prepare(tensors, 132)
     private("_mlp.epilogues").hopper_wins = lambda *sizes: True
     private("_mlp.epilogues").is_host_bound = lambda *tensors: False
     for tokens, width in (128, 16), (131, 24):
@@ -158,6 +183,27 @@ def test_the_hopper_kernel_compiles_once_and_its_products_overlap(
         assert "Performance Loss" not in remarks
         # With all seven options at once, Triton 3.9 leaves the finishing warps short of registers.
         assert " 0 bytes spill stores" in remarks or activation is EVERY_OPTION
+
+
+@needs_gluon
+@pytest.mark.parametrize("form", ["gated", exhaustive("transposed"), exhaustive("not gated")])
+@compiling
+def test_the_grouped_hopper_kernels_compile_once_and_keep_their_loads_in_flight(form):
+    StandInGPU()
+    trial = private("_mlp.hopper_trial")
+    trial.after_trial = lambda prepare, problem, tensors, binary: prepare(tensors, 132)
+    for sizes in (100, 128, 192), (131, 320, 128):
+        adapted_experts_step(*sizes, form)
+    kernels = private("_kernels.grouped_hopper")
+    gemms = binaries(kernels.grouped_gemm_on_hopper)
+    compiled = gemms + binaries(kernels.grouped_weight_grad_on_hopper)
+    assert len(gemms) <= 4 and len(compiled) - len(gemms) == 2
+    for ptx in (binary.asm["ptx"] for binary in compiled):
+        # The ring waits for an arrival from each of 128 threads, so anything else would hang.
+        assert re.search(r"^\s*cp\.async\.mbarrier\.arrive\.noinc", ptx, re.MULTILINE)
+        assert len(re.findall(r"mbarrier\.init.*, 129;", ptx)) == 4
+        assert ptx.count("fence.proxy.async") <= 1 and "st.global.b16" not in ptx
+        assert "Performance Loss" not in remarks_of_the_assembler(ptx)
 
 
 @needs_gluon

@@ -21,6 +21,7 @@ from reference import EVERY_OPTION
 from support import (
     HAS_TRITON,
     LAYOUTS,
+    LOOPBACK,
     ROOT,
     assert_identical,
     compiled,
@@ -31,7 +32,6 @@ from support import (
     value_and_grads,
 )
 
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 BACKEND = "triton" if HAS_TRITON else "torch"  # Forced, Triton raises rather than fall back.
 on_the_cpu = partial(
     in_fresh_process,

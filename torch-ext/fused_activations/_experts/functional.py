@@ -10,10 +10,9 @@ from .._core.gating import Gating, gating_spec
 from .._core.spec import PACKINGS, Spec
 from .._core.tensors import Run, Tensors
 from .._mlp.settings import Keep, read_keep
-from .._pointwise import forms
 from .._runtime.binding import Binder
 from .passes import WHOLE_EXPERTS
-from .settings import Experts, misfit
+from .settings import lay_out, misfit
 
 
 def gated_experts(
@@ -61,7 +60,7 @@ def gated_experts(
 
 def _bind(request: tuple[Spec, tuple[bool, bool], Keep], tensors: Tensors, is_bound: bool) -> Run:
     (spec, biased, keep), tensors = request, examples(tensors)
-    experts = Experts(forms.initial(spec, 1), biased, keep)
+    experts = lay_out(spec, keep, biased)
     for name, tensor in zip(experts.names(), tensors):
         (checks.tensor if name == "index" else checks.floating)(name, tensor)
     if (error := misfit(experts, tensors)) is not None:

@@ -25,6 +25,9 @@ class Routing(NamedTuple):
     position: Tensor  # [tokens, choices]: for each slot, its row, or -1.
     ends: Tensor  # For each expert, where its rows end.
 
+    def for_gemm(self) -> Tensors:
+        return self.ends, self.order, self.position
+
 
 class Sort(Step[None]):
     """From the index to the `Routing`. A stack of weights follows, for the number of experts."""

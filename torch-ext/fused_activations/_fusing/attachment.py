@@ -16,7 +16,7 @@ import weakref
 from collections.abc import Iterator
 from functools import lru_cache
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
@@ -24,7 +24,7 @@ from torch.compiler import is_compiling
 from .._host import modules
 from .bind.recognition import Refusal
 from .bind.runner import Runner
-from .peers.experts import ExpertsRunner
+from .peers.parallel import forward_holders
 from .trace.methods import FEED_FORWARD, GATE
 from .trace.outlining import outline
 
@@ -78,31 +78,47 @@ def _owner(value: object) -> Any:
     return value.__self__ if isinstance(value, MethodType) else None
 
 
+class ForwardRunner(Protocol):
+    """Takes the place of a forward with any arguments, which is not traced."""
+
+    def call(self, module: nn.Module, runner: Runner, args: Any, kwargs: Any) -> Any: ...
+
+
 class Attachment:
     """Puts the runner in place of the module's method of that name.
 
-    For the gate of experts, it also puts an `ExpertsRunner` in place of their forward.
+    With a `forward_runner`, that takes the place of `forward`, and is handed the runner. Experts
+    have one, and if they have a gate, that is their method.
     """
 
-    def __init__(self, module: nn.Module, method: str, runner: Runner) -> None:
-        self.method, self.runner = method, runner
+    def __init__(
+        self,
+        module: nn.Module,
+        method: str,
+        runner: Runner,
+        forward_runner: ForwardRunner | None = None,
+    ) -> None:
+        self.method, self.runner, self.forward_runner = method, runner, forward_runner
         self.reference = weakref.ref(module, self._outlive)
         self._class = type(module)
         self._state: dict[str, Any] = _State(vars(module))
         object.__setattr__(module, "__dict__", self._state)
-        self.experts = ExpertsRunner() if method == GATE else None
         self._replaced: Any = None  # This is the function of a kernelized layer, if there was one.
         self.outlined_method = _with_piece_run_by(runner, getattr(type(module), method))
 
     def attach(self) -> None:
         module = self.module()
-        self._replaced = modules.instance_method(module, self.method)
-        make_entry = _outlined_entry if self.outlined_method else _entry
-        entry = make_entry(getattr(type(module), self.method), self.method)
-        vars(module)[modules.method_slot(module, self.method)] = MethodType(entry, self)
-        if self.experts and modules.instance_method(module, "forward") is None:
-            forward = MethodType(_experts_entry(type(module).forward), self)
-            vars(module)[modules.method_slot(module, "forward")] = forward
+        if self.forward_runner is None or self.method != "forward":
+            self._replaced = modules.instance_method(module, self.method)
+            make_entry = _outlined_entry if self.outlined_method else _entry
+            entry = make_entry(getattr(type(module), self.method), self.method)
+            vars(module)[modules.method_slot(module, self.method)] = MethodType(entry, self)
+        if self.forward_runner is not None:
+            forward = MethodType(_forward_entry(type(module).forward), self)
+            for holder, name in forward_holders(module):
+                setattr(holder, name, forward)
+            if modules.instance_method(module, "forward") is None:
+                vars(module)[modules.method_slot(module, "forward")] = forward
         self._take_over_copying(module)
 
     def _take_over_copying(self, module: nn.Module) -> None:
@@ -114,6 +130,9 @@ class Attachment:
         module, self.runner = self.module(), self.runner.for_copy()  # Replicas share theirs.
         self.runner.stopped = Refusal("it has been unfused")
         in_place = [method for method in {self.method, "forward"} if self.is_in_place(method)]
+        for holder, name in forward_holders(module):
+            if self._is_mine(getattr(holder, name)):
+                setattr(holder, name, MethodType(type(module).forward, module))
         self._state = dict(vars(module))
         self._remove_from(self._state)
         object.__setattr__(module, "__dict__", self._state)
@@ -130,6 +149,13 @@ class Attachment:
         return self._is_mine(
             module.__dict__.get(modules.method_slot(module, method or self.method))
         )
+
+    def is_called(self, method: str = "") -> bool:
+        """Whether it is in place, or else is the forward that transformers' parallelism calls."""
+        if self.is_in_place(method):
+            return True
+        holders = forward_holders(self.module()) if (method or self.method) == "forward" else []
+        return any([self._is_mine(getattr(holder, name)) for holder, name in holders])
 
     def module(self) -> nn.Module:
         """If only a bound method has outlived the module, a new one is made from its state."""
@@ -151,9 +177,7 @@ class Attachment:
 
     def _attach_twin(self, twin: nn.Module, runner: Runner) -> None:
         if self.is_in_place():
-            attachment = Attachment(twin, self.method, runner)
-            attachment.experts = copy.copy(self.experts)
-            attachment.attach()
+            Attachment(twin, self.method, runner, copy.copy(self.forward_runner)).attach()
 
     def _replicate_module(self) -> nn.Module:
         module = self.module()
@@ -171,7 +195,7 @@ class Attachment:
         make, arguments, state, *rest = reduced
         state = dict(state)
         if modules.has_accelerate_hook(module) and self.is_in_place("forward"):
-            if self.experts and self.is_in_place():
+            if self.method == GATE and self.is_in_place():
                 state[GATE] = vars(module)[GATE]
             return make, arguments, state, *rest  # accelerate needs the method to stay.
         self._remove_from(state)
@@ -181,7 +205,8 @@ class Attachment:
     def __deepcopy__(self, memo: dict[int, Any]) -> Attachment:
         """This serves accelerate's wrappers, which hold our method."""
         twin = copy.deepcopy(self.module(), memo)
-        attachment = attachment_of(twin) or Attachment(twin, self.method, self.runner.for_copy())
+        runners = self.runner.for_copy(), copy.copy(self.forward_runner)
+        attachment = attachment_of(twin) or Attachment(twin, self.method, *runners)
         attachment._take_over_copying(twin)
         return attachment
 
@@ -203,6 +228,15 @@ class _FusedTwin:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (object, "__new__")
+
+
+def attach(
+    module: nn.Module, method: str, runner: Runner, forward_runner: ForwardRunner | None = None
+) -> None:
+    """This replaces any earlier attachment."""
+    if previous := attachment_of(module):
+        previous.detach()
+    Attachment(module, method, runner, forward_runner).attach()
 
 
 def attachment_of(module: nn.Module) -> Attachment | None:
@@ -263,14 +297,14 @@ def _outlined_entry(original: Any, name: str) -> FunctionType:
 
 
 @lru_cache(maxsize=1024)
-def _experts_entry(original: Any) -> FunctionType:
-    """Like `_entry`, for the forward of experts. Their gate must still be ours."""
-    type_of, length = type, len
+def _forward_entry(original: Any) -> FunctionType:
+    """Like `_entry`, for a `ForwardRunner`. If experts have a gate, it must still be ours."""
+    type_of = type
 
     def entry(attachment: Any, /, *args: Any, **kwargs: Any) -> Tensor:
         module = attachment.module()
-        if length(args) == 3 and not kwargs and attachment.is_in_place():
-            return attachment.experts.call(module, attachment.runner, *args)
+        if attachment.method == "forward" or attachment.is_in_place():
+            return attachment.forward_runner.call(module, attachment.runner, args, kwargs)
         return type_of(module).forward(module, *args, **kwargs)
 
     return disguised(entry, original, "forward")

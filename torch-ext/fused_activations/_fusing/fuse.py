@@ -15,13 +15,14 @@ from .._core.ownership import is_ours
 from .._host import modules
 from .._mlp.settings import Keep, read_keep
 from . import reasons
-from .attachment import Attachment, attachment_of
+from .attachment import attach, attachment_of
 from .bind.lora_runner import LoraRunner
 from .bind.program import Program
 from .bind.recognition import FusingOptions, Outcome, Refusal, examine, recognise
 from .bind.runner import OBSERVED, Runner
 from .layers import RUNNER, adopted_forward
-from .peers import experts, lora
+from .peers import experts, experts_lora, lora
+from .peers.parallel import forward_holders
 from .report import Report
 from .trace import methods
 from .trace.outlining import outline
@@ -41,8 +42,8 @@ def fuse(
 
     A module is fused only where its code is known to compute one of our functions. For backward, a
     fused MLP then saves its input and its projections, but not the activation or the product. That
-    includes an MLP with peft's LoRA layers, whether they are added before or after this call. Any
-    other LoRA layer that the model has now, such as attention's, becomes one operation.
+    includes peft's LoRA on an MLP or on experts, whether it is added before or after this call.
+    Any other LoRA layer that the model has now, such as attention's, becomes one operation.
     Nothing is fused if DISABLE_KERNEL_MAPPING=1 is set, which is the `kernels` package's switch.
 
     Args:
@@ -72,7 +73,10 @@ def fuse(
             continue
         if lora.adapts_a_linear_layer(module):
             if not _obstacle_to_lora(module):
-                _attach(module, method, LoraRunner(FusingOptions()))
+                attach(module, method, LoraRunner(FusingOptions()))
+            continue
+        if experts_lora.is_wrapper(module):
+            experts_lora.fuse_wrapper(module)
             continue
         names = tuple(n for n, c in module.named_children() if excluded and _holds_any(c, excluded))
         function = _function_to_fuse(module, method)
@@ -81,11 +85,14 @@ def fuse(
         outcome = runner.outcome(module, function)
         if isinstance(outcome, Program) and not _replacement(module, method):
             fused.append((runner, module, function))
-            attachment = _attach(module, method, runner)
-            if attachment.experts:
-                attachment.experts.verdict = experts.verdict(module, outcome)
-            if method != methods.GATE:
+            if methods.is_experts(module):
+                whole = experts.ExpertsRunner(experts.verdict(module, outcome))
+                attach(module, method, runner, whole)
+            else:
+                attach(module, method, runner)
                 absorbed |= _skipped_children(module, outcome)
+    for module in model.modules():
+        experts_lora.watch_for_wrappers(module)
     for runner, module, function in fused:  # Only now do their children have their last forwards.
         runner.remember(recognise(module, function, runner.options))
     return _survey(model, _NOT_APPLIED, excluded)
@@ -132,14 +139,6 @@ def explain(model: nn.Module) -> Report:
     return _survey(model, _NOT_APPLIED, set())
 
 
-def _attach(module: nn.Module, method: str, runner: Runner) -> Attachment:
-    if previous := attachment_of(module):
-        previous.detach()
-    attachment = Attachment(module, method, runner)
-    attachment.attach()
-    return attachment
-
-
 def _check_model(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
@@ -177,16 +176,19 @@ def _survey(model: nn.Module, why_not_fused: str, excluded: set[int]) -> Report:
     absorbed: set[int] = set()
     for path, module in model.named_modules():
         method = methods.method_to_fuse(module)
-        if id(module) in absorbed or _is_our_own(module, method):
+        if id(module) in absorbed or _is_our_own(module, method) or experts_lora.watches(module):
             continue
         why_inactive = "it is excluded" if id(module) in excluded else why_not_fused
         if lora.adapts_a_linear_layer(module):
             _survey_lora(report, path, module, why_inactive)
             continue
-        outcome, is_active = _examine(module, method)
-        gate_only = _why_only_the_gate(module, outcome) if method == methods.GATE else ""
+        if experts_lora.is_wrapper(module):
+            _survey_wrapper(report, path, module, why_inactive)
+            continue
+        (outcome, is_active), is_experts = _examine(module, method), methods.is_experts(module)
+        gate_only = _why_only_the_gate(module, outcome) if is_experts else ""
         if isinstance(outcome, Program) and (not gate_only or methods.calls_its_gate(module)):
-            if method == methods.GATE or is_active or id(module) not in excluded:
+            if is_experts or is_active or id(module) not in excluded:
                 absorbed |= _skipped_children(module, outcome)
             if is_active:
                 absorbed |= _ids_at(module, outcome.taken)
@@ -195,8 +197,11 @@ def _survey(model: nn.Module, why_not_fused: str, excluded: set[int]) -> Report:
             else:
                 report.skipped[path] = why_inactive
         elif isinstance(outcome, Program):
-            report.skipped[path] = f"{gate_only}, and does not call the gate that we fuse"
-        elif is_active or method == methods.GATE or reasons.looks_fusable(path, module):
+            has_gate = method == methods.GATE
+            report.skipped[path] = (
+                gate_only + ", and does not call the gate that we fuse" * has_gate
+            )
+        elif is_active or is_experts or reasons.looks_fusable(path, module):
             function = _class_method(module, method)
             replaced = _replacement(module, method)
             report.skipped[path] = replaced or reasons.in_users_words(module, function, outcome)
@@ -220,13 +225,31 @@ def _survey_lora(report: Report, path: str, layer: nn.Module, why_not_fused: str
         report.details[path] = runner.layer_details(layer)
 
 
+def _survey_wrapper(report: Report, path: str, wrapper: Any, why_not_fused: str) -> None:
+    base, attachment = wrapper.get_base_layer(), attachment_of(wrapper)
+    if any(modules.GLOBAL_HOOKS):
+        obstacle = _GLOBAL_HOOK
+    else:
+        obstacle = _replacement(wrapper, "forward") or experts_lora.obstacle(wrapper)
+    if not obstacle:
+        outcome, is_active = _examine(base, methods.method_to_fuse(base))
+        if _why_only_the_gate(base, outcome):
+            obstacle = "its experts cannot be fused whole"
+        elif not (is_active and attachment and attachment.is_in_place()):
+            obstacle = why_not_fused
+    if obstacle:
+        report.skipped[path] = obstacle
+    else:
+        report.fused.append(path)
+        report.details[path] = experts_lora.details(wrapper)
+
+
 def _why_only_the_gate(module: nn.Module, gate: Outcome) -> str:
     """Why the forward of experts cannot be fused as a whole, or "" if it can."""
     if not isinstance(gate, Program):
         return gate.reason
     attachment = attachment_of(module)
-    is_ours_in_place = attachment is not None and attachment.is_in_place("forward")
-    if not is_ours_in_place and (attachment or modules.instance_method(module, "forward")):
+    if not attachment.is_called("forward") if attachment else _replacement(module, "forward"):
         return "its forward has been replaced"
     verdict = experts.verdict(module, gate)
     return verdict.obstacle(module) if verdict else "its gate does more than activate"
@@ -236,23 +259,24 @@ def _details(module: nn.Module, method: str, program: Program, gate_only: str) -
     attachment = attachment_of(module)
     runner = attachment.runner if attachment else vars(module).get(RUNNER)
     details = runner.details(module, program) if runner else program.details(module, None)
-    if attachment and attachment.experts and not gate_only:
-        if attachment.experts.ran_whole is False:
+    whole = attachment and attachment.forward_runner
+    if attachment and isinstance(whole, experts.ExpertsRunner) and not gate_only:
+        if whole.ran_whole is False:
             return (
                 "its last call ran the original forward, whose tensors did not suit our operation"
             )
         if details is not OBSERVED:
-            return experts.details(program, attachment.runner.options.keep)
+            return experts.details(module, program, attachment.runner.options.keep)
     return details + f" (only the gate is fused, because {gate_only})" * bool(gate_only)
 
 
 def _examine(module: nn.Module, method: str) -> tuple[Outcome, bool]:
     """The outcome for the module as it is now, and whether `fuse` or a layer has been applied."""
     attachment, function = attachment_of(module), _class_method(module, method)
-    own = modules.instance_method(module, method)
+    own = None if _is_parallel(module, method) else modules.instance_method(module, method)
     if replaced := _replacement(module, method):
         return Refusal(replaced), attachment is not None
-    if attachment and attachment.is_in_place():
+    if attachment and attachment.is_called():
         if attachment.runner.options.outlined and (parts := outline(function)):
             function = parts.piece
         outcome, is_active = attachment.runner.outcome(module, function), True
@@ -270,6 +294,9 @@ def _examine(module: nn.Module, method: str) -> tuple[Outcome, bool]:
 
 
 def _class_method(module: nn.Module, method: str) -> Any:
+    """For experts without a gate's method, this is the function that stands for one."""
+    if method == "forward" and methods.is_experts(module):
+        return methods.activation_of(module)
     return inspect.getattr_static(type(module), method)
 
 
@@ -285,13 +312,18 @@ def _function_to_fuse(module: nn.Module, method: str) -> Any:
 
 
 def _is_our_own(module: nn.Module, method: str) -> bool:
-    return is_ours(_class_method(module, method))
+    return is_ours(inspect.getattr_static(type(module), method))
+
+
+def _is_parallel(module: nn.Module, method: str) -> bool:
+    """Whether transformers has wrapped these experts' forward in a way that we can get inside."""
+    return method == "forward" and methods.is_experts(module) and bool(forward_holders(module))
 
 
 def _replacement(module: nn.Module, method: str) -> str | None:
     """Why this instance's own version of the method is one that we must leave in place."""
     own = modules.instance_method(module, method)
-    if own is None or is_ours(own):
+    if own is None or is_ours(own) or _is_parallel(module, method):
         return None
     if reasons.is_ligers(own):
         return reasons.LIGER

@@ -42,6 +42,10 @@ def in_users_words(module: nn.Module, function: Any, refusal: Refusal) -> str:
 
 def looks_fusable(path: str, module: nn.Module) -> bool:
     """Whether it looks like an activation or a gated MLP."""
+    if isinstance(
+        module, nn.ModuleDict
+    ):  # That of a module's parametrisations has its weights' names.
+        return False
     children = modules.children(module)
     if "gate_proj" in children or "gate_up_proj" in children or _is_activation(path, module):
         return True

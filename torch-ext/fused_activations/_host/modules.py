@@ -67,6 +67,14 @@ def has_hooks(module: nn.Module) -> bool:
     return type(module).__call__ is not _CALL or type(module)._call_impl is not _CALL_IMPL
 
 
+def only_caches_parameters(module: nn.Module) -> bool:
+    """Whether all its hooks are those by which bitsandbytes decodes a parameter once in a call."""
+    hooks = [hook for name in _HOOKS for hook in getattr(module, name).values()]
+    is_torchs = type(module).__call__ is _CALL and type(module)._call_impl is _CALL_IMPL
+    origins = [getattr(hook, "__module__", None) for hook in hooks]
+    return is_torchs and all([origin == "bitsandbytes.nn.parametrize" for origin in origins])
+
+
 def call_on_any_value(model: Callable[[Any], Any], x: Any) -> Any:
     """model(x), where x need not be a tensor.
 

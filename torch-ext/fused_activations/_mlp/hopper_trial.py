@@ -51,7 +51,7 @@ def forward(settings: Projecting, tensors: Tensors) -> Run | None:
         hidden = on_torch.expression(form, tuple(projections))
         return tuple(given), hidden + tuple(projections) * keeps
 
-    return _after_trial(partial(hopper.forward, settings), problem, tensors, (settings, transposed))
+    return after_trial(partial(hopper.forward, settings), problem, tensors, (settings, transposed))
 
 
 def backward(form: Form, tensors: Tensors) -> Run | None:
@@ -69,14 +69,14 @@ def backward(form: Form, tensors: Tensors) -> Run | None:
         return (*inputs, *[x for pair in pairs for x in pair]), on_torch.expression(form, operands)
 
     binary = (form, transposed, len(depths))
-    return _after_trial(partial(hopper.backward, form), problem, tensors, binary)
+    return after_trial(partial(hopper.backward, form), problem, tensors, binary)
 
 
 def _weight(draw: Draw, rows: int, columns: int, transposed: bool) -> Tensor:
     return (draw(columns, rows).t() if transposed else draw(rows, columns)) / 16
 
 
-def _after_trial(
+def after_trial(
     prepare: Callable[[Tensors, int], Run],
     problem: Callable[[Draw], tuple[Tensors, Tensors]],
     tensors: Tensors,

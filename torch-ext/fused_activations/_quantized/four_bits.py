@@ -26,7 +26,7 @@ _ELEMENTS = 4096  # Those of one program.
 class FourBits(NamedTuple):
     """Its tensors are the bytes, code and absmax, and any nested_code, nested_absmax and offset."""
 
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
     dtype: torch.dtype  # What it is decoded to, for the GEMM.
     blocksize: int
     nested_blocksize: int  # This is 0 without double quantisation.

@@ -47,7 +47,7 @@ from .source import Source
 
 class Program(NamedTuple):
     # It takes the module, x, and a runner in which to note its route. If the method is nothing but
-    # the gated activation of a packed x, it has the attributes `packed_call`, a function that
+    # an activation of x, packed or not, it has the attributes `only_call`, a function that
     # returns the `Call`, and `read`, the names of the module's attributes that it reads.
     run: Callable[..., Tensor]
     details: Callable[[nn.Module, Reach | None], str]  # For the report: see `Placement.details`.
@@ -88,8 +88,8 @@ def write_program(function: Any, tracer: Tracer, keep: Keep, for_dynamo: bool) -
 
     called = {tracer.path(step.target) for path in paths for step in path if step.op == "child"}
     reached = {tracer.path(f.read.parent) for f in tracer.facts if f.read.access is Access.FORWARD}
-    if len(writers) == 1 and (call := writers[0].packed_call()):
-        run.packed_call = source.function("packed_call()", [f"return {call}"])
+    if len(writers) == 1 and (call := writers[0].only_call()):
+        run.only_call = source.function("only_call()", [f"return {call}"])
         run.read = frozenset([f.read.key for f in tracer.facts if f.read.parent == MODULE])
     taken = frozenset([path for each in writers for path in each.place.taken_layers()])
     return Program(run, details, frozenset(called), frozenset(reached - called), taken)
@@ -152,11 +152,11 @@ class _PathWriter:
         self._checked_calls, self._recheck = tracer.calls_before_last_read(), recheck
         self.place = Placement(tracer, steps, keep)
 
-    def packed_call(self) -> str | None:
-        """The source of our call's settings, if the method does nothing but activate a packed x."""
-        (spec, sources, members), steps = self.place.group, self._steps
+    def only_call(self) -> str | None:
+        """The source of our call's settings, if the method does nothing but activate x."""
+        (_, sources, members), steps = self.place.group, self._steps
         is_all = sources == (0,) and len(steps) == len(members) + 2
-        return self._text(self.place.call) if is_all and spec.layout else None
+        return self._text(self.place.call) if is_all else None
 
     def details(self, module: nn.Module, reach: Reach | None) -> str:
         reads = {i: [f"return {self._layer(i)}"] for i in self.place.layers}

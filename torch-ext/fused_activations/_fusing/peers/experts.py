@@ -1,14 +1,14 @@
-"""Runs `gated_experts` in place of the forward of transformers' experts.
+"""Runs our operation in place of the forward of transformers' experts.
 
-The gate's method is traced, which gives the activation. The forward has loops and depends on data,
-so it is tried out instead (see experts_trial.py). If it is not trusted, only the gate is fused.
+The activation is traced. The forward has loops and depends on data, so it is tried out instead (see
+experts_trial.py). If it is not trusted, only the gate is fused.
 """
 
 from __future__ import annotations
 
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled, nn
@@ -25,106 +25,270 @@ from ..._core.tensors import (
     without_autocast,
 )
 from ..._experts.passes import WHOLE_EXPERTS
-from ..._experts.settings import DOWN, GATE_UP, INDEX, WEIGHTS, Experts, X, misfit
+from ..._experts.settings import INDEX, UP, WEIGHTS, Experts, X, lay_out, misfit
 from ..._host.checkpointing import repeatable
+from ..._mlp.adapters import Copies, Joined, Part
 from ..._mlp.settings import Keep
-from ..._pointwise import forms
+from ..._quantized.four_bits import FourBits
 from ..._runtime.binding import Binder
 from ..._runtime.modes import EAGER, Mode, describe
 from ..bind.program import Program
 from ..bind.routes import Call
 from ..bind.runner import Runner
-from ..trace.methods import GATE, implementation_of
-from .experts_trial import Verdict, parameters_of, verdict_for
+from ..trace.methods import activation_of, implementation_of, takes_blocks
+from .experts_trial import Verdict, choices_in_blocks, is_transposed, verdict_for, weight_names
+from .linears import four_bit_stack
 
-_KEPT = {
-    Keep.PROJECTIONS: "the packed projection",
-    Keep.FP8: "the packed projection in FP8",
-    Keep.INPUT: "only its input",
-}
+
+class Adapter(NamedTuple):
+    """It adds `scaling · left @ right` to each expert's weight, as that is stored.
+
+    Those factors are peft's lora_B and lora_A if it `is_swapped`, and else the transposes of its
+    lora_A and lora_B.
+    """
+
+    parameter: str
+    name: str
+    scaling: float
+    experts: int
+    is_swapped: bool
+
+
+class _Request(NamedTuple):
+    call: Call
+    implementation: str
+    takes_blocks: bool
+    is_transposed: bool
+    is_biased: bool
+    names: tuple[str, str]
+    formats: tuple[FourBits | None, FourBits | None]
+    adapters: tuple[Adapter, ...]
 
 
 class ExpertsRunner:
-    """Holds the last verdict for a module. Dynamo cannot run a trial, and so uses that one."""
+    """Holds the last verdict for a module. Dynamo cannot run a trial, and so uses that one.
 
-    def __init__(self) -> None:
-        self.verdict: Verdict | None = None
-        self.ran_whole: bool | None = None  # What the last call did, if the verdict allowed either.
+    Attributes:
+        ran_whole: What the last call did, if the verdict allowed either.
+        ran_lora: Whether the last call through peft's wrappers took their adapters.
+    """
+
+    def __init__(self, verdict: Verdict | None) -> None:
+        self.verdict = verdict
+        self.ran_whole: bool | None = None
+        self.ran_lora: bool | None = None
         self._binder = Binder(_choose)
 
-    def call(self, module: nn.Module, gate: Runner, *inputs: Tensor) -> Tensor:
-        """The result for (x, index, weights)."""
-        run = gate.call(module, getattr(type(module), GATE), inputs[0], runs=False)
-        call = run.packed_call() if hasattr(run, "packed_call") else None
-        implementation, verdict = implementation_of(module), self.verdict
-        if call is not None and not (verdict is not None and verdict.holds(module, call.spec)):
-            verdict = None
-            if not is_dynamo_compiling():
-                verdict = self.verdict = verdict_for(module, call.spec, run.read)
-        is_trusted = verdict is not None and verdict.obstacles.get(implementation) == ""
-        call, route = repeatable(self, call if is_trusted else None), None
+    def call(self, module: nn.Module, activation: Runner, args: Any, kwargs: Any) -> Tensor:
+        out = None if kwargs else self.attempt(module, activation, args, (), ())
+        return type(module).forward(module, *args, **kwargs) if out is None else out
+
+    def attempt(
+        self,
+        module: Any,
+        activation: Runner,
+        inputs: Tensors,
+        adapters: tuple[Adapter, ...],
+        matrices: Tensors,
+    ) -> Tensor | None:
+        """The result, or None if the module's own forward must run.
+
+        `matrices` are each adapter's lora_A and lora_B.
+        """
+        in_blocks = takes_blocks(module)
+        if len(inputs) != (1 if in_blocks else 3):
+            return None
+        call = repeatable(self, self._trusted_call(module, activation, inputs[0]))
+        route = None
         if call is not None:
-            tensors = inputs + parameters_of(module)
-            route = self._binder.route((call, implementation), tensors, 3)
+            request, parameters = _read(module, call, adapters)
+            if in_blocks:
+                inputs += _choices(inputs[0], request.formats[0] or parameters[0])
+            tensors = inputs + parameters + matrices
+            route = self._binder.route(request, tensors, 3) if len(inputs) == 3 else None
         if not is_dynamo_compiling():
             self.ran_whole = None if call is None else route is not None
-        return type(module).forward(module, *inputs) if route is None else route(tensors)[0]
+        return None if route is None else route(tensors)[0]
+
+    def _trusted_call(self, module: nn.Module, activation: Runner, x: Tensor) -> Call | None:
+        run = activation.call(module, activation_of(module), x, runs=False)
+        if not hasattr(run, "only_call"):
+            return None
+        call, verdict = run.only_call(), self.verdict
+        if verdict is None or not verdict.holds(module, call.spec):
+            if is_dynamo_compiling():
+                return None
+            verdict = self.verdict = verdict_for(module, call.spec, run.read)
+        return call if verdict.obstacles.get(implementation_of(module)) == "" else None
 
 
-def verdict(module: nn.Module, gate: Program) -> Verdict | None:
-    """For a module whose gate has that program, or None if the gate is more than an activation."""
-    run: Any = gate.run
-    if not hasattr(run, "packed_call"):
+def verdict(module: nn.Module, activation: Program) -> Verdict | None:
+    """For a module whose activation has that program, or None if that does more than activate."""
+    run: Any = activation.run
+    if not hasattr(run, "only_call"):
         return None
-    return verdict_for(module, run.packed_call().spec, run.read)
+    return verdict_for(module, run.only_call().spec, run.read)
 
 
-def details(gate: Program, keep: Keep) -> str:
-    run: Any = gate.run
-    activation = run.packed_call().spec.activation
-    return f"gated {activation} with all the experts' projections; keeps {_KEPT[keep]}"
+def details(module: nn.Module, activation: Program, keep: Keep) -> str:
+    run: Any = activation.run
+    spec = run.only_call().spec
+    projection = "the packed projection" if spec.layout else "the up projection"
+    kept = {Keep.FP8: f"{projection} in FP8", Keep.INPUT: "only its input"}.get(keep, projection)
+    is_quantized = any([four_bit_stack(module, name)[0] for name in weight_names(module)])
+    work = f"all the experts' {'4-bit ' * is_quantized}projections"
+    return f"{'gated ' * bool(spec.layout)}{spec.activation} with {work}; keeps {kept}"
 
 
-def _choose(request: tuple[Call, str], tensors: Tensors, is_bound: bool) -> Run | None:
+def _read(module: Any, call: Call, adapters: tuple[Adapter, ...]) -> tuple[_Request, Tensors]:
+    """The module's state, and its tensors in the operation's order."""
+    names, is_biased = weight_names(module), bool(getattr(module, "has_bias", False))
+    formats, weights, biases, scales = (), (), (), ()  # type: Any, Tensors, Tensors, Tensors
+    for name in names:
+        format, stored = four_bit_stack(module, name)
+        formats += (format,)
+        weights += stored[:1] or (getattr(module, name),)
+        biases += (getattr(module, f"{name}_bias"),) if is_biased else ()
+        scales += stored[1:]
+    state = implementation_of(module), takes_blocks(module), is_transposed(module), is_biased
+    return _Request(call, *state, names, formats, adapters), weights + biases + scales
+
+
+def _choices(x: Tensor, weight: Any) -> Tensors:
+    """Nothing, unless x is a matrix that divides into a block for each expert."""
+    is_matrix = are_plain((x,)) and x.dim() == 2 and x.is_contiguous() and x.numel() > 0
+    experts = weight.shape[0]
+    return choices_in_blocks(x, experts) if is_matrix and x.shape[0] % experts == 0 else ()
+
+
+def _choose(request: _Request, tensors: Tensors, is_bound: bool) -> Run | None:
     """Our operation, or None if the module's own forward must run."""
-    (call, implementation), x = request, tensors[X]
+    x, call = tensors[X], request.call
     if not are_plain(tensors) or describe((x,))[0] not in (EAGER, Mode.COMPILE):
         return None
-    floats = [each for i, each in enumerate(tensors) if i != INDEX]
-    if not (all([checks.is_floating(each) for each in floats]) and call.serves(tensors[GATE_UP])):
-        return None
-    follows_autocast = implementation in ("eager", "batched_mm")
-    dtype = linear_dtype(x.dtype, x.device) if follows_autocast else tensors[GATE_UP].dtype
-    copied: list[int] = []
-    if is_grad_enabled() and any([each.requires_grad for each in tensors]):
-        gate_up_bias = tensors[DOWN + 1 : DOWN + 2]
-        if not any([each.requires_grad for each in (x, tensors[GATE_UP], *gate_up_bias)]):
-            return None  # Nothing before the down projection is trained, so its code saves less.
-        # That code saves only what it gathers, so a caller may write to the rest before backward.
-        keeps_input = call.keep is Keep.INPUT
-        copied = [WEIGHTS, *range(DOWN + 1, len(tensors))] + [INDEX] * keeps_input
-        copied += [X] * (x.dtype is dtype and (tensors[GATE_UP].requires_grad or keeps_input))
-        copied += [GATE_UP, DOWN] * (implementation == "batched_mm")  # It gathers the weights too.
-
-    is_biased = len(tensors) > DOWN + 1
-    experts = Experts(forms.initial(call.spec, 1), (is_biased, is_biased), call.keep)
+    follows_autocast = request.implementation in ("eager", "batched_mm")
     ignores_autocast = not follows_autocast and autocast_dtype(x.device) is not None
     with without_autocast(x.device) if ignores_autocast else nullcontext():
-        examples = (as_dtype(x, dtype), *tensors[1:])
-        if misfit(experts, examples) is not None:
+        experts = _lay_out(request, x.device)
+        if experts is None or not _are_floating(experts, tensors):
             return None
-        run = WHOLE_EXPERTS.bind(experts, examples, is_bound)
-    return partial(_run, run, dtype, copied, ignores_autocast)
+        up = experts.up.like_weight(tensors)
+        dtype = linear_dtype(x.dtype, x.device) if follows_autocast else up.dtype
+        examples = (as_dtype(x, dtype), *tensors[1:])
+        if not call.serves(up) or misfit(experts, examples) is not None:
+            return None
+        joined = _joined(request, experts, tensors, dtype)
+        if joined is None or _saves_more(experts, tensors):
+            return None
+        copied = _copied(request, experts, tensors)
+        copies = Copies(X in copied and x.dtype is dtype, joined, 2 * len(request.adapters))
+        run = WHOLE_EXPERTS.bind(experts, examples, is_bound, copies)
+    cloned, result = [i for i in copied if i != X], dtype if request.takes_blocks else x.dtype
+    return partial(_run, run, dtype, result, cloned, ignores_autocast)
+
+
+def _lay_out(request: _Request, device: torch.device) -> Experts | None:
+    """None if autocast would round a weight that has been rounded to 16 bits once more."""
+    formats: list[FourBits | None] = []
+    for format in request.formats:
+        if format is not None:
+            dtype = linear_dtype(format.dtype, device)
+            if format.dtype not in (dtype, torch.float32):
+                return None
+            format = format._replace(dtype=dtype)
+        formats.append(format)
+    adapted = [any([each.parameter == name for each in request.adapters]) for name in request.names]
+    call, biased = request.call, [request.is_biased] * 2
+    return lay_out(call.spec, call.keep, biased, request.is_transposed, formats, adapted)
+
+
+def _are_floating(experts: Experts, tensors: Tensors) -> bool:
+    """Whether all but the index are, or else are a 4-bit weight's. The weights must be stacks."""
+    others = [INDEX]
+    for stack in experts.up, experts.down:
+        if stack.format is not None:
+            others += [stack.weight, *stack.scales]
+            if not stack.format.fits(tuple([tensors[i] for i in (stack.weight, *stack.scales)])):
+                return False
+        elif tensors[stack.weight].dim() != 3:
+            return False
+    return all([checks.is_floating(x) for i, x in enumerate(tensors) if i not in others])
+
+
+def _joined(
+    request: _Request, experts: Experts, tensors: Tensors, dtype: torch.dtype
+) -> tuple[Joined, ...] | None:
+    """How to make each lora_A and lora_B, or None if an adapter does not fit its weight."""
+    matrices, joined = tensors[len(tensors) - 2 * len(request.adapters) :], []
+    for name, stack in zip(request.names, (experts.up, experts.down)):
+        shape = stack.oriented(stack.like_weight(tensors)).shape
+        own = [(2 * i, each) for i, each in enumerate(request.adapters) if each.parameter == name]
+        if own:
+            if any([x.device != tensors[X].device or x.dim() != 2 for x in matrices]):
+                return None
+            factors = factors_for(shape, own, matrices, dtype)
+            if factors is None:
+                return None
+            joined += factors if stack.is_transposed else factors[::-1]
+    return tuple(joined)
+
+
+def factors_for(
+    shape: Any, adapters: list[tuple[int, Adapter]], matrices: Tensors, dtype: torch.dtype
+) -> list[Joined] | None:
+    """The left and the right factor for a stored weight of that shape, or None if they do not fit.
+
+    Each adapter comes with the index of its lora_A among the matrices. Its lora_B follows.
+    """
+    (count, rows, columns), lefts, rights = shape, [], []
+    for first, (_, _, scaling, experts, is_swapped) in adapters:
+        A, B = matrices[first], matrices[first + 1]
+        rank = A.shape[0] // count
+        outputs, inputs = (rows, columns) if is_swapped else (columns, rows)
+        fitting = (count, (count * rank, inputs), (outputs, rank * count))
+        if (experts, tuple(A.shape), tuple(B.shape)) != fitting:
+            return None
+        of_A, of_B = (first, A.dtype, 1.0, False), (first + 1, B.dtype, float(scaling), True)
+        left, right = (of_B, of_A) if is_swapped else (of_A, of_B)
+        lefts.append(Part(left[0], (rows, rank), *left[1:]))
+        rights.append(Part(right[0], (rank, columns), *right[1:]))
+    return [Joined(1, dtype, tuple(lefts), (count,)), Joined(0, dtype, tuple(rights), (count,))]
+
+
+def _saves_more(experts: Experts, tensors: Tensors) -> bool:
+    """Whether gradients are needed only after the activation. The module's code then saves less."""
+    up, down = experts.up, experts.down
+    if not is_grad_enabled() or up.lora_A or down.lora_A or down.format:
+        return False
+    is_early = any([tensors[i].requires_grad for i in (X, UP, up.bias)])
+    return not is_early and any([x.requires_grad for x in tensors])
+
+
+def _copied(request: _Request, experts: Experts, tensors: Tensors) -> list[int]:
+    """The module's code saves only what it gathers, so a caller may write to the rest."""
+    if request.takes_blocks or not (is_grad_enabled() and any([x.requires_grad for x in tensors])):
+        return []
+    stacks, keeps_input = (experts.up, experts.down), experts.keep is Keep.INPUT
+    copied = [WEIGHTS, *[each.bias for each in stacks if each.bias]] + [INDEX] * keeps_input
+    copied += [X] * (tensors[UP].requires_grad or experts.up.lora_A > 0 or keeps_input)
+    if request.implementation == "batched_mm":  # It gathers the weights too.
+        copied += [each.weight for each in stacks if not (each.format or each.lora_A)]
+    return copied
 
 
 def _run(
-    run: Run, dtype: torch.dtype, copied: list[int], ignores_autocast: bool, tensors: Tensors
+    run: Run,
+    dtype: torch.dtype,
+    result: torch.dtype,
+    cloned: list[int],
+    ignores_autocast: bool,
+    tensors: Tensors,
 ) -> Tensors:
     x, operands = tensors[X], list(tensors)
-    for i in copied:
+    for i in cloned:
         operands[i] = operands[i].clone()
     if x.dtype is not dtype:
         operands[X] = x.to(dtype)
     with torch.autocast(x.device.type, enabled=False) if ignores_autocast else nullcontext():
         (out,) = run(tuple(operands))
-    return (out if out.dtype is x.dtype else out.to(x.dtype),)
+    return (out if out.dtype is result else out.to(result),)

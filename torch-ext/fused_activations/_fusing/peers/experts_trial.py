@@ -1,4 +1,4 @@
-"""Finds out whether a module's forward computes `gated_experts`, by trying it on narrow experts."""
+"""Finds out whether a module's forward computes our experts, by trying it on narrow experts."""
 
 from __future__ import annotations
 
@@ -8,33 +8,45 @@ from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from ..._core.spec import Spec
 from ..._core.tensors import Tensors
+from ..._host.distributed import are_dtensors
 from ..._runtime.cache import Cache
 from ..trace.facts import LITERALS, MISSING
-from ..trace.methods import GATE, implementation_of
+from ..trace.methods import GATE, activation_of, implementation_of, takes_blocks
 from ..trace.symbols import Unproven
 from . import trials
+from .linears import four_bit_stack
 
 IMPLEMENTATIONS = ("eager", "grouped_mm", "batched_mm", "auto")
 
-_WEIGHTS, _BIASES = ("gate_up_proj", "down_proj"), ("gate_up_proj_bias", "down_proj_bias")
 _OUR_METHODS = frozenset((GATE, "forward"))  # A fused module has its own versions of these.
 _SETTINGS, _CODE = (*LITERALS, type(None)), (FunctionType, BuiltinFunctionType, partial)
 
 Values = tuple[tuple[str, Any], ...]  # The names of attributes, and the value of each.
 
 
-def parameters_of(module: Any) -> Tensors:
-    """As `gated_experts` takes them. With peft's LoRA, reading a weight adds the adapter to it."""
-    tensors = (module.gate_up_proj, module.down_proj)
-    if getattr(module, "is_transposed", False):
-        tensors = (tensors[0].mT, tensors[1].mT)
-    has_bias = getattr(module, "has_bias", False)
-    return (*tensors, module.gate_up_proj_bias, module.down_proj_bias) if has_bias else tensors
+def weight_names(module: Any) -> tuple[str, str]:
+    """Those of the up and the down projection. A bias has its weight's name and "_bias"."""
+    return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
+
+
+def is_transposed(module: Any) -> bool:
+    """Whether each expert's weights are [inputs, outputs]."""
+    return bool(getattr(module, "is_transposed", takes_blocks(module)))
+
+
+def choices_in_blocks(x: Tensor, experts: int) -> Tensors:
+    """The index and the routing weights for experts that take blocks. Zero rows are skipped.
+
+    The trial confirms that such a row has no result, and that no gradient passes through it.
+    """
+    owners = torch.arange(experts, device=x.device)[:, None, None]
+    index = torch.where(x.unflatten(0, (experts, -1)).any(2, keepdim=True), owners, -1)
+    return index.flatten(0, 1), x.new_ones(x.shape[0], 1)
 
 
 class Verdict(NamedTuple):
@@ -81,7 +93,7 @@ _verdicts: Cache[list[Verdict]] = Cache(256)  # The layers of a model share thei
 
 def verdict_for(module: nn.Module, spec: Spec, traced: frozenset[str]) -> Verdict:
     """`traced` names the attributes that the gate reads, whose work is a part of the spec."""
-    kind, shape = type_before_parametrizations(module), _shape(getattr(module, "down_proj", None))
+    kind, shape = type_before_parametrizations(module), _down_shape(module)
     key = (kind, spec, traced, shape)
     known = _verdicts.get(key) or _verdicts.put(key, [])
     for verdict in known:
@@ -106,15 +118,16 @@ def _judge(
     settings = {name: value for name, value in vars(module).items() if _is_setting(value)}
     given = settings | {k: v for k, v in vars(module).items() if k in traced and type(v) in _CODE}
     given |= {k: trials.unhooked(child) for k, child in module.named_children() if k in traced}
-    reads, config = {"forward", "has_bias", "is_transposed", "num_experts"}, _Config(module)
+    reads = {"forward", "has_bias", "has_gate", "is_transposed", "num_experts"}
+    config, weights = _Config(module), weight_names(module)
     obstacles = {
         name: trials.run(partial(_try, kind, given, config, name, down_shape, reads))
         for name in IMPLEMENTATIONS
     }
     replaced = set(vars(module)) - _OUR_METHODS
     methods = trials.methods_among(kind, reads - replaced)
-    explained = {*_WEIGHTS, "config", *(given.keys() - settings.keys()), *dict(methods)}
-    explained |= {*_BIASES} if settings.get("has_bias") else set()
+    explained = {*weights, "config", *(given.keys() - settings.keys()), *dict(methods)}
+    explained |= {f"{name}_bias" for name in weights} if settings.get("has_bias") else set()
     own = {name: getattr(module, name, MISSING) for name in sorted(reads - explained)}
     if unknown := [name for name, value in (own | config.read).items() if not _is_setting(value)]:
         obstacles = dict.fromkeys(obstacles, f"its forward uses {unknown[0]}, which we do not know")
@@ -134,9 +147,14 @@ def _is_setting(value: object) -> bool:
     return value is MISSING or isinstance(value, _SETTINGS)
 
 
-def _shape(weight: Any) -> tuple[int, ...]:
-    """ZeRO-3 leaves a parameter empty between calls, and notes its shape."""
-    return tuple(getattr(weight, "ds_shape", getattr(weight, "shape", ())))
+def _down_shape(module: Any) -> tuple[int, ...]:
+    """That of the down projection during a call. Between calls it may be sharded, or empty."""
+    if format := four_bit_stack(module, "down_proj")[0]:
+        return format.shape
+    weight = getattr(module, "down_proj", None)
+    shape = tuple(getattr(weight, "ds_shape", getattr(weight, "shape", ())))  # This is ZeRO-3's.
+    is_sharded = are_dtensors([weight]) and hasattr(module, "num_experts")
+    return (module.num_experts, *shape[1:]) if is_sharded else shape
 
 
 class _Config:
@@ -165,11 +183,12 @@ def _try(
 ) -> str:
     """Raise, or return no obstacle. The stand-in has all the module's experts, and each is used.
 
-    The formula here uses the module's own gate, which tracing has shown to compute the spec.
+    The formula here uses the module's own activation, which tracing has shown to compute the spec.
     """
     if len(down_shape) != 3 or given.get("num_experts", down_shape[0]) != down_shape[0]:
-        raise Unproven("does not have one gate_up_proj and down_proj for each expert")
-    transposed, experts = given.get("is_transposed", False), down_shape[0]
+        raise Unproven("does not have one up and one down projection for each expert")
+    bare, experts = trials.stand_in(kind, given, reads), down_shape[0]
+    names, transposed = weight_names(bare), is_transposed(bare)
     hidden, width = down_shape[:0:-1] if transposed else down_shape[1:]
     narrower = {hidden: 24, width: 16, 2 * width: 32} if min(hidden, width) > 64 else {}
     hidden, width = narrower.get(hidden, hidden), narrower.get(width, width)
@@ -177,21 +196,35 @@ def _try(
         k: narrower.get(v, v) for k, v in given.items() if type(v) is int and "experts" not in k
     }
 
-    draw, tokens = trials.Numbers(), max(experts, 15)
-    order = slice(None, None, -1 if transposed else 1)
-    shapes = [[2 * width, hidden][order], [hidden, width][order]]
-    shapes += [[2 * width], [hidden]] if given.get("has_bias") else []
-    parameters = {name: draw(experts, *shape) for name, shape in zip(_WEIGHTS + _BIASES, shapes)}
-    x, weights = draw.tokens(tokens, hidden), draw(tokens, 2)
-    index = (torch.arange(tokens)[:, None] + torch.arange(2)) % experts
-
+    draw, packed = trials.Numbers(), width * (2 if given.get("has_gate", True) else 1)
+    parameters = {}
+    for name, shape in zip(names, [(packed, hidden), (hidden, width)]):
+        parameters[name] = draw(experts, *(shape[::-1] if transposed else shape))
+        if given.get("has_bias"):
+            parameters[f"{name}_bias"] = draw(experts, shape[0])
     config.implementation = implementation
     module = trials.stand_in(kind, given | sizes | parameters | {"config": config}, reads)
-    gate_up, down, *biases = [stack[index] for stack in parameters_of(module)]
-    projection = torch.einsum("tkih,th->tki", gate_up, x) + (biases[0] if biases else 0)
-    product = getattr(module, GATE)(projection.flatten(0, 1)).view(tokens, 2, width)
-    outputs = torch.einsum("tkhi,tki->tkh", down, product) + (biases[1] if biases else 0)
-    expected = (outputs * weights.unsqueeze(2)).sum(1)
-    sources = (x, weights, *parameters.values())
-    trials.compare(module.forward(x, index.clone(), weights), expected, sources)
+
+    inputs: Tensors
+    if takes_blocks(module):
+        x = draw.tokens(16 * experts, hidden)
+        x.detach()[::4] = 0
+        (index, weights), inputs = choices_in_blocks(x, experts), (x,)
+        weights = weights * (index >= 0)
+    else:
+        tokens = max(experts, 15)
+        x, weights = draw.tokens(tokens, hidden), draw(tokens, 2)
+        index = (torch.arange(tokens)[:, None] + torch.arange(2)) % experts
+        inputs = x, index.clone(), weights
+
+    def project(name: str, rows: Tensor) -> Tensor:
+        stack, bias = parameters[name][index], parameters.get(f"{name}_bias")
+        result = torch.einsum("tkoi,tki->tko", stack.mT if transposed else stack, rows)
+        return result if bias is None else result + bias[index]
+
+    projection = project(names[0], x[:, None].expand(-1, index.shape[1], -1))
+    activated = activation_of(module)(module, projection.flatten(0, 1)).view(*index.shape, width)
+    expected = (project(names[1], activated) * weights.unsqueeze(2)).sum(1)
+    sources = (*inputs[::2], *parameters.values())
+    trials.compare(module.forward(*inputs), expected, sources)
     return ""

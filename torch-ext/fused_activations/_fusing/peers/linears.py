@@ -1,7 +1,7 @@
-"""Reads the linear layers whose work our operations can do: torch's, and bitsandbytes' in 4 bits.
+"""Reads the linear layers whose work our operations can do, and bitsandbytes' weights in 4 bits.
 
-It imports neither bitsandbytes nor accelerate. Each function takes the layer's input x, or a tensor
-on the same device, since what a layer does depends on that.
+It imports neither bitsandbytes nor accelerate. A function's x is the layer's input, or a tensor on
+the same device, since what a layer does depends on that.
 """
 
 from __future__ import annotations
@@ -54,7 +54,7 @@ def interception(module: nn.Module, x: Tensor) -> str:
     """What makes a call of the module more than its class's forward, or "" if nothing does."""
     if modules.is_bare(module):
         return ""
-    if modules.has_hooks(module):
+    if modules.has_hooks(module) and not modules.only_caches_parameters(module):
         return "hooks"
     if modules.has_accelerate_hook(module) and not modules.accelerate_is_idle(module, x.device):
         return "accelerate's hook, to offload it or to move its input"
@@ -87,9 +87,7 @@ def four_bit_linear(module: Any, x: Tensor) -> tuple[FourBits | None, Tensors]:
         return _NOT_DECODED
     weight, bias, compute = module.weight, module.bias, module.compute_dtype
     state = getattr(weight, "quant_state", None)
-    if state is None or not _has_usual_layout(state) or len(state.shape) != 2:
-        return _NOT_DECODED
-    if state.quant_type not in ("nf4", "fp4") or state.blocksize not in _BLOCKSIZES:
+    if not _is_known(state, 2):
         return _NOT_DECODED
     # The layer's first call settles its dtype, and converts its bias for good.
     is_settled = module.compute_type_is_set and compute and (bias is None or bias.dtype is compute)
@@ -101,14 +99,38 @@ def four_bit_linear(module: Any, x: Tensor) -> tuple[FourBits | None, Tensors]:
         return _NOT_DECODED
     if tokens <= FEW_TOKENS and not hopper_processors(device):
         return _NOT_DECODED
-    packed = weight.data
+    format, tensors = _four_bits(weight.data, state, dtype)
+    return format, tensors if bias is None else (*tensors, bias)
+
+
+def four_bit_stack(module: nn.Module, name: str) -> tuple[FourBits | None, Tensors]:
+    """The format and its tensors, if bitsandbytes' parametrisation alone gives that parameter."""
+    chains = modules.children(module).get("parametrizations", ())
+    if is_dynamo_compiling() or name not in chains or len(chains[name]) != 1:
+        return _NOT_DECODED
+    chain, (decoder,) = chains[name], chains[name]
+    kind = type(decoder).__module__, type(decoder).__name__
+    if kind != ("bitsandbytes.nn.parametrize", "Bnb4bitParametrization"):
+        return _NOT_DECODED
+    state = decoder.quant_state
+    if not (modules.is_bare(chain) and modules.is_bare(decoder) and _is_known(state, 3)):
+        return _NOT_DECODED
+    return _four_bits(chain.original, state, state.dtype)
+
+
+def _is_known(state: Any, dims: int) -> bool:
+    if state is None or not _has_usual_layout(state) or len(state.shape) != dims:
+        return False
+    return state.quant_type in ("nf4", "fp4") and state.blocksize in _BLOCKSIZES
+
+
+def _four_bits(packed: Tensor, state: Any, dtype: torch.dtype) -> tuple[FourBits, Tensors]:
     tensors: Tensors = (packed if packed.dtype is torch.uint8 else packed.view(torch.uint8),)
     tensors += (state.code, state.absmax)
     if state.nested:
         tensors += (state.state2.code, state.state2.absmax, state.offset)
     nested_blocksize = state.state2.blocksize if state.nested else 0
-    format = FourBits(tuple(state.shape), dtype, state.blocksize, nested_blocksize)
-    return format, tensors if bias is None else (*tensors, bias)
+    return FourBits(tuple(state.shape), dtype, state.blocksize, nested_blocksize), tensors
 
 
 def _has_usual_layout(state: Any) -> bool:

@@ -75,7 +75,7 @@ def _base_of(layer: Any) -> Any:
 
 
 def is_quantized(layer: nn.Module) -> bool:
-    return is_bitsandbytes(_base_of(layer), _like_input(layer))
+    return is_bitsandbytes(_base_of(layer), like_input(layer))
 
 
 def read(layers: tuple[Any, ...], x: Any, site: Site) -> tuple[tuple[Layer, ...], Tensors]:
@@ -220,7 +220,7 @@ def write_guard(
 
 def why_it_is_called(layer: Any, site: Site) -> str:
     """Why it has to be called, or at `Site.INPUT` why its base has to be, or else ""."""
-    x, base = _like_input(layer), _base_of(layer)
+    x, base = like_input(layer), _base_of(layer)
     found = () if base is layer else _adapters_of(layer, x, site)
     if isinstance(found, str):
         return found
@@ -229,11 +229,11 @@ def why_it_is_called(layer: Any, site: Site) -> str:
 
 def why_its_base_is_called(layer: nn.Module) -> str:
     base = _base_of(layer)
-    why = linears.why_it_is_called(base, _like_input(layer))
+    why = linears.why_it_is_called(base, like_input(layer))
     return why and f"{'it' if base is layer else 'its base layer'} {why}"
 
 
-def _like_input(layer: nn.Module) -> Tensor:
+def like_input(layer: nn.Module) -> Tensor:
     """A report has no input at hand, and assumes one on the device of the layer's parameters."""
     return torch.empty(0, device=next(layer.parameters(), torch.empty(0)).device)
 

@@ -3,9 +3,9 @@
 import inspect
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from ..._host.modules import instance_method
+from ..._host.modules import children, instance_method, parameters
 
 GATE = "_apply_gate"  # The experts call this method between their two matrix products.
 
@@ -20,6 +20,44 @@ def method_to_fuse(module: nn.Module) -> str:
     return FEED_FORWARD if is_split else "forward"
 
 
+def is_experts(module: nn.Module) -> bool:
+    """Whether it looks like one of transformers' layers of experts. A trial has the last word."""
+    if hasattr(type(module), GATE):
+        return True
+    own = children(module)
+    names = {*parameters(module), *own.get("parametrizations", ())}
+    if "act_fn" not in own or not {"gate_up_proj", "down_proj"} <= names:
+        return False
+    return len(inspect.signature(type(module).forward).parameters) == 2
+
+
+def takes_blocks(experts: nn.Module) -> bool:
+    """Whether they take no choices, but equally many rows for one expert after another.
+
+    Llama 4's do. Its router gives every token to every expert, as zeros where it is not chosen.
+    """
+    return not hasattr(type(experts), GATE)
+
+
+def activation_of(experts: nn.Module) -> Any:
+    """The method that turns their up projection into the down projection's input."""
+    if takes_blocks(experts):
+        return gate
+    return getattr(type(experts), GATE) if getattr(experts, "has_gate", True) else activation
+
+
+# These two stand for code that is inline in the experts' forward, which the trial confirms.
+
+
+def activation(self: Any, projection: Tensor) -> Tensor:
+    return self.act_fn(projection)
+
+
+def gate(self: Any, projection: Tensor) -> Tensor:
+    gate, up = projection.chunk(2, dim=-1)
+    return self.act_fn(gate) * up
+
+
 def implementation_of(module: nn.Module) -> str:
     return getattr(getattr(module, "config", None), "_experts_implementation", None) or "eager"
 
@@ -27,7 +65,7 @@ def implementation_of(module: nn.Module) -> str:
 def calls_its_gate(experts: nn.Module) -> bool:
     """Whether their forward can reach GATE. Most eager ones, and Liger's, have the gate inline."""
     own, forward = instance_method(experts, "forward"), type(experts).forward
-    if own is not None and not _may_pass_calls_on(own):
+    if method_to_fuse(experts) != GATE or (own is not None and not _may_pass_calls_on(own)):
         return False
     is_dispatched = implementation_of(experts) != "eager" and _may_pass_calls_on(forward)
     return is_dispatched or _mentions(forward, GATE)

@@ -1,0 +1,1 @@
+../../../kernels-src/grouped_hopper.py
