@@ -263,13 +263,13 @@ def test_llama_4s_experts_are_left_alone_if_a_zero_row_has_a_gradient():
 @pytest.mark.parametrize("kind", ["nemotron-h", "llama4"])
 def test_experts_without_a_gates_method_compile_copy_and_unfuse(kind):
     model = build(kind)
-    expected, names = results(model), [set(vars(module)) for module in model.modules()]
+    expected = results(model)
     block = next(m for m in model.modules() if hasattr(m, "experts"))
     x = randn(2, 5, 16)
     first = lambda f: value_and_grads(lambda x: tree_leaves(f(x))[0], [x])  # noqa: E731
-    usual = first(block)
+    usual, names = first(block), [set(vars(module)) for module in model.modules()]
     fa.fuse(model)
-    assert_same(first(compiled(block)), usual)
+    assert_same(first(compiled(lambda x: block(x))), usual)
     twin = copy.deepcopy(model)
     fa.unfuse(model)
     with our_calls() as specs:

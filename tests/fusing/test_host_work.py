@@ -36,7 +36,7 @@ PACKAGE = str(Path(fa.__file__).parent)
 LAUNCHING = {"mm", "addmm", "addmm_", "copy_", "cat", "mul", "add", "add_", "sum", "native_dropout"}
 
 # For a warm training step: the most Python calls into the package, and the launches.
-BUDGETS = {"plain": (22, 9), "LoRA": (30, 24), "LoRA with dropout": (38, 29), "experts": (52, 15)}
+BUDGETS = {"plain": (22, 9), "LoRA": (30, 24), "LoRA with dropout": (38, 29), "experts": (52, 12)}
 BUDGETS |= {"a LoRA layer": (23, 8), "QLoRA": (56, 29), "a QLoRA layer": (32, 9)}
 
 

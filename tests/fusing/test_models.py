@@ -45,6 +45,7 @@ EXPECTED = {
     "mixtral": ("experts", "silu", "gate_first"),
     "gpt-oss": ("experts", "quick_gelu", "interleaved"),
     "gpt2": ("mlp", "gelu_tanh", None),
+    "nemotron-h": ("experts", "squared_relu", None),
     "bert": ("layer.0", "gelu", None),
     "t5": ("act", "relu", None),
     "t5-gated": ("DenseReluDense", "gelu_tanh", None),
@@ -52,7 +53,7 @@ EXPECTED = {
 
 
 @pytest.mark.parametrize("training", [True, exhaustive(False)], ids=["train", "eval"])
-@pytest.mark.parametrize("kind", CONFIGS)
+@pytest.mark.parametrize("kind", [kind for kind in CONFIGS if kind != "llama4"])  # It has two.
 def test_our_code_runs_and_changes_neither_logits_nor_gradients(backend, kind, training):
     model = build(kind).train(training)
     expected, state = results(model), copy.deepcopy(model.state_dict())

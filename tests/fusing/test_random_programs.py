@@ -88,7 +88,7 @@ def random_module(rng):
     module = built(kind := rng.choice([*KINDS, *experts, *["LoRA", "LoRA with dropout"] * 3]))
     if "gpt-oss" in kind:
         module.limit = 1e3  # Rounding could put a value on either side of a clamp.
-    if "LoRA" in kind:
+    if kind.startswith("LoRA"):
         with_lora(module, "other", r=rng.choice([2, 8])).to(DEVICE)
         Subject(module).peft(slice(None), "set_adapter", "default")
     return kind, module

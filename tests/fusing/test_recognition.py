@@ -418,12 +418,14 @@ def assert_experts_run_whole_with_equal_results(module):
     index, weights = randn(6, 2).argsort(), randn(6, 2).softmax(1)
     # A class with only one implementation has neither of these attributes.
     x = randn(6, module.gate_up_proj.shape[1 if getattr(module, "is_transposed", False) else 2])
-    config = getattr(module, "config", AnyConfig())
+    choices, config = (index, weights), getattr(module, "config", AnyConfig())
+    if not hasattr(module, "_apply_gate"):  # It takes a block of rows for each expert.
+        x, choices = randn(2 * module.num_experts, module.hidden_size), ()
     for config._experts_implementation in "eager", "grouped_mm":
         assert "all the experts'" in fa.explain(module).details[""], type(module)
-        actual = step(lambda x: module(x, index, weights), x)
+        actual = step(lambda x: module(x, *choices), x)
         fa.unfuse(module)
-        assert_same(actual, step(lambda x: module(x, index, weights), x))
+        assert_same(actual, step(lambda x: module(x, *choices), x))
         fa.fuse(module)
 
 
@@ -431,12 +433,12 @@ def test_every_gated_class_of_transformers_is_fused_with_equal_results_or_skippe
     counts = Counter()
     for path, name in gated_classes():
         module = instance(path, name)
-        experts = hasattr(module, "_apply_gate")
-        method = "_apply_gate" if experts else "forward"
+        experts = name.endswith("Experts")
+        method = "_apply_gate" if hasattr(module, "_apply_gate") else "forward"
         original, report = getattr(module, method), fa.fuse(module)
         fused = "" in report.fused
         assert fused != ("" in report.skipped), name
-        if fused:
+        if fused and not (experts and method == "forward"):
             x = randn(2, 3, 16 if experts else width(module))
             with our_calls() as specs:
                 actual = step(getattr(module, method), x)

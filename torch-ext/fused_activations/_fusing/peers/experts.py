@@ -27,6 +27,7 @@ from ..._core.tensors import (
 from ..._experts.passes import WHOLE_EXPERTS
 from ..._experts.settings import INDEX, UP, WEIGHTS, Experts, X, lay_out, misfit
 from ..._host.checkpointing import repeatable
+from ..._host.modules import CHILDREN
 from ..._mlp.adapters import Copies, Joined, Part
 from ..._mlp.settings import Keep
 from ..._quantized.four_bits import FourBits
@@ -35,8 +36,8 @@ from ..._runtime.modes import EAGER, Mode, describe
 from ..bind.program import Program
 from ..bind.routes import Call
 from ..bind.runner import Runner
-from ..trace.methods import activation_of, implementation_of, takes_blocks
-from .experts_trial import Verdict, choices_in_blocks, is_transposed, verdict_for, weight_names
+from ..trace.methods import activation_of, implementation_of
+from .experts_trial import Interface, Verdict, choices_in_blocks, interface_of, verdict_for
 from .linears import four_bit_stack
 
 
@@ -57,10 +58,7 @@ class Adapter(NamedTuple):
 class _Request(NamedTuple):
     call: Call
     implementation: str
-    takes_blocks: bool
-    is_transposed: bool
-    is_biased: bool
-    names: tuple[str, str]
+    interface: Interface
     formats: tuple[FourBits | None, FourBits | None]
     adapters: tuple[Adapter, ...]
 
@@ -80,7 +78,7 @@ class ExpertsRunner:
         self._binder = Binder(_choose)
 
     def call(self, module: nn.Module, activation: Runner, args: Any, kwargs: Any) -> Tensor:
-        out = None if kwargs else self.attempt(module, activation, args, (), ())
+        out = None if kwargs or not args else self.attempt(module, activation, args, (), ())
         return type(module).forward(module, *args, **kwargs) if out is None else out
 
     def attempt(
@@ -95,31 +93,27 @@ class ExpertsRunner:
 
         `matrices` are each adapter's lora_A and lora_B.
         """
-        in_blocks = takes_blocks(module)
-        if len(inputs) != (1 if in_blocks else 3):
-            return None
-        call = repeatable(self, self._trusted_call(module, activation, inputs[0]))
-        route = None
-        if call is not None:
-            request, parameters = _read(module, call, adapters)
-            if in_blocks:
-                inputs += _choices(inputs[0], request.formats[0] or parameters[0])
+        run = activation.call(module, activation_of(module), inputs[0], runs=False)
+        call = run.only_call() if hasattr(run, "only_call") else None
+        implementation, verdict = implementation_of(module), self.verdict
+        if call is not None and not (verdict is not None and verdict.holds(module, call.spec)):
+            verdict = None
+            if not is_dynamo_compiling():
+                verdict = self.verdict = verdict_for(module, call.spec, run.read)
+        state = None
+        if call is not None and verdict is not None and verdict.obstacles.get(implementation) == "":
+            state = call, implementation, verdict.interface
+        state, route = repeatable(self, state), None
+        if state is not None:
+            formats, parameters = _parameters(module, state[2])
+            if state[2].takes_blocks:
+                inputs = _with_choices(inputs, formats[0] or parameters[0])
             tensors = inputs + parameters + matrices
-            route = self._binder.route(request, tensors, 3) if len(inputs) == 3 else None
+            if len(inputs) == 3:
+                route = self._binder.route(_Request(*state, formats, adapters), tensors, 3)
         if not is_dynamo_compiling():
-            self.ran_whole = None if call is None else route is not None
+            self.ran_whole = None if state is None else route is not None
         return None if route is None else route(tensors)[0]
-
-    def _trusted_call(self, module: nn.Module, activation: Runner, x: Tensor) -> Call | None:
-        run = activation.call(module, activation_of(module), x, runs=False)
-        if not hasattr(run, "only_call"):
-            return None
-        call, verdict = run.only_call(), self.verdict
-        if verdict is None or not verdict.holds(module, call.spec):
-            if is_dynamo_compiling():
-                return None
-            verdict = self.verdict = verdict_for(module, call.spec, run.read)
-        return call if verdict.obstacles.get(implementation_of(module)) == "" else None
 
 
 def verdict(module: nn.Module, activation: Program) -> Verdict | None:
@@ -135,30 +129,30 @@ def details(module: nn.Module, activation: Program, keep: Keep) -> str:
     spec = run.only_call().spec
     projection = "the packed projection" if spec.layout else "the up projection"
     kept = {Keep.FP8: f"{projection} in FP8", Keep.INPUT: "only its input"}.get(keep, projection)
-    is_quantized = any([four_bit_stack(module, name)[0] for name in weight_names(module)])
+    is_quantized = any([four_bit_stack(module, name)[0] for name in interface_of(module).names])
     work = f"all the experts' {'4-bit ' * is_quantized}projections"
     return f"{'gated ' * bool(spec.layout)}{spec.activation} with {work}; keeps {kept}"
 
 
-def _read(module: Any, call: Call, adapters: tuple[Adapter, ...]) -> tuple[_Request, Tensors]:
-    """The module's state, and its tensors in the operation's order."""
-    names, is_biased = weight_names(module), bool(getattr(module, "has_bias", False))
+def _parameters(module: nn.Module, interface: Interface) -> tuple[Any, Tensors]:
+    """The formats of its weights, and its tensors in the operation's order."""
     formats, weights, biases, scales = (), (), (), ()  # type: Any, Tensors, Tensors, Tensors
-    for name in names:
-        format, stored = four_bit_stack(module, name)
+    may_have_4_bits = "parametrizations" in module.__dict__[CHILDREN]
+    for name in interface.names:
+        format, stored = four_bit_stack(module, name) if may_have_4_bits else (None, ())
         formats += (format,)
         weights += stored[:1] or (getattr(module, name),)
-        biases += (getattr(module, f"{name}_bias"),) if is_biased else ()
+        biases += (getattr(module, f"{name}_bias"),) if interface.is_biased else ()
         scales += stored[1:]
-    state = implementation_of(module), takes_blocks(module), is_transposed(module), is_biased
-    return _Request(call, *state, names, formats, adapters), weights + biases + scales
+    return formats, weights + biases + scales
 
 
-def _choices(x: Tensor, weight: Any) -> Tensors:
-    """Nothing, unless x is a matrix that divides into a block for each expert."""
-    is_matrix = are_plain((x,)) and x.dim() == 2 and x.is_contiguous() and x.numel() > 0
-    experts = weight.shape[0]
-    return choices_in_blocks(x, experts) if is_matrix and x.shape[0] % experts == 0 else ()
+def _with_choices(inputs: Tensors, weight: Any) -> Tensors:
+    """Nothing, unless the one input is a matrix that divides into a block for each expert."""
+    x, experts = inputs[0], weight.shape[0]
+    is_matrix = len(inputs) == 1 and are_plain((x,)) and x.dim() == 2 and x.is_contiguous()
+    is_served = is_matrix and x.numel() > 0 and x.shape[0] % experts == 0
+    return (x, *choices_in_blocks(x, experts)) if is_served else ()
 
 
 def _choose(request: _Request, tensors: Tensors, is_bound: bool) -> Run | None:
@@ -183,7 +177,10 @@ def _choose(request: _Request, tensors: Tensors, is_bound: bool) -> Run | None:
         copied = _copied(request, experts, tensors)
         copies = Copies(X in copied and x.dtype is dtype, joined, 2 * len(request.adapters))
         run = WHOLE_EXPERTS.bind(experts, examples, is_bound, copies)
-    cloned, result = [i for i in copied if i != X], dtype if request.takes_blocks else x.dtype
+    cloned, result = (
+        [i for i in copied if i != X],
+        dtype if request.interface.takes_blocks else x.dtype,
+    )
     return partial(_run, run, dtype, result, cloned, ignores_autocast)
 
 
@@ -197,9 +194,12 @@ def _lay_out(request: _Request, device: torch.device) -> Experts | None:
                 return None
             format = format._replace(dtype=dtype)
         formats.append(format)
-    adapted = [any([each.parameter == name for each in request.adapters]) for name in request.names]
-    call, biased = request.call, [request.is_biased] * 2
-    return lay_out(call.spec, call.keep, biased, request.is_transposed, formats, adapted)
+    adapted = [
+        any([each.parameter == name for each in request.adapters])
+        for name in request.interface.names
+    ]
+    call, biased = request.call, [request.interface.is_biased] * 2
+    return lay_out(call.spec, call.keep, biased, request.interface.is_transposed, formats, adapted)
 
 
 def _are_floating(experts: Experts, tensors: Tensors) -> bool:
@@ -220,7 +220,7 @@ def _joined(
 ) -> tuple[Joined, ...] | None:
     """How to make each lora_A and lora_B, or None if an adapter does not fit its weight."""
     matrices, joined = tensors[len(tensors) - 2 * len(request.adapters) :], []
-    for name, stack in zip(request.names, (experts.up, experts.down)):
+    for name, stack in zip(request.interface.names, (experts.up, experts.down)):
         shape = stack.oriented(stack.like_weight(tensors)).shape
         own = [(2 * i, each) for i, each in enumerate(request.adapters) if each.parameter == name]
         if own:
@@ -266,7 +266,9 @@ def _saves_more(experts: Experts, tensors: Tensors) -> bool:
 
 def _copied(request: _Request, experts: Experts, tensors: Tensors) -> list[int]:
     """The module's code saves only what it gathers, so a caller may write to the rest."""
-    if request.takes_blocks or not (is_grad_enabled() and any([x.requires_grad for x in tensors])):
+    if request.interface.takes_blocks or not (
+        is_grad_enabled() and any([x.requires_grad for x in tensors])
+    ):
         return []
     stacks, keeps_input = (experts.up, experts.down), experts.keep is Keep.INPUT
     copied = [WEIGHTS, *[each.bias for each in stacks if each.bias]] + [INDEX] * keeps_input

@@ -29,7 +29,7 @@ from ..trace.methods import is_experts
 from ..trace.symbols import Unproven
 from . import lora, trials
 from .experts import Adapter, ExpertsRunner, factors_for
-from .experts_trial import weight_names
+from .experts_trial import interface_of
 from .linears import interception
 
 _SWAPPED = "_did_swap_in_out_features"
@@ -80,7 +80,7 @@ def _read(chain: list[Any], x: Tensor) -> _State:
 
 
 def _obstacle(wrapper: Any, inner: nn.Module, base: nn.Module, is_swapped: bool, x: Tensor) -> str:
-    if wrapper.parameter_name not in weight_names(base) or wrapper.num_experts < 2:
+    if wrapper.parameter_name not in interface_of(base).names or wrapper.num_experts < 2:
         return f"{wrapper.parameter_name} is not the weight of several experts"
     obstacle, methods = _trial_of(type(wrapper), type(wrapper).forward, is_swapped)
     for name in methods:

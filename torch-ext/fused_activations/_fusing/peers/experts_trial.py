@@ -16,7 +16,7 @@ from ..._core.tensors import Tensors
 from ..._host.distributed import are_dtensors
 from ..._runtime.cache import Cache
 from ..trace.facts import LITERALS, MISSING
-from ..trace.methods import GATE, activation_of, implementation_of, takes_blocks
+from ..trace.methods import GATE, activation_of, implementation_of
 from ..trace.symbols import Unproven
 from . import trials
 from .linears import four_bit_stack
@@ -29,14 +29,22 @@ _SETTINGS, _CODE = (*LITERALS, type(None)), (FunctionType, BuiltinFunctionType, 
 Values = tuple[tuple[str, Any], ...]  # The names of attributes, and the value of each.
 
 
-def weight_names(module: Any) -> tuple[str, str]:
-    """Those of the up and the down projection. A bias has its weight's name and "_bias"."""
-    return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
+class Interface(NamedTuple):
+    """How the experts take their inputs, and how they hold their weights."""
+
+    names: tuple[str, str]  # The up and the down projection's. A bias has "_bias" after that.
+    is_transposed: bool  # Whether each expert's weights are [inputs, outputs].
+    is_biased: bool
+    # Whether they take no choices, but equally many rows for one expert after another. Llama 4's do:
+    # its router gives every token to every expert, as zeros where that is not chosen.
+    takes_blocks: bool
 
 
-def is_transposed(module: Any) -> bool:
-    """Whether each expert's weights are [inputs, outputs]."""
-    return bool(getattr(module, "is_transposed", takes_blocks(module)))
+def interface_of(module: nn.Module) -> Interface:
+    names = "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
+    takes_blocks = not hasattr(type(module), GATE)
+    is_transposed = bool(getattr(module, "is_transposed", takes_blocks))
+    return Interface(names, is_transposed, bool(getattr(module, "has_bias", False)), takes_blocks)
 
 
 def choices_in_blocks(x: Tensor, experts: int) -> Tensors:
@@ -53,6 +61,7 @@ class Verdict(NamedTuple):
     """What the trials showed, and all that they depended on."""
 
     spec: Spec
+    interface: Interface
     obstacles: dict[str, str]  # For each implementation, why it is not trusted, or "".
     methods: trials.Methods
     settings: Values
@@ -103,7 +112,7 @@ def verdict_for(module: nn.Module, spec: Spec, traced: frozenset[str]) -> Verdic
         known.append(_judge(module, kind, spec, traced, shape))
     else:
         reasons = dict.fromkeys(IMPLEMENTATIONS, "something that its forward reads keeps changing")
-        known.append(Verdict(spec, reasons, (), (), (), {}, {}))
+        known.append(Verdict(spec, interface_of(module), reasons, (), (), (), {}, {}))
     return known[-1]
 
 
@@ -119,15 +128,15 @@ def _judge(
     given = settings | {k: v for k, v in vars(module).items() if k in traced and type(v) in _CODE}
     given |= {k: trials.unhooked(child) for k, child in module.named_children() if k in traced}
     reads = {"forward", "has_bias", "has_gate", "is_transposed", "num_experts"}
-    config, weights = _Config(module), weight_names(module)
+    config, interface = _Config(module), interface_of(module)
     obstacles = {
-        name: trials.run(partial(_try, kind, given, config, name, down_shape, reads))
+        name: trials.run(partial(_try, kind, given, config, name, interface, down_shape, reads))
         for name in IMPLEMENTATIONS
     }
     replaced = set(vars(module)) - _OUR_METHODS
     methods = trials.methods_among(kind, reads - replaced)
-    explained = {*weights, "config", *(given.keys() - settings.keys()), *dict(methods)}
-    explained |= {f"{name}_bias" for name in weights} if settings.get("has_bias") else set()
+    explained = {*interface.names, "config", *(given.keys() - settings.keys()), *dict(methods)}
+    explained |= {f"{name}_bias" for name in interface.names if interface.is_biased}
     own = {name: getattr(module, name, MISSING) for name in sorted(reads - explained)}
     if unknown := [name for name, value in (own | config.read).items() if not _is_setting(value)]:
         obstacles = dict.fromkeys(obstacles, f"its forward uses {unknown[0]}, which we do not know")
@@ -135,7 +144,14 @@ def _judge(
     registry = cells.get("experts_interface", {})
     functions = {name: registry[name] for name in IMPLEMENTATIONS if name in registry}
     return Verdict(
-        spec, obstacles, methods, _watched(own), _watched(config.read), registry, functions
+        spec,
+        interface,
+        obstacles,
+        methods,
+        _watched(own),
+        _watched(config.read),
+        registry,
+        functions,
     )
 
 
@@ -178,6 +194,7 @@ def _try(
     given: dict[str, Any],
     config: _Config,
     implementation: str,
+    interface: Interface,
     down_shape: tuple[int, ...],
     reads: set[str],
 ) -> str:
@@ -187,8 +204,7 @@ def _try(
     """
     if len(down_shape) != 3 or given.get("num_experts", down_shape[0]) != down_shape[0]:
         raise Unproven("does not have one up and one down projection for each expert")
-    bare, experts = trials.stand_in(kind, given, reads), down_shape[0]
-    names, transposed = weight_names(bare), is_transposed(bare)
+    (names, transposed, is_biased, takes_blocks), experts = interface, down_shape[0]
     hidden, width = down_shape[:0:-1] if transposed else down_shape[1:]
     narrower = {hidden: 24, width: 16, 2 * width: 32} if min(hidden, width) > 64 else {}
     hidden, width = narrower.get(hidden, hidden), narrower.get(width, width)
@@ -200,13 +216,13 @@ def _try(
     parameters = {}
     for name, shape in zip(names, [(packed, hidden), (hidden, width)]):
         parameters[name] = draw(experts, *(shape[::-1] if transposed else shape))
-        if given.get("has_bias"):
+        if is_biased:
             parameters[f"{name}_bias"] = draw(experts, shape[0])
     config.implementation = implementation
     module = trials.stand_in(kind, given | sizes | parameters | {"config": config}, reads)
 
     inputs: Tensors
-    if takes_blocks(module):
+    if takes_blocks:
         x = draw.tokens(16 * experts, hidden)
         x.detach()[::4] = 0
         (index, weights), inputs = choices_in_blocks(x, experts), (x,)

@@ -86,9 +86,6 @@ def four_bit_linear(module: Any, x: Tensor) -> tuple[FourBits | None, Tensors]:
     if tokens <= min(FEW_TOKENS, _FEW_ON_HOPPER) or not _is_4_bit_class(type(module)):
         return _NOT_DECODED
     weight, bias, compute = module.weight, module.bias, module.compute_dtype
-    state = getattr(weight, "quant_state", None)
-    if not _is_known(state, 2):
-        return _NOT_DECODED
     # The layer's first call settles its dtype, and converts its bias for good.
     is_settled = module.compute_type_is_set and compute and (bias is None or bias.dtype is compute)
     if not is_settled:
@@ -99,8 +96,8 @@ def four_bit_linear(module: Any, x: Tensor) -> tuple[FourBits | None, Tensors]:
         return _NOT_DECODED
     if tokens <= FEW_TOKENS and not hopper_processors(device):
         return _NOT_DECODED
-    format, tensors = _four_bits(weight.data, state, dtype)
-    return format, tensors if bias is None else (*tensors, bias)
+    format, tensors = _four_bits(weight.data, getattr(weight, "quant_state", None), 2, dtype)
+    return format, tensors if bias is None or format is None else (*tensors, bias)
 
 
 def four_bit_stack(module: nn.Module, name: str) -> tuple[FourBits | None, Tensors]:
@@ -112,34 +109,32 @@ def four_bit_stack(module: nn.Module, name: str) -> tuple[FourBits | None, Tenso
     kind = type(decoder).__module__, type(decoder).__name__
     if kind != ("bitsandbytes.nn.parametrize", "Bnb4bitParametrization"):
         return _NOT_DECODED
-    state = decoder.quant_state
-    if not (modules.is_bare(chain) and modules.is_bare(decoder) and _is_known(state, 3)):
+    if not (modules.is_bare(chain) and modules.is_bare(decoder)):
         return _NOT_DECODED
-    return _four_bits(chain.original, state, state.dtype)
+    return _four_bits(chain.original, decoder.quant_state, 3, None)
 
 
-def _is_known(state: Any, dims: int) -> bool:
-    if state is None or not _has_usual_layout(state) or len(state.shape) != dims:
-        return False
-    return state.quant_type in ("nf4", "fp4") and state.blocksize in _BLOCKSIZES
+def _four_bits(
+    packed: Tensor, state: Any, dims: int, dtype: torch.dtype | None
+) -> tuple[FourBits | None, Tensors]:
+    """For a weight with so many dimensions. Without a dtype, it is decoded to the state's own.
 
-
-def _four_bits(packed: Tensor, state: Any, dtype: torch.dtype) -> tuple[FourBits, Tensors]:
+    Another public attribute in the state means another layout, such as the one for a CPU's
+    inference. Other libraries leave private ones there, as Unsloth does.
+    """
+    others = getattr(state, "__dict__", {}).keys() ^ _QUANT_STATE
+    if (others and not all([name.startswith("_") for name in others])) or len(state.shape) != dims:
+        return _NOT_DECODED
+    if state.quant_type not in ("nf4", "fp4") or state.blocksize not in _BLOCKSIZES:
+        return _NOT_DECODED
     tensors: Tensors = (packed if packed.dtype is torch.uint8 else packed.view(torch.uint8),)
     tensors += (state.code, state.absmax)
     if state.nested:
         tensors += (state.state2.code, state.state2.absmax, state.offset)
     nested_blocksize = state.state2.blocksize if state.nested else 0
-    return FourBits(tuple(state.shape), dtype, state.blocksize, nested_blocksize), tensors
-
-
-def _has_usual_layout(state: Any) -> bool:
-    """Another public attribute means another layout, such as the one for a CPU's inference.
-
-    Other libraries leave private ones there, as Unsloth does.
-    """
-    others = vars(state).keys() ^ _QUANT_STATE
-    return not others or all([name.startswith("_") for name in others])
+    return FourBits(
+        tuple(state.shape), dtype or state.dtype, state.blocksize, nested_blocksize
+    ), tensors
 
 
 def why_it_is_called(module: Any, x: Tensor) -> str:

@@ -4,6 +4,7 @@ import inspect
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from ..._host.modules import children, instance_method, parameters
 
@@ -24,24 +25,16 @@ def is_experts(module: nn.Module) -> bool:
     """Whether it looks like one of transformers' layers of experts. A trial has the last word."""
     if hasattr(type(module), GATE):
         return True
-    own = children(module)
-    names = {*parameters(module), *own.get("parametrizations", ())}
-    if "act_fn" not in own or not {"gate_up_proj", "down_proj"} <= names:
+    names = "gate_up_proj", "down_proj"
+    has_stacks = [name in parameters(module) or is_parametrized(module, name) for name in names]
+    if "act_fn" not in children(module) or not all(has_stacks):
         return False
     return len(inspect.signature(type(module).forward).parameters) == 2
 
 
-def takes_blocks(experts: nn.Module) -> bool:
-    """Whether they take no choices, but equally many rows for one expert after another.
-
-    Llama 4's do. Its router gives every token to every expert, as zeros where it is not chosen.
-    """
-    return not hasattr(type(experts), GATE)
-
-
 def activation_of(experts: nn.Module) -> Any:
     """The method that turns their up projection into the down projection's input."""
-    if takes_blocks(experts):
+    if not hasattr(type(experts), GATE):
         return gate
     return getattr(type(experts), GATE) if getattr(experts, "has_gate", True) else activation
 
