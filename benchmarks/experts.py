@@ -44,17 +44,23 @@ def with_expert_lora(model: Any, rank: int = 16) -> Any:
     return adapted.train()
 
 
-def sonic_moe(module: Any) -> Any:
-    """SonicMoE's whole layer, with its own router, on the block's weights."""
-    from sonicmoe import moe_TC_softmax_topk_layer as layer
+def with_sonic_moe(module: Any) -> Any:
+    """The block with SonicMoE's experts, on the same weights and after the same router."""
+    from sonicmoe import moe_general_routing_inputs
+    from sonicmoe.enums import ActivationType
 
-    def forward(x: Tensor) -> Tensor:
-        up, down = [getattr(module.experts, name).permute(1, 2, 0) for name in WEIGHTS]
-        tensors = x.flatten(0, 1), module.gate.weight, up, None, down, None
-        stream = torch.cuda.current_stream().cuda_stream
-        return layer(*tensors, module.gate.top_k, stream, concat_layout=True)[0].view_as(x)
+    own = on_the_same_weights(module)
 
-    return forward
+    def forward(x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+        up, down = [getattr(own.experts, name).permute(1, 2, 0) for name in WEIGHTS]
+        tokens = torch.arange(index.numel(), dtype=torch.int32, device="cuda") // index.shape[1]
+        routing = weights.flatten(), tokens, index.flatten().int()
+        stream, gate = torch.cuda.current_stream().cuda_stream, ActivationType.SWIGLU
+        others = up, None, down, None, own.experts.num_experts, stream, gate
+        return moe_general_routing_inputs(x, *routing, *others, concat_layout=True)[0]
+
+    own.experts.forward = forward
+    return own
 
 
 def experts() -> Iterator[Row]:
@@ -64,7 +70,7 @@ def experts() -> Iterator[Row]:
         module = block(name)
         names = [n for n in PEERS if name == QWEN or n != "Liger"]
         forwards = {n: block_variant(module, n) for n in names}
-        forwards |= {"SonicMoE": sonic_moe(module)} if name == QWEN else {}
+        forwards |= {"SonicMoE": with_sonic_moe(module)} if name == QWEN else {}
         yield steps(name, (tokens, module.experts.config.hidden_size), module, forwards, wall=True)
 
 

@@ -59,12 +59,12 @@ def halves(tile: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def runs_of(tile: tl.tensor) -> tl.tuple:
-    """Its columns, RUN at a time."""
-    if tile.shape[1] <= RUN:
-        runs = (tile,)  # type: tl.tuple
-    else:
-        left, right = halves(tile)
-        runs = runs_of(left) + runs_of(right)
+    """Its columns, RUN at a time. It has at most four such runs."""
+    runs = (tile,)  # type: tl.tuple
+    if tile.shape[1] > RUN:
+        runs = halves(tile)
+    if tile.shape[1] > 2 * RUN:
+        runs = halves(runs[0]) + halves(runs[1])
     return runs
 
 
@@ -145,8 +145,9 @@ def differentiate(
         tl.store(outputs[len(outputs) - 1] + places, results[i], exists)
     if len(outputs) == 3:
         tl.store(outputs[1] + rows.to(tl.int64) * width + columns, results[2] * weights, exists)
-    share = tl.sum(tl.where(exists, results[2] * grad, 0.0), 1, keep_dims=True)
-    runs = (width + RUN - 1) // RUN
+    share = tl.sum(tl.where(exists, results[2] * grad, 0.0), 1)
+    # As a column, each row's share would be stored once for each element that a thread has.
+    rows, runs = tl.max(rows, 1), (width + RUN - 1) // RUN
     tl.store(
         outputs[0] + rows.to(tl.int64) * runs + run, share, rows < tl.where(run < runs, stop, 0)
     )

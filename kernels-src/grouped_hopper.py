@@ -1,11 +1,15 @@
 """The grouped GEMMs of grouped.py, as persistent kernels for Hopper GPUs.
 
-Each program stays on one multiprocessor, and works through tiles of 128 by 256. One group of warps
+Each program stays on one multiprocessor, and works through tiles of 128 rows. One group of warps
 loads the operands into a ring (see rings.py), and runs ahead into the next tile. Two groups
-multiply, each for 64 of the rows, and then apply the epilogue to their sums.
+multiply, and then apply the epilogue to their sums. They do that in one of two ways:
 
-TMA cannot gather on Hopper, so it loads only the weights. The loading threads copy the rest
-themselves. Widths must be multiples of 16, and a weight's depth a multiple of 64.
+- Cooperatively, on tiles of 256 columns, each for 64 of the rows. TMA cannot gather on Hopper, so
+  the loading threads copy such an operand themselves, and keep up only with tiles this wide.
+- In ping-pong, on alternate tiles of 128 columns, where nothing is gathered. One group's epilogue
+  is then hidden behind the other's multiplications.
+
+Widths must be multiples of 16, and a weight's depth a multiple of 64.
 """
 
 from .gluon_names import (
@@ -30,25 +34,16 @@ from .grouped import (
     differentiate,
     load_projections,
     routing_weights,
+    runs_of,
     sources_of,
     tile_place,
 )
-from .rings import (
-    ACCUMULATOR,
-    SLOTS,
-    VECTORS,
-    new_ring,
-    quarters,
-    release,
-    rounded,
-    wait_until_empty,
-    wait_until_full,
-)
+from .rings import VECTORS, new_ring, release, rounded, wait_until_empty, wait_until_full
 from .rules import options_in_use
 
 SHARED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
 IN_EACH_WARP = gl.constexpr(gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0])))
-UPPER, LOWER = gl.constexpr(0), gl.constexpr(1)  # The multiplying groups.
+FIRST, SECOND = gl.constexpr(0), gl.constexpr(1)  # The multiplying groups.
 REGISTERS = gl.constexpr(216)  # For each of their threads. The loading threads share the rest.
 
 
@@ -64,60 +59,85 @@ def across_from(first: gl.tensor, COUNT: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def allocate(DTYPE: gl.constexpr, LEFT: gl.constexpr, RIGHT: gl.constexpr) -> gl.tuple:
-    """The operands' slots and their ring, and each multiplying group's two blocks for its epilogue.
+    """The operands' slots with their ring and a baton, and two blocks for each group's epilogue.
 
     A slot is full once the copies of all 128 loading threads have landed, and one has arrived too.
     """
+    READERS: gl.constexpr = RIGHT[0] * RIGHT[1] // (128 * 64)
+    SLOTS: gl.constexpr = 4 if READERS == 2 else 6
     left = gl.allocate_shared_memory(DTYPE, [SLOTS, LEFT[0], LEFT[1]], SHARED)
     right = gl.allocate_shared_memory(DTYPE, [SLOTS, RIGHT[0], RIGHT[1]], SHARED)
-    upper = gl.allocate_shared_memory(DTYPE, [2, 64, 64], SHARED)
-    lower = gl.allocate_shared_memory(DTYPE, [2, 64, 64], SHARED)
-    return (left, right, new_ring(128 + 1, 2)), upper, lower
+    first = gl.allocate_shared_memory(DTYPE, [2, 64, 64], SHARED)
+    second = gl.allocate_shared_memory(DTYPE, [2, 64, 64], SHARED)
+    return (left, right, new_ring(SLOTS, 128 + 1, READERS), new_ring(1, 1, 1)), first, second
 
 
 @gluon.jit
 def multiply(
-    operands: gl.tuple, turn: gl.tensor, steps: gl.tensor, GROUP: gl.constexpr
+    operands: gl.tuple, index: gl.tensor, turn: gl.tensor, steps: gl.tensor, GROUP: gl.constexpr
 ) -> gl.tuple:
-    """The group's rounded sums, in quarters. A slot's shape shows whether it is transposed."""
-    left_slots, right_slots, ring = operands
-    total = gl.zeros((64, 256), gl.float32, ACCUMULATOR)
+    """The group's rounded sums for tile number `index`, as four quarters of 64 by 64, by rows.
+
+    A slot's shape shows whether it is transposed. In ping-pong the groups pass a baton, because a
+    barrier's parity could not tell a turn from one that is two rounds earlier.
+    """
+    left_slots, right_slots, ring, baton = operands
+    COLUMNS: gl.constexpr = right_slots.shape[1] * right_slots.shape[2] // 64
+    BLOCKS: gl.constexpr = 256 // COLUMNS  # A group has so many blocks of 64 rows.
+    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS, 16])
+    totals = ()  # type: gl.tuple
+    for _block in gl.static_range(BLOCKS):
+        totals += (gl.zeros((64, COLUMNS), gl.float32, LAYOUT),)
+    if BLOCKS == 2:
+        wait_until_empty(baton, index)
     for step in range(steps):
         slot = wait_until_full(ring, turn + step)
-        if left_slots.shape[1] == 128:
-            left = left_slots.index(slot).slice(64 * GROUP, 64)
-        else:
-            left = left_slots.index(slot).slice(64 * GROUP, 64, 1).permute((1, 0))
         right = right_slots.index(slot)
-        if right_slots.shape[1] == 256:
+        if right.shape[1] == 64:
             right = right.permute((1, 0))
-        total = warpgroup_mma(left, right, total, is_async=True)
-        total = warpgroup_mma_wait(1, deps=(total,))  # Now the previous step is done.
+        pending = ()  # type: gl.tuple
+        for block in gl.static_range(BLOCKS):
+            left = left_slots.index(slot)
+            if left.shape[1] == 64:
+                left = left.slice(64 * (block if BLOCKS == 2 else GROUP), 64)
+            else:
+                left = left.slice(64 * GROUP, 64, 1).permute((1, 0))
+            pending += (warpgroup_mma(left, right, totals[block], is_async=True),)
+        totals = wait_for(pending, BLOCKS)  # Now the previous step is done.
         if step > 0:
             release(ring, turn + step - 1)
-    total = warpgroup_mma_wait(0, deps=(total,))
+    if BLOCKS == 2:
+        release(baton, index)
+    totals = wait_for(totals, 0)
     if steps > 0:
         release(ring, turn + steps - 1)
-    return quarters(rounded(total, left_slots))
+    sums = ()  # type: gl.tuple
+    for block in gl.static_range(BLOCKS):
+        sums += runs_of(rounded(totals[block], left_slots))
+    return sums
 
 
 @gluon.jit
-def piece_of(
-    row: gl.tensor, column: gl.tensor, stop: gl.tensor, width: gl.tensor, PIECE: gl.constexpr
-) -> gl.tuple:
+def wait_for(totals: gl.tuple, OUTSTANDING: gl.constexpr) -> gl.tuple:
+    done = warpgroup_mma_wait(OUTSTANDING, deps=totals)
+    return (done,) if len(totals) == 1 else done
+
+
+@gluon.jit
+def piece_of(row: gl.tensor, column: gl.tensor, stop: gl.tensor, width: gl.tensor) -> gl.tuple:
     """An epilogue takes half of a quarter at a time. More would need too many registers."""
-    rows, columns = down_from(row + PIECE % 2 * 32, 32), across_from(column + PIECE // 2 * 64, 64)
+    rows, columns = down_from(row, 32), across_from(column, 64)
     return rows, columns, (rows < stop) & (columns < width)
 
 
 @gluon.jit
 def as_vectors(
-    quarter: gl.tensor, block: gl.shared_memory_descriptor, PIECE: gl.constexpr
+    quarter: gl.tensor, block: gl.shared_memory_descriptor, HALF: gl.constexpr
 ) -> gl.tensor:
-    """A piece of the quarter, which passes through the block. The pieces must be taken in order."""
-    if PIECE % 2 == 0:
+    """Half of the quarter, which passes through the block. The upper half must be taken first."""
+    if HALF == 0:
         block.store(quarter)
-    return block.slice(PIECE % 2 * 32, 32).load(VECTORS)
+    return block.slice(32 * HALF, 32).load(VECTORS)
 
 
 @gluon.jit
@@ -125,15 +145,18 @@ def store_sums(
     sums: gl.tuple,
     blocks: gl.shared_memory_descriptor,
     target: gl.tensor,
-    row: gl.tensor,
-    column: gl.tensor,
+    corner: gl.tuple,
     stop: gl.tensor,
     width: gl.tensor,
+    ACROSS: gl.constexpr,
 ) -> None:
-    for i in gl.static_range(8):
-        rows, columns, exists = piece_of(row, column, stop, width, i)
-        values = as_vectors(sums[i // 2], blocks.index(0), i)
-        gl.store(target + rows.to(gl.int64) * width + columns, values, exists)
+    """ACROSS quarters lie side by side."""
+    for i in gl.static_range(4):
+        for half in gl.static_range(2):
+            row, column = corner[0] + i // ACROSS * 64 + 32 * half, corner[1] + i % ACROSS * 64
+            rows, columns, exists = piece_of(row, column, stop, width)
+            values = as_vectors(sums[i], blocks.index(0), half)
+            gl.store(target + rows.to(gl.int64) * width + columns, values, exists)
 
 
 @gluon.jit
@@ -169,7 +192,7 @@ def copy_factor(
     PARTS: gl.constexpr,
 ) -> None:
     """One step of an expert's LoRA factor, which is transposed if the weight is."""
-    SPAN: gl.constexpr = 256 // len(PARTS)
+    SPAN: gl.constexpr = target.shape[0] * target.shape[1] // 64 // len(PARTS)
     for i in gl.static_range(len(PARTS)):
         if target.shape[0] == 64:
             ranks, columns = down_from(first_rank, 64), across_from(column, SPAN)
@@ -185,7 +208,7 @@ def copy_factor(
 @gluon.jit
 def load_gemm(
     inputs: gl.tuple,
-    weight: tma.tensor_descriptor,
+    descriptors: gl.tuple,
     operands: gl.tuple,
     tiles: gl.tensor,
     width: gl.tensor,
@@ -198,8 +221,8 @@ def load_gemm(
 
     Columns past the width are loaded from whatever follows, and their sums are never used.
     """
-    x_slots, weight_slots, ring = operands
-    SPAN: gl.constexpr = 256 // len(PARTS)
+    x_slots, weight_slots, ring, _baton = operands
+    SPAN: gl.constexpr = (256 if CHOICES else 128) // len(PARTS)
     cursor, turn = first_cursor(inputs[ENDS]), gl.to_tensor(0)
     for index in range(tiles):
         cursor, row, column = find_tile(cursor, index, inputs[ENDS], width, SPAN)
@@ -220,7 +243,7 @@ def load_gemm(
         for k in range(0, depth, 64):
             slot = wait_until_empty(ring, turn)
             full, target = ring[0].index(slot), weight_slots.index(slot)
-            mbarrier.expect(full, 256 * 64 * 2)
+            mbarrier.expect(full, 256 * 64 * 2)  # The weight's bytes, and x's if not gathered.
             for i in gl.static_range(len(PARTS)):
                 own = column + PARTS[i] * width
                 if target.shape[0] == 64:
@@ -230,8 +253,11 @@ def load_gemm(
                         (expert * len(PARTS) * width + own, k),
                         target.slice(i * SPAN, SPAN),
                     )
-                async_load(weight, [corner[0], corner[1]], full, part)
-            async_gather(x_slots.index(slot), x + k)
+                async_load(descriptors[0], [corner[0], corner[1]], full, part)
+            if CHOICES:
+                async_gather(x_slots.index(slot), x + k)
+            else:
+                async_load(descriptors[1], [row, k], full, x_slots.index(slot))
             async_copy.mbarrier_arrive(full, increment_count=False)
             turn += 1
 
@@ -253,37 +279,42 @@ def compute_gemm(
     IS_BACKWARD: gl.constexpr,
 ) -> None:
     """An output may be the projection, because the thread that stores an element has loaded it."""
-    SPAN: gl.constexpr = 256 if IS_BACKWARD else 256 // len(HALVES)
+    COLUMNS: gl.constexpr = operands[1].shape[1] * operands[1].shape[2] // 64
+    SPAN: gl.constexpr = COLUMNS if IS_BACKWARD else COLUMNS // len(HALVES)
+    IS_PING_PONG: gl.constexpr = COLUMNS == 128
     cursor = first_cursor(inputs[ENDS])
-    for index in range(tiles):
+    for index in range(GROUP if IS_PING_PONG else 0, tiles, 2 if IS_PING_PONG else 1):
         cursor, row, column = find_tile(cursor, index, inputs[ENDS], width, SPAN)
-        row, stop = row + 64 * GROUP, cursor[3]
+        row, stop = row + (0 if IS_PING_PONG else 64 * GROUP), cursor[3]
         if FORMULA is not None:
             upper = routing_weights(inputs, down_from(row, 32), stop, IS_BACKWARD)
             weights = (upper, routing_weights(inputs, down_from(row + 32, 32), stop, IS_BACKWARD))
-        sums = multiply(operands, index * steps, steps, GROUP)
+        sums = multiply(operands, index, index * steps, steps, GROUP)
 
         if FORMULA is None:
-            store_sums(sums, blocks, outputs[0], row, column, stop, width)
+            store_sums(sums, blocks, outputs[0], (row, column), stop, width, COLUMNS // 64)
         elif IS_BACKWARD:
-            coming = load_projections(inputs, piece_of(row, column, stop, width, 0), width, HALVES)
-            for i in gl.static_range(8):
-                saved = coming
-                if i < 7:
-                    following = piece_of(row, column, stop, width, i + 1)
-                    coming = load_projections(inputs, following, width, HALVES)
-                differentiate(
-                    as_vectors(sums[i // 2], blocks.index(0), i), saved, weights[i % 2],
-                    piece_of(row, column, stop, width, i), column // 64 + i // 2, stop, width,
-                    outputs, options, FORMULA, UP_CLAMPED, HALVES,
-                )  # fmt: skip
+            coming = load_projections(inputs, piece_of(row, column, stop, width), width, HALVES)
+            # Unrolled, this loop would not fit the instruction cache.
+            for quarter in range(4):
+                left, limits = column + 64 * quarter, (stop, gl.where(quarter < 3, stop, 0))
+                for half in gl.static_range(2):
+                    piece = piece_of(row + 32 * (1 - half), left + 64 * half, limits[half], width)
+                    saved, coming = coming, load_projections(inputs, piece, width, HALVES)
+                    differentiate(
+                        as_vectors(sums[0], blocks.index(0), half), saved, weights[half],
+                        piece_of(row + 32 * half, left, stop, width), left // 64, stop, width,
+                        outputs, options, FORMULA, UP_CLAMPED, HALVES,
+                    )  # fmt: skip
+                sums = (sums[1], sums[2], sums[3], sums[3])
         else:
-            for i in gl.static_range(SPAN // 32):
-                parts = ()  # type: gl.tuple
-                for j in gl.static_range(len(HALVES)):
-                    parts += (as_vectors(sums[2 * j + i // 2], blocks.index(j), i),)
-                piece = piece_of(row, column, stop, width, i)
-                activate(parts, weights[i % 2], piece, width, outputs, options, FORMULA, HALVES)
+            for i in gl.static_range(SPAN // 64):
+                for half in gl.static_range(2):
+                    parts = ()  # type: gl.tuple
+                    for j in gl.static_range(len(HALVES)):
+                        parts += (as_vectors(sums[2 * j + i], blocks.index(j), half),)
+                    piece = piece_of(row + 32 * half, column + 64 * i, stop, width)
+                    activate(parts, weights[half], piece, width, outputs, options, FORMULA, HALVES)
 
 
 @gluon.jit(do_not_specialize=["experts"])
@@ -291,6 +322,7 @@ def grouped_gemm_on_hopper(
     inputs: gl.tuple,
     outputs: gl.tuple,
     weight: tma.tensor_descriptor,
+    x: tma.tensor_descriptor,
     given_options: gl.tuple,
     OPTIONS_USED: gl.constexpr,
     FORMULA: gl.constexpr,
@@ -304,27 +336,32 @@ def grouped_gemm_on_hopper(
     depth: gl.tensor,
     TRANSPOSED: gl.constexpr,
 ) -> None:
-    """As `grouped_gemm`. The descriptor sees all the weights as one matrix, in memory's order."""
-    RIGHT: gl.constexpr = (64, 256) if TRANSPOSED else (256, 64)
-    operands, upper, lower = allocate(weight.dtype, (128, 64), RIGHT)
+    """As `grouped_gemm`, but an epilogue needs a gathered x. The descriptor of that one is None.
+
+    The weight's descriptor sees the whole stack as one matrix, in memory's order.
+    """
+    COLUMNS: gl.constexpr = 256 if CHOICES else 128
+    RIGHT: gl.constexpr = (64, COLUMNS) if TRANSPOSED else (COLUMNS, 64)
+    operands, first, second = allocate(weight.dtype, (128, 64), RIGHT)
+    descriptors = (weight,) if CHOICES else (weight, x)
     PARTS: gl.constexpr = (0,) if IS_BACKWARD else HALVES
     down = gl.to_tensor(0)
-    for first in range(0, experts, 128):
-        each = first + gl.arange(0, 128, IN_EACH_WARP)
+    for start in range(0, experts, 128):
+        each = start + gl.arange(0, 128, IN_EACH_WARP)
         stops = gl.load(inputs[ENDS] + each, each < experts, 0)
         starts = gl.load(inputs[ENDS] + each - 1, (each > 0) & (each < experts), 0)
         down += gl.sum(gl.cdiv(stops - starts, 128))
-    all_tiles = down * gl.cdiv(width, 256 // len(PARTS))
+    all_tiles = down * gl.cdiv(width, COLUMNS // len(PARTS))
     tiles = gl.cdiv(all_tiles - gl.program_id(0), gl.num_programs(0))
     steps = depth // 64 + (RANK + 63) // 64
     options = options_in_use(given_options, OPTIONS_USED, gl.float32)
     gl.warp_specialize(
         [
-            (load_gemm, (inputs, weight, operands, tiles, width, depth, PARTS, CHOICES, RANK)),
-            (compute_gemm, (inputs, outputs, options, operands, upper, tiles, width, steps,
-                            UPPER, FORMULA, UP_CLAMPED, HALVES, IS_BACKWARD)),
-            (compute_gemm, (inputs, outputs, options, operands, lower, tiles, width, steps,
-                            LOWER, FORMULA, UP_CLAMPED, HALVES, IS_BACKWARD)),
+            (load_gemm, (inputs, descriptors, operands, tiles, width, depth, PARTS, CHOICES, RANK)),
+            (compute_gemm, (inputs, outputs, options, operands, first, tiles, width, steps,
+                            FIRST, FORMULA, UP_CLAMPED, HALVES, IS_BACKWARD)),
+            (compute_gemm, (inputs, outputs, options, operands, second, tiles, width, steps,
+                            SECOND, FORMULA, UP_CLAMPED, HALVES, IS_BACKWARD)),
         ],
         [4, 4],
         [REGISTERS, REGISTERS],
@@ -380,9 +417,9 @@ def compute_weight_grad(
     for index in range(tiles):
         expert, first, stop, corner = find_grad_tile(index, ends, sizes)
         steps = gl.cdiv(stop - first, 64)
-        sums = multiply(operands, turn, steps, GROUP)
+        sums = multiply(operands, index, turn, steps, GROUP)
         target = grad + expert.to(gl.int64) * sizes[0] * sizes[1]
-        store_sums(sums, blocks, target, corner[0] + 64 * GROUP, corner[1], sizes[0], sizes[1])
+        store_sums(sums, blocks, target, (corner[0] + 64 * GROUP, corner[1]), sizes[0], sizes[1], 4)
         turn += steps
 
 
@@ -396,15 +433,15 @@ def grouped_weight_grad_on_hopper(
     experts: gl.tensor,
 ) -> None:
     """As `grouped_weight_grad`."""
-    operands, upper, lower = allocate(outputs[0].dtype.element_ty, (64, 128), (64, 256))
+    operands, first, second = allocate(outputs[0].dtype.element_ty, (64, 128), (64, 256))
     sizes, ends, grad = (height, width), inputs[ENDS], outputs[0]
     all_tiles = experts * gl.cdiv(height, 128) * gl.cdiv(width, 256)
     tiles = gl.cdiv(all_tiles - gl.program_id(0), gl.num_programs(0))
     gl.warp_specialize(
         [
             (load_weight_grad, (inputs, operands, tiles, sizes, CHOICES)),
-            (compute_weight_grad, (ends, grad, operands, upper, tiles, sizes, UPPER)),
-            (compute_weight_grad, (ends, grad, operands, lower, tiles, sizes, LOWER)),
+            (compute_weight_grad, (ends, grad, operands, first, tiles, sizes, FIRST)),
+            (compute_weight_grad, (ends, grad, operands, second, tiles, sizes, SECOND)),
         ],
         [4, 4],
         [REGISTERS, REGISTERS],

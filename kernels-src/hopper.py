@@ -12,25 +12,18 @@ same 128 columns of each of two. Its warps have two jobs:
 A LoRA adapter is a second, narrow GEMM, whose operands follow the first's as further steps.
 To scale it, the sum is divided by the scaling before those steps, and multiplied by it afterwards.
 
-Operands and blocks each travel through a ring (see rings.py). The two fill the shared memory.
+Operands and blocks each travel through a ring (see rings.py).
 """
 
 from .gluon_names import async_load, gl, gluon, mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
-from .rings import (
-    ACCUMULATOR,
-    SLOTS,
-    VECTORS,
-    new_ring,
-    quarters,
-    release,
-    rounded,
-    slot_of,
-    wait_until_empty,
-    wait_until_full,
-)
+from .rings import VECTORS, new_ring, release, rounded, slot_of, wait_until_empty, wait_until_full
 from .rules import options_in_use
 
+SLOTS = gl.constexpr(4)  # Two rings of this length fill the shared memory.
 BAND = gl.constexpr(16)  # Tiles go this far down before moving right, to share operands in L2.
+
+# How a tile's sums are spread over a multiplying group.
+ACCUMULATOR = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
 
 
 @gluon.jit
@@ -100,6 +93,15 @@ def load_operands(
         index, k = index + 1, gl.to_tensor(0)
         row, column = tile_corner(index, sizes, WEIGHTS)
     return turn + 1, index, row, column, k
+
+
+@gluon.jit
+def quarters(total: gl.tensor) -> gl.tuple:
+    """Four runs of 64 columns. They lie in the same threads' registers, so this is free."""
+    left, right = gl.split(total.reshape(64, 2, 128).permute(0, 2, 1))
+    first, second = gl.split(left.reshape(64, 2, 64).permute(0, 2, 1))
+    third, fourth = gl.split(right.reshape(64, 2, 64).permute(0, 2, 1))
+    return first, second, third, fourth
 
 
 @gluon.jit
@@ -261,7 +263,7 @@ def finish(
             for i in gl.static_range(len(saved)):
                 narrow += (loaded[half * len(saved) + i],)
             for i in gl.static_range(WEIGHTS):
-                narrow += (slots.index(slot_of(turn + i)).slice(32 * half, 32).load(VECTORS),)
+                narrow += (slots.index(slot_of(ring, turn + i)).slice(32 * half, 32).load(VECTORS),)
             if half == 1:
                 for i in gl.static_range(WEIGHTS):
                     release(ring, turn + i)
@@ -348,8 +350,8 @@ def gemm_with_epilogue(
         weight_slots = gl.allocate_shared_memory(x.dtype, [SLOTS, 64, 256], x.layout)
     else:
         weight_slots = gl.allocate_shared_memory(x.dtype, [SLOTS, 256, 64], x.layout)
-    operands = (x_slots, weight_slots, new_ring(1, 2))
-    blocks = (gl.allocate_shared_memory(x.dtype, [SLOTS, 64, 64], x.layout), new_ring(1, 1))
+    operands = (x_slots, weight_slots, new_ring(SLOTS, 1, 2))
+    blocks = (gl.allocate_shared_memory(x.dtype, [SLOTS, 64, 64], x.layout), new_ring(SLOTS, 1, 1))
 
     UPPER: gl.constexpr = 0
     LOWER: gl.constexpr = 1

@@ -6,15 +6,12 @@ barriers for each slot, which signal that the slot is full and that it is empty 
 
 from .gluon_names import gl, gluon, mbarrier
 
-SLOTS = gl.constexpr(4)
-
-# How a group's sums are spread over its threads, and a tile that they access 8 elements at a time.
-ACCUMULATOR = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
+# How a tile is spread over a group's threads, so that each accesses 8 elements at a time.
 VECTORS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
 @gluon.jit
-def new_ring(WRITERS: gl.constexpr, READERS: gl.constexpr) -> gl.tuple:
+def new_ring(SLOTS: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.constexpr) -> gl.tuple:
     full = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     for slot in gl.static_range(SLOTS):
@@ -24,35 +21,32 @@ def new_ring(WRITERS: gl.constexpr, READERS: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def slot_of(turn: gl.tensor) -> gl.tensor:
-    return turn & (SLOTS - 1)
+def slot_of(ring: gl.tuple, turn: gl.tensor) -> gl.tensor:
+    return (turn.to(gl.uint32) % ring[0].shape[0]).to(gl.int32)
+
+
+@gluon.jit
+def parity_of(ring: gl.tuple, turn: gl.tensor) -> gl.tensor:
+    """Whether the ring has gone round an odd number of times before that turn."""
+    return (turn.to(gl.uint32) // ring[0].shape[0] & 1).to(gl.int32)
 
 
 @gluon.jit
 def wait_until_empty(ring: gl.tuple, turn: gl.tensor) -> gl.tensor:
     """Returns the turn's slot. In the first round every slot counts as empty."""
-    mbarrier.wait(ring[1].index(slot_of(turn)), ((turn & SLOTS) == 0).to(gl.int32))
-    return slot_of(turn)
+    mbarrier.wait(ring[1].index(slot_of(ring, turn)), parity_of(ring, turn) ^ 1)
+    return slot_of(ring, turn)
 
 
 @gluon.jit
 def wait_until_full(ring: gl.tuple, turn: gl.tensor) -> gl.tensor:
-    mbarrier.wait(ring[0].index(slot_of(turn)), ((turn & SLOTS) != 0).to(gl.int32))
-    return slot_of(turn)
+    mbarrier.wait(ring[0].index(slot_of(ring, turn)), parity_of(ring, turn))
+    return slot_of(ring, turn)
 
 
 @gluon.jit
 def release(ring: gl.tuple, turn: gl.tensor) -> None:
-    mbarrier.arrive(ring[1].index(slot_of(turn)), count=1)
-
-
-@gluon.jit
-def quarters(total: gl.tensor) -> gl.tuple:
-    """Four runs of 64 columns. They lie in the same threads' registers, so this is free."""
-    left, right = gl.split(total.reshape(64, 2, 128).permute(0, 2, 1))
-    first, second = gl.split(left.reshape(64, 2, 64).permute(0, 2, 1))
-    third, fourth = gl.split(right.reshape(64, 2, 64).permute(0, 2, 1))
-    return first, second, third, fourth
+    mbarrier.arrive(ring[1].index(slot_of(ring, turn)), count=1)
 
 
 @gluon.jit

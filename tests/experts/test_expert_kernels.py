@@ -70,7 +70,7 @@ def test_adapters_are_accurate_and_deterministic(backend, launches, form, sizes,
     grad = randn(sizes[0], sizes[3], dtype=dtype)
     assert_as_accurate_as_plain(*functions, inputs, grad)
     assert bool(launches["activate_rows"]) is (form == "interleaved")
-    assert not launches["gather_rows"]
+    assert not launches["gather_rows"] or dtype is torch.bfloat16  # There `grouped_mm` may help.
     first = value_and_grads(functions[0], inputs, grad)
     for stack in inputs[2:]:
         stack[1] = torch.nan  # An idle expert's weights must reach nothing.

@@ -127,7 +127,7 @@ def nothing_is_decided():
 
 def results(module, tokens, function=call):
     torch.manual_seed(tokens)
-    shape = (tokens, 16) if hasattr(module, "gate_up_proj") else (1, tokens, 16)
+    shape = (1, tokens, 16) if isinstance(module, MLP) else (tokens, 16)
     inputs = [randn(*shape).requires_grad_(), randn(tokens, 3).topk(2).indices, randn(tokens, 2)]
     out = function(module, *inputs)
     grads = torch.autograd.grad(out.sin().sum(), sources_of(module, inputs), materialize_grads=True)

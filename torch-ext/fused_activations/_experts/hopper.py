@@ -20,7 +20,7 @@ from .._mlp.linear import is_transposed
 from .._runtime.launch import Launch
 from .launches import gemm_arguments, launch_gemm, weight_grad_arguments
 from .routing import SORT, Routing
-from .settings import ENDS, FACTOR, POSITION, WEIGHT, Gemm
+from .settings import ENDS, FACTOR, POSITION, ROWS, WEIGHT, Gemm
 
 _OPTIONS: dict[str, Any] = {"num_warps": 4, "maxnreg": 168}
 
@@ -81,17 +81,19 @@ def _on_device_and_exact(tensors: list[torch.Tensor]) -> tuple[Tensors, Tensors]
 def _launch_gemm(gemm: Gemm, tensors: Tensors, programs: int) -> Run:
     weight = tensors[WEIGHT]
     (experts, columns, depth), transposed = weight.shape, is_transposed(weight)
-    span = 256 * gemm.width(weight) // columns
+    span = (256 if gemm.gathers else 128) * gemm.width(weight) // columns
     shape = [experts * depth, columns] if transposed else [experts * columns, depth]
-    block = [64, span] if transposed else [span, 64]
-    descriptor = TensorDescriptor(weight, shape, [shape[1], 1], block, SHARED.value)
-    arguments = [*gemm_arguments(gemm, tensors), transposed]
+    block, x = [64, span] if transposed else [span, 64], tensors[ROWS]
+    descriptors = [TensorDescriptor(weight, shape, [shape[1], 1], block, SHARED.value)]
+    if not gemm.gathers:
+        descriptors.append(TensorDescriptor(x, [*x.shape], [depth, 1], [128, 64], SHARED.value))
+    arguments = [*[None] * gemm.gathers, *gemm_arguments(gemm, tensors), transposed]
 
     def sized(rows: int, outputs: list[Layout]) -> Sized:
-        return Sized(programs, arguments, outputs, None, [shape])
+        return Sized(programs, arguments, outputs, None, [shape, [rows, depth]])
 
     kernel = grouped_gemm_on_hopper
-    return launch_gemm(kernel, gemm, tensors, sized, descriptors=[descriptor], **_OPTIONS)
+    return launch_gemm(kernel, gemm, tensors, sized, descriptors=descriptors, **_OPTIONS)
 
 
 def _launch_weight_grad(gathers: tuple[bool, bool], tensors: Tensors, programs: int) -> Run:

@@ -121,6 +121,8 @@ def weight_grad(gathers: tuple[bool, bool], tensors: Tensors) -> Run:
     programs = experts * math.ceil(height / tile[0]) * math.ceil(width / tile[1])
     sized = Sized(programs, [*arguments, _accumulator(dy), *tile], [output])
     options = _options(dy, tile, warps, stages)
+    if any(gathers):  # The pipeline gives half of its stages to loading the indices.
+        options["num_stages"] = 2 * min(options["num_stages"], 3) - 1
     return Launch(grouped_weight_grad, sized, tensors, counted=ENDS, **options).run
 
 

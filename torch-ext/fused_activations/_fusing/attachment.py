@@ -240,7 +240,7 @@ def attach(
 
 
 def attachment_of(module: nn.Module) -> Attachment | None:
-    attachment = _owner(vars(module).get(_REDUCE))
+    attachment = _owner(module.__dict__.get(_REDUCE))
     return attachment if isinstance(attachment, Attachment) else None
 
 

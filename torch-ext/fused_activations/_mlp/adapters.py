@@ -147,15 +147,16 @@ def _launch(copies: list[_Block], tensors: Tensors, allocated: list[Layout]) -> 
     from .._kernels.adapters import copy_blocks
     from .._runtime.launch import Launch
 
-    table, firsts = [], [0]
+    table, programs = [], 0
     for source, read, target, written, _ in copies:
-        rows = [(1, *x)[-3:] for x in (read, source.strides, written, target.strides)]
-        tile = _tile(rows[2], rows[1], rows[3])
-        firsts.append(firsts[-1] + math.prod([-(-n // step) for n, step in zip(rows[2], tile)]))
-        table.append((*tile, *[number for row in rows for number in row]))
-    arguments = (tuple([float(copy.factor) for copy in copies]), tuple(firsts), tuple(table))
+        triples = [(1, *x)[-3:] for x in (read, source.strides, written, target.strides)]
+        tile = _tile(triples[2], triples[1], triples[3])
+        count = math.prod([-(-size // step) for size, step in zip(triples[2], tile)])
+        table.append((*tile, *[n for each in triples for n in each], programs, programs + count))
+        programs += count
+    arguments = (tuple([float(copy.factor) for copy in copies]), tuple(table))
     sources, targets = [copy.source for copy in copies], [copy.target for copy in copies]
-    sized = Sized(firsts[-1], arguments, allocated)
+    sized = Sized(programs, arguments, allocated)
     return Launch(copy_blocks, sized, tensors, (), sources, targets, num_warps=4).run
 
 
