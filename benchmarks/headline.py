@@ -17,6 +17,8 @@ PARTS = {
     "mlp_training",
     "lora",
     "experts",
+    "expert_jobs",
+    "checkpointed_experts",
     "whole_models",
     "mlp_decoding",
     "generation",
@@ -69,6 +71,9 @@ def other_jobs(results: Results) -> Jobs:
         row = first("training", case)
         return {"eager": row["nested"], "ours": row["laplacian"], "compile": row["by hand"]}
 
+    def on_hopper(part: str) -> dict[str, Any]:
+        return dict(zip(("eager", "ours"), first(part)["ours"]))
+
     def whole(case: str) -> Gain:
         return gain("whole model", first("whole_models", case))
 
@@ -78,6 +83,10 @@ def other_jobs(results: Results) -> Jobs:
         "Full training": [gain("MLP", first("mlp_training")), whole("Llama")],
         "LoRA, not checkpointed": [gain("MLP", first("lora")), whole("Llama-3-8B with LoRA")],
         "Experts": [gain("MoE block", first("experts", "Qwen")), whole("Qwen")],
+        "LoRA on experts": [
+            gain("MoE block", on_hopper("expert_jobs")),
+            gain("checkpointed", on_hopper("checkpointed_experts")),
+        ],
         "Decoding": [gain("MLP, graphed", first("mlp_decoding")), gain("whole model", generating)],
         "Physics-informed": [
             gain("tanh network", network("tanh")),

@@ -24,7 +24,7 @@ DTYPES = [torch.float16, torch.float32, *[torch.bfloat16] * ON_GPU]
 KERNELS = {"sort_slots", "grouped_gemm", "combine_rows", "add_shares", "grouped_weight_grad"}
 
 
-@pytest.mark.parametrize("slots", [1, 128, 129, 4097, *[2**15] * ON_GPU])
+@pytest.mark.parametrize("slots", [1, 128, 129, 4097, *[2**16] * ON_GPU])
 def test_the_kernel_sorts_as_torch_does(backend, slots):
     sort, stack = private("_experts.routing").SORT, randn(5, 1, 1)
     index = torch.randint(-1, 7, (slots, 1), device=DEVICE)

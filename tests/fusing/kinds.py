@@ -70,7 +70,7 @@ def not_an_mlp(self, x):
 def built(kind):
     if kind == "mixtral grouped_mm LoRA":
         model = build("mixtral", experts_implementation="grouped_mm", num_hidden_layers=1)
-        model = with_expert_lora(with_expert_lora(model), "other", r=4)
+        model = with_expert_lora(with_expert_lora(model, lora_alpha=1), "other", r=4)
         return model.base_model.model.model.layers[0].mlp.experts
     if kind.startswith(("mixtral", "gpt-oss")):
         return experts_of(*kind.split())

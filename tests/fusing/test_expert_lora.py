@@ -4,12 +4,13 @@ import contextlib
 import copy
 import pickle
 import warnings
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import CheckpointError, checkpoint
+from torch.utils.checkpoint import checkpoint
 
 from kinds import built, with_expert_lora
 from models import assert_same, build, results
@@ -22,6 +23,7 @@ from support import (
     compiled,
     exhaustive,
     fa,
+    forget_plans,
     private,
     randn,
     tensors_kept,
@@ -71,18 +73,21 @@ def assert_same_in_low_rank(model, expected):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("first", ["fuse", "peft"])
-def test_no_merged_weight_and_no_full_gradient_exists(backend, monkeypatch, kind, first):
+def test_no_merged_weight_and_no_full_gradient_exists(backend, kind, first):
+    forget_plans()  # A pass that is already recorded would not call `backward`.
     expected, model = results(with_expert_lora(small(kind))), small(kind)
     if first == "fuse":
         fa.fuse(model)
     model = with_expert_lora(model)
     if first == "peft":
         fa.fuse(model)
-    passes = private("_experts.passes").ExpertsPasses
+    passes, report = private("_experts.passes").ExpertsPasses, fa.explain(model)
     with mock.patch.object(passes, "backward", autospec=True, side_effect=passes.backward) as spy:
         assert_same_in_low_rank(model, expected)
-    assert not any(any(call.args[1].needs[3:5]) for call in spy.call_args_list)
-    report = fa.explain(model)
+    assert spy.called and not any(any(call.args[1].needs[3:5]) for call in spy.call_args_list)
+    assert (
+        fa.explain(model).details.items() >= {p: report.details[p] for p in wrappers(model)}.items()
+    )
     assert all(report.details[path].endswith(LOW_RANK) for path in wrappers(model))
     assert len(wrappers(model)) == 2 and not report.skipped
     with mock.patch.object(private("_fusing.peers.trials"), "run") as trial:
@@ -246,7 +251,7 @@ def test_checkpointing_compiling_and_second_derivatives(backend, short_tiles, ke
         assert_same(step(fused, compiled(fused, dynamic=True)), expected)
 
 
-@pytest.mark.parametrize("change", ["a hook", "disabled", "merged"])
+@pytest.mark.parametrize("change", ["a hook", "disabled"])
 def test_a_checkpoint_recomputes_with_the_adapters_of_its_forward(change):
     fused = built("mixtral grouped_mm LoRA")
     expected = step(fused)
@@ -256,17 +261,29 @@ def test_a_checkpoint_recomputes_with_the_adapters_of_its_forward(change):
         out = checkpoint(fused, *inputs, use_reentrant=False)
         if change == "a hook":
             fused.base_layer.register_forward_hook(lambda *_: None)
-        elif change == "disabled":
-            fused._disable_adapters = True
         else:
-            fused.merge()
+            fused._disable_adapters = True
         return out
 
-    if change == "merged":
-        with pytest.raises(CheckpointError, match="merged or unmerged since its forward"):
-            step(fused, changed_before_backward)
-    else:
-        assert_same(step(fused, changed_before_backward), expected)
+    assert_same(step(fused, changed_before_backward), expected)
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_backward_raises_while_the_weights_hold_an_adapter_that_forward_added(is_checkpointed):
+    fused = built("mixtral grouped_mm LoRA")
+    expected = step(fused)
+    fa.fuse(fused)
+
+    def merging(is_undone, *inputs):
+        out = checkpoint(fused, *inputs, use_reentrant=False) if is_checkpointed else fused(*inputs)
+        fused.base_layer.merge()
+        if is_undone:
+            fused.base_layer.unmerge()
+        return out
+
+    assert_same(step(fused, partial(merging, True)), expected)
+    with pytest.raises(RuntimeError, match="merged or unmerged since its forward"):
+        step(fused, partial(merging, False))
 
 
 @pytest.mark.parametrize("implementation", ["eager", "grouped_mm"])
@@ -346,6 +363,7 @@ def test_experts_in_4_bits(backend, kind, options, has_lora):
             assert_same_in_low_rank(fused, expected)
         fused.gradient_checkpointing_enable({"use_reentrant": False})
         assert_same_in_low_rank(fused, expected)
+    assert_same_in_low_rank(fused.eval(), results(plain.eval()))
     assert [*fused.state_dict()] == names and not report.skipped
 
 

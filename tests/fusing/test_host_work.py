@@ -38,12 +38,14 @@ LAUNCHING = {"mm", "addmm", "addmm_", "copy_", "cat", "mul", "add", "add_", "sum
 # For a warm training step: the most Python calls into the package, and the launches.
 BUDGETS = {"plain": (22, 9), "LoRA": (30, 24), "LoRA with dropout": (38, 29), "experts": (52, 12)}
 BUDGETS |= {"a LoRA layer": (23, 8), "QLoRA": (56, 29), "a QLoRA layer": (32, 9)}
+BUDGETS |= {"LoRA on experts": (123, 21)}
 
 
 def module_and_inputs(kind):
-    if kind == "experts":
+    if "experts" in kind:
+        module = built("mixtral grouped_mm LoRA") if "LoRA" in kind else experts_of()
         routing = randn(6, 3).topk(2).indices.cpu(), torch.randn(6, 2).bfloat16().requires_grad_()
-        return experts_of().bfloat16(), [torch.randn(6, 16).bfloat16().requires_grad_(), *routing]
+        return module.bfloat16(), [torch.randn(6, 16).bfloat16().requires_grad_(), *routing]
     module = build("llama").model.layers[0].mlp.bfloat16()
     module = nn.Sequential(nn.Linear(16, 16, False)).bfloat16() if "layer" in kind else module
     if "QLoRA" in kind:

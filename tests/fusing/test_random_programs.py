@@ -159,7 +159,14 @@ def run(rng, log):
             # A change can make torch raise, or lose the forward's gradient in silence. We may then
             # raise or give that gradient. After several changes, there is no right answer.
             is_safe = isinstance(actual, RuntimeError) or agree(actual, right, tolerance)
-            if not agree(expected, right, tolerance) and (is_safe or len(changes) > 1):
+            # On experts, peft's backward has merged copies of the weights, and ours must have none.
+            lacks_copy = kind.endswith("mm LoRA") and isinstance(actual, RuntimeError)
+            lacks_copy &= any("merge" in str(change) or "step" in change for change in changes)
+            if (
+                lacks_copy
+                or not agree(expected, right, tolerance)
+                and (is_safe or len(changes) > 1)
+            ):
                 if any("merge" in change for change in changes):
                     break  # A recomputation that fails can leave peft's weights half unmerged.
                 continue

@@ -15,8 +15,8 @@ from .._core.geometry import Dims, Layout, Sized, row_major
 from .._core.tensors import Run, Tensors, widened
 from .._runtime.step import BySize, Kernel, Step
 
-# Our sort is one launch where torch's is a dozen, but its work grows with experts × slots.
-_MOST_SLOTS = 2**15
+# Our sort is one launch where torch's is two dozen, but its work grows with experts × slots.
+_MOST_SLOTS = 2**16
 
 
 class Routing(NamedTuple):

@@ -174,16 +174,20 @@ def _excluded_modules(model: nn.Module, exclude: Iterable[str]) -> set[int]:
 def _survey(model: nn.Module, why_not_fused: str, excluded: set[int]) -> Report:
     report = Report()
     absorbed: set[int] = set()
+    awaited: list[nn.Module] = []
     for path, module in model.named_modules():
         method = methods.method_to_fuse(module)
-        if id(module) in absorbed or _is_our_own(module, method) or experts_lora.watches(module):
+        if id(module) in absorbed or _is_our_own(module, method):
+            continue
+        if (wrappers := experts_lora.awaited_wrappers(module)) is not None:
+            awaited += wrappers
             continue
         why_inactive = "it is excluded" if id(module) in excluded else why_not_fused
         if lora.adapts_a_linear_layer(module):
             _survey_lora(report, path, module, why_inactive)
             continue
         if experts_lora.is_wrapper(module):
-            _survey_wrapper(report, path, module, why_inactive)
+            _survey_wrapper(report, path, module, why_inactive, module in awaited)
             continue
         (outcome, is_active), is_experts = _examine(module, method), methods.is_experts(module)
         gate_only = _why_only_the_gate(module, outcome) if is_experts else ""
@@ -225,7 +229,9 @@ def _survey_lora(report: Report, path: str, layer: nn.Module, why_not_fused: str
         report.details[path] = runner.layer_details(layer)
 
 
-def _survey_wrapper(report: Report, path: str, wrapper: Any, why_not_fused: str) -> None:
+def _survey_wrapper(
+    report: Report, path: str, wrapper: Any, why_not_fused: str, is_awaited: bool
+) -> None:
     base, attachment = wrapper.get_base_layer(), attachment_of(wrapper)
     if any(modules.GLOBAL_HOOKS):
         obstacle = _GLOBAL_HOOK
@@ -235,7 +241,7 @@ def _survey_wrapper(report: Report, path: str, wrapper: Any, why_not_fused: str)
         outcome, is_active = _examine(base, methods.method_to_fuse(base))
         if _why_only_the_gate(base, outcome):
             obstacle = "its experts cannot be fused whole"
-        elif not (is_active and attachment and attachment.is_in_place()):
+        elif not (is_active and (is_awaited or attachment and attachment.is_in_place())):
             obstacle = why_not_fused
     if obstacle:
         report.skipped[path] = obstacle

@@ -13,6 +13,7 @@ import math
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from .._core.geometry import Layout, Sized, row_major
 from .._core.portable import portable
@@ -58,8 +59,13 @@ class Dequantize4Bit(Step[FourBits]):
             factors = nested[1].repeat_interleave(format.nested_blocksize)[: len(scales)]
             scales = nested[0][scales.int()] * factors + nested[2]
         count = math.prod(format.shape)
-        nibbles = torch.stack([packed >> 4, packed & 15], 1).flatten()[:count]
-        values = code[nibbles.int()] * scales.repeat_interleave(format.blocksize)[:count]
+        # One lookup gives both values of a byte.
+        pairs = torch.stack([code[:16].repeat_interleave(16), code[:16].repeat(16)], 1)
+        values = pairs.view(torch.int64).flatten().index_select(0, packed.int()).view(torch.float32)
+        blocks = -(-count // format.blocksize)
+        if len(values) != blocks * format.blocksize:
+            values = F.pad(values, (0, blocks * format.blocksize - len(values)))
+        values = values.view(blocks, -1).mul_(scales[:blocks, None]).flatten()[:count]
         return (values.to(format.dtype).view(format.shape),)
 
     def layouts(self, format: FourBits, tensors: Tensors) -> list[Layout]:

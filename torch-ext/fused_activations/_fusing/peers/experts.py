@@ -31,6 +31,7 @@ from ..._host.modules import CHILDREN
 from ..._mlp.adapters import Copies, Joined, Part
 from ..._mlp.settings import Keep
 from ..._quantized.four_bits import FourBits
+from ..._runtime.backends import runs_triton
 from ..._runtime.binding import Binder
 from ..._runtime.modes import EAGER, Mode, describe
 from ..bind.program import Program
@@ -105,7 +106,7 @@ class ExpertsRunner:
             state = call, implementation, verdict.interface
         state, route = repeatable(self, state), None
         if state is not None:
-            formats, parameters = _parameters(module, state[2])
+            formats, parameters = _parameters(module, state[2], inputs[0])
             if state[2].takes_blocks:
                 inputs = _with_choices(inputs, formats[0] or parameters[0])
             tensors = inputs + parameters + matrices
@@ -134,12 +135,14 @@ def details(module: nn.Module, activation: Program, keep: Keep) -> str:
     return f"{'gated ' * bool(spec.layout)}{spec.activation} with {work}; keeps {kept}"
 
 
-def _parameters(module: nn.Module, interface: Interface) -> tuple[Any, Tensors]:
+def _parameters(module: nn.Module, interface: Interface, x: Tensor) -> tuple[Any, Tensors]:
     """The formats of its weights, and its tensors in the operation's order."""
     formats, weights, biases, scales = (), (), (), ()  # type: Any, Tensors, Tensors, Tensors
-    may_have_4_bits = "parametrizations" in module.__dict__[CHILDREN]
+    # Without Triton our decoder is slower than bitsandbytes', and pays only in what backward keeps.
+    decodes = "parametrizations" in module.__dict__[CHILDREN] and not is_dynamo_compiling()
+    decodes = decodes and (is_grad_enabled() or runs_triton(x.device, torch.uint8))
     for name in interface.names:
-        format, stored = four_bit_stack(module, name) if may_have_4_bits else (None, ())
+        format, stored = four_bit_stack(module, name) if decodes else (None, ())
         formats += (format,)
         weights += stored[:1] or (getattr(module, name),)
         biases += (getattr(module, f"{name}_bias"),) if interface.is_biased else ()
@@ -177,6 +180,8 @@ def _choose(request: _Request, tensors: Tensors, is_bound: bool) -> Run | None:
         copied = _copied(request, experts, tensors)
         copies = Copies(X in copied and x.dtype is dtype, joined, 2 * len(request.adapters))
         run = WHOLE_EXPERTS.bind(experts, examples, is_bound, copies)
+    # Turning autocast off takes the host's time, and changes nothing if all is in its dtype.
+    ignores_autocast = ignores_autocast and autocast_dtype(x.device) is not dtype
     cloned, result = (
         [i for i in copied if i != X],
         dtype if request.interface.takes_blocks else x.dtype,

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
-from torch.utils.checkpoint import CheckpointError
 
 from ..._core.tensors import Tensors
 from ..._host.checkpointing import repeatable
@@ -36,14 +35,14 @@ _SWAPPED = "_did_swap_in_out_features"
 
 
 def is_wrapper(module: nn.Module) -> bool:
-    return lora.is_lora_layer(type(module)) and hasattr(module, "parameter_name")
+    return "parameter_name" in module.__dict__ and lora.is_lora_layer(type(module))
 
 
 def _chain(wrapper: Any) -> list[Any]:
     """It and the wrappers beneath it, and then the module that they adapt."""
     chain = [wrapper]
     while is_wrapper(chain[-1]):
-        chain.append(chain[-1].base_layer)
+        chain.append(children(chain[-1])["base_layer"])
     return chain
 
 
@@ -61,34 +60,34 @@ class _State(NamedTuple):
     matrices: Tensors = ()
 
 
+_NOT_OURS = _State("the call is not ours to take", ())
+
+
 def _read(chain: list[Any], x: Tensor) -> _State:
     """What a call of the first wrapper would add to the weights, or why it must be called."""
     adapters, matrices = (), ()  # type: tuple[Adapter, ...], Tensors
-    merged = tuple([bool(wrapper.merged) for wrapper in chain[:-1]])
-    for wrapper, inner in zip(chain, chain[1:]):
-        is_swapped = getattr(wrapper, _SWAPPED, False)
-        if obstacle := _obstacle(wrapper, inner, chain[-1], is_swapped, x):
-            return _State(obstacle, merged)
-        for name in () if wrapper.disable_adapters or wrapper.merged else wrapper.active_adapters:
-            if name in children(wrapper.lora_A):
-                scaling, count = wrapper.scaling[name], wrapper.num_experts
-                if type(scaling) not in (int, float):
+    merged, names = tuple([wrapper.merged for wrapper in chain[:-1]]), interface_of(chain[-1]).names
+    for wrapper, inner, is_merged in zip(chain, chain[1:], merged):
+        state, parts = wrapper.__dict__, children(wrapper)
+        parameter, count = state["parameter_name"], state["num_experts"]
+        is_swapped, is_disabled = state.get(_SWAPPED, False), wrapper.disable_adapters
+        if parameter not in names or count < 2:
+            return _State(f"{parameter} is not the weight of several experts", merged)
+        obstacle, methods = _trial_of(type(wrapper), type(wrapper).forward, is_swapped)
+        for name in methods:
+            obstacle = f"its {name} has been replaced" if name in state else obstacle
+        if found := interception(inner, x):
+            obstacle = f"a module inside it has {found}"
+        if obstacle or (is_disabled and is_merged):
+            return _State(obstacle or "it is about to unmerge", merged)
+        lora_A, lora_B = children(parts["lora_A"]), children(parts["lora_B"])
+        for name in () if is_disabled or is_merged else wrapper.active_adapters:
+            if name in lora_A:
+                if type(scaling := wrapper.scaling[name]) not in (int, float):
                     return _State("its scaling is not a number", merged)
-                adapters += (Adapter(wrapper.parameter_name, name, scaling, count, is_swapped),)
-                matrices += (wrapper.lora_A[name].weight, wrapper.lora_B[name].weight)
+                adapters += (Adapter(parameter, name, scaling, count, is_swapped),)
+                matrices += (lora_A[name].weight, lora_B[name].weight)
     return _State("", merged, adapters, matrices)
-
-
-def _obstacle(wrapper: Any, inner: nn.Module, base: nn.Module, is_swapped: bool, x: Tensor) -> str:
-    if wrapper.parameter_name not in interface_of(base).names or wrapper.num_experts < 2:
-        return f"{wrapper.parameter_name} is not the weight of several experts"
-    obstacle, methods = _trial_of(type(wrapper), type(wrapper).forward, is_swapped)
-    for name in methods:
-        if name in wrapper.__dict__:
-            return f"its {name} has been replaced"
-    if found := interception(inner, x):
-        return f"a module inside it has {found}"
-    return obstacle or "it is about to unmerge" * bool(wrapper.disable_adapters and wrapper.merged)
 
 
 class WrapperRunner:
@@ -97,29 +96,30 @@ class WrapperRunner:
         return type(wrapper).forward(wrapper, *args, **kwargs) if out is None else out
 
     def _attempt(self, chain: list[Any], inputs: Tensors) -> Tensor | None:
-        attachment, now = _fused_experts(chain[-1]), None
+        attachment, now = _fused_experts(chain[-1]), _NOT_OURS
         if attachment is None:
             return None
         is_ours = attachment.is_in_place() and attachment.is_in_place("forward")
         if is_ours and isinstance(inputs[0], Tensor) and not any(GLOBAL_HOOKS):
             now = _read(chain, inputs[0])
-        state, out = _as_in_forward(now, repeatable(self, now)), None
-        if state is not None and not state.obstacle:
+        # A hook or an adapter may have come or gone since a checkpoint's forward.
+        state, out = repeatable(self, now), None
+        if not state.obstacle:
+            matrices = now.matrices if now.adapters == state.adapters else state.matrices
             out = attachment.forward_runner.attempt(
-                chain[-1], attachment.runner, inputs, state.adapters, state.matrices
+                chain[-1], attachment.runner, inputs, state.adapters, matrices
             )
         if not is_dynamo_compiling():
             attachment.forward_runner.ran_lora = out is not None
+            if out is not None and out.grad_fn is not None:
+                out.grad_fn.register_prehook(partial(_check_unchanged, chain[:-1], state.merged))
         return out
 
 
-def _as_in_forward(now: _State | None, then: _State | None) -> _State | None:
-    """A hook or an adapter may have come or gone since a checkpoint's forward."""
-    if now is None or then is None or then.obstacle:
-        return then
-    if now.merged != then.merged:
-        raise CheckpointError("LoRA on experts has been merged or unmerged since its forward")
-    return now if now.adapters == then.adapters and not now.obstacle else then
+def _check_unchanged(wrappers: list[Any], merged: tuple[bool, ...], grads: Any) -> None:
+    """Backward reads the experts' own weights, and peft merges into those unseen by autograd."""
+    if tuple([wrapper.merged for wrapper in wrappers]) != merged:
+        raise RuntimeError("LoRA on experts has been merged or unmerged since its forward")
 
 
 def fuse_wrapper(wrapper: nn.Module) -> None:
@@ -138,13 +138,17 @@ class _Watcher:
         self._names = names
 
     def call(self, parent: nn.Module, runner: Runner, args: Any, kwargs: Any) -> Any:
-        for name in () if is_compiling() or runner.stopped else self._names:
-            child = children(parent).get(name)
+        for wrapper in () if is_compiling() or runner.stopped else self.new_wrappers(parent):
+            fuse_wrapper(wrapper)
+        return type(parent).forward(parent, *args, **kwargs)
+
+    def new_wrappers(self, parent: nn.Module) -> list[nn.Module]:
+        found = []
+        for child in map(children(parent).get, self._names):
             if child is not None and is_wrapper(child) and attachment_of(child) is None:
                 *wrappers, base = _chain(child)
-                for wrapper in wrappers if _fused_experts(base) else ():
-                    fuse_wrapper(wrapper)
-        return type(parent).forward(parent, *args, **kwargs)
+                found += wrappers if _fused_experts(base) else []
+        return found
 
 
 def watch_for_wrappers(parent: nn.Module) -> None:
@@ -155,9 +159,12 @@ def watch_for_wrappers(parent: nn.Module) -> None:
         attach(parent, "forward", Runner(FusingOptions()), _Watcher(names))
 
 
-def watches(module: nn.Module) -> bool:
-    attachment = attachment_of(module)
-    return attachment is not None and isinstance(attachment.forward_runner, _Watcher)
+def awaited_wrappers(parent: nn.Module) -> list[nn.Module] | None:
+    """Those that its next call will fuse, or None if it does not watch for any."""
+    attachment = attachment_of(parent)
+    if attachment is None or not isinstance(attachment.forward_runner, _Watcher):
+        return None
+    return attachment.forward_runner.new_wrappers(parent) if attachment.is_in_place() else []
 
 
 def obstacle(wrapper: nn.Module) -> str:

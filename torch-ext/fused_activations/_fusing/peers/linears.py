@@ -103,7 +103,7 @@ def four_bit_linear(module: Any, x: Tensor) -> tuple[FourBits | None, Tensors]:
 def four_bit_stack(module: nn.Module, name: str) -> tuple[FourBits | None, Tensors]:
     """The format and its tensors, if bitsandbytes' parametrisation alone gives that parameter."""
     chains = modules.children(module).get("parametrizations", ())
-    if is_dynamo_compiling() or name not in chains or len(chains[name]) != 1:
+    if name not in chains or len(chains[name]) != 1:
         return _NOT_DECODED
     chain, (decoder,) = chains[name], chains[name]
     kind = type(decoder).__module__, type(decoder).__name__
