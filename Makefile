@@ -50,7 +50,7 @@ sanitize: $(SETUP)
 		tests/mlp/test_gated_linear.py tests/quantized/test_gated_fp8.py \
 		tests/quantized/test_block_formats.py tests/pointwise/test_rows_and_blocks.py \
 		tests/quantized/test_four_bits.py
-	$(SANITIZED) -k "ragged or every_activation or frozen or spares" tests/mlp/test_products.py \
+	$(SANITIZED) -k "ragged or adapters_are or every_activation or frozen or spares" tests/mlp/test_products.py \
 		tests/experts/test_expert_kernels.py tests/fusing/test_lora_layers.py
 
 publish: $(SETUP)

@@ -138,7 +138,7 @@ def draw(axes: Axes, groups: dict[str, dict[str, float]], style: str) -> None:
 
 
 def chart(results: Results) -> Figure:
-    figure = Figure(figsize=(11, 9), layout="constrained")
+    figure = Figure(figsize=(13, 9), layout="constrained")
     parts: Any = figure.subfigures(len(TABLES))
     for part, jobs_of in zip(parts, TABLES.values()):
         jobs = jobs_of(results)

@@ -5,7 +5,7 @@ import torch
 from experts_formula import FORMS, adapted, adapted_problem, ours, plain, problem, transposed, true
 
 from oracles import GPT_OSS
-from reference import assert_as_accurate_as_plain, relative_error
+from reference import EVERY_OPTION, assert_as_accurate_as_plain, relative_error
 from support import (
     ACTIVATIONS,
     DEVICE,
@@ -75,6 +75,24 @@ def test_adapters_are_accurate_and_deterministic(backend, launches, form, sizes,
     for stack in inputs[2:]:
         stack[1] = torch.nan  # An idle expert's weights must reach nothing.
     assert_identical(value_and_grads(functions[0], inputs, grad), first)
+
+
+def test_adapters_on_weights_that_are_transposed_views(backend):
+    sizes = (600, 2, 3, 128, 128) if ON_GPU else SIZES[0]
+    index, inputs = adapted_problem(sizes, torch.float16, "gated")
+    inputs[2:4], grad = transposed(inputs[2:4]), torch.randn_like(inputs[0])
+    assert_as_accurate_as_plain(*adapted(index, *FORMS["gated"]), inputs, grad)
+
+
+@needs_gpu
+@pytest.mark.filterwarnings("error:fused-activations")
+@pytest.mark.parametrize(
+    "activation", ["gelu", "squared_relu", EVERY_OPTION], ids=["gelu", "squared_relu", "all"]
+)
+def test_other_epilogues_on_long_runs(backend, activation):
+    index, inputs = problem(600, 2, 3, 128, 192, torch.float16, biases=False)
+    functions = [f(index, activation, layout="gate_last") for f in (ours, plain, true)]
+    assert_as_accurate_as_plain(*functions, inputs, torch.randn_like(inputs[0]))
 
 
 @needs_gpu

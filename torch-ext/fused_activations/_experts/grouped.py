@@ -20,6 +20,7 @@ from torch import Tensor
 from .._core.geometry import Layout, row_major
 from .._core.tensors import Run, Tensors
 from .._host import devices
+from .._mlp.linear import is_transposed
 from .._runtime.step import BySize, Kernel, Step
 from .activation import ACTIVATE_ROWS
 from .routing import GATHER
@@ -71,7 +72,12 @@ class GroupedGemm(Step[Gemm]):
         ]
         faster: list[Kernel] = []
         is_served = suits_hopper(weight.device, weight.dtype, gemm.width(weight), weight.shape[2])
-        if is_served and _is_dense(weight) and _are_aligned(tensors):
+        stacks = (weight, *tensors[FACTOR : FACTOR + gemm.is_adapted])
+        # The Hopper kernel takes a factor only in the same layout as its weight.
+        is_served &= all(
+            [_is_dense(x) and is_transposed(x) == is_transposed(weight) for x in stacks]
+        )
+        if is_served and _are_aligned(tensors):
             faster.append(Kernel(_ON_HOPPER, gemm, partial(self._on_hopper, gemm)))
         if weight.is_cuda and not gemm.is_adapted and weight.shape[1] > NARROW_WIDTH:
             faster += self._vendor(GATHER.on_triton, gemm, tensors)

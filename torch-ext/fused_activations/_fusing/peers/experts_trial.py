@@ -35,8 +35,8 @@ class Interface(NamedTuple):
     names: tuple[str, str]  # The up and the down projection's. A bias has "_bias" after that.
     is_transposed: bool  # Whether each expert's weights are [inputs, outputs].
     is_biased: bool
-    # Whether they take no choices, but equally many rows for one expert after another. Llama 4's do:
-    # its router gives every token to every expert, as zeros where that is not chosen.
+    # Whether they take no choices, but equally many rows for one expert after another. Llama 4's
+    # router gives every token to every expert, as zeros where that is not chosen.
     takes_blocks: bool
 
 
