@@ -114,7 +114,7 @@ def test_a_grouped_mm_that_raises_is_not_called_again(backend, monkeypatch):
     forget_plans()
     monkeypatch.setattr(F, "grouped_mm", broken := mock.Mock(side_effect=RuntimeError("not built")))
     for tokens in 70, 70, 80:
-        index, inputs = problem(tokens, width=32, hidden=32, dtype=torch.bfloat16)
+        index, inputs = problem(tokens, width=72, hidden=72, dtype=torch.bfloat16)
         actual, exact = (
             value_and_grads(ours(index), inputs),
             value_and_grads(plain(index), [x.double() for x in inputs]),

@@ -22,7 +22,7 @@ MODULES = {
 }
 STANDARD = sys.stdlib_module_names - {"tomllib"}  # Of Python 3.9.
 ONLY_IN_FUNCTIONS = {"kernels", "torch_npu", "triton"}
-TRITON_FILES = ("/on_triton.py", "/kernel_arguments.py", "/direct_launch.py")
+TRITON_FILES = ("/launches.py", "/on_triton.py", "/kernel_arguments.py", "/direct_launch.py")
 REGISTRATIONS = {"custom_op", "triton_op", "define", "impl", "Library"}
 
 
