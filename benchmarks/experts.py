@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from bitsandbytes.nn.parametrize import replace_parameter_4bit
 from bitsandbytes.optim import AdamW8bit
-from liger_kernel.transformers import apply_liger_kernel_to_qwen3_moe
 from peft import LoraConfig, get_peft_model
 from torch import Tensor
 
@@ -119,14 +118,11 @@ def experts_in_4_bits() -> Iterator[Row]:
     base.is_loaded_in_4bit = True
     base.gradient_checkpointing_enable({"use_reentrant": False})
     optimizers = {"AdamW": partial(torch.optim.AdamW, fused=True), "8-bit AdamW": AdamW8bit}
-    cases = [(8, "8-bit AdamW", "transformers'"), (8, "AdamW", "Liger's")]
-    for rank, name, loss in *cases, (16, "8-bit AdamW", "Liger's"):
-        if loss == "Liger's":
-            apply_liger_kernel_to_qwen3_moe(rope=False, rms_norm=False, swiglu=False, model=base)
+    for rank, name in (8, "8-bit AdamW"), (8, "AdamW"), (16, "8-bit AdamW"):
         model = with_expert_lora(base, rank)
         if (report := fa.fuse(model)).skipped:
             raise RuntimeError(f"fuse skipped something: {report}")
-        yield {"rank": rank, "optimiser": name, "loss": loss} | tuning_step(model, optimizers[name])
+        yield {"rank": rank, "optimiser": name} | tuning_step(model, optimizers[name])
         base = model.unload()
         del model
 

@@ -318,14 +318,13 @@ def four_bits_table(rows: Rows) -> str:
         [
             str(row["rank"]),
             row["optimiser"],
-            row["loss"],
             f"{row['peak'] / 2**30:.1f} GiB",
             f"{row['time'] / 1e3:.0f} ms",
         ]
         for row in rows
     )
     title = "All of Qwen3-30B-A3B in 4 bits, fused: a checkpointed LoRA step on 2,048 tokens"
-    return table(title, ["rank", "optimiser", "loss", "peak", "time"], cells)
+    return table(title, ["rank", "optimiser", "peak", "time"], cells)
 
 
 def experts_decoding_table(rows: Rows) -> str:
