@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from kinds import built, with_expert_lora
 from models import assert_same, build, results
@@ -249,6 +249,28 @@ def test_checkpointing_compiling_and_second_derivatives(backend, short_tiles, ke
     assert not merged
     if keep == "projections":
         assert_same(step(fused, compiled(fused, dynamic=True)), expected)
+
+
+def selectively(module, *inputs):
+    context = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    return checkpoint(module, *inputs, use_reentrant=False, context_fn=context)
+
+
+def offloaded(module, *inputs):
+    with torch.autograd.graph.save_on_cpu():
+        return module(*inputs)
+
+
+@pytest.mark.parametrize("way", [selectively, offloaded])
+@pytest.mark.parametrize("has_4_bits", [False, True])
+def test_other_ways_of_saving(backend, way, has_4_bits):
+    model = with_expert_lora(in_4_bits(small("mixtral"), decoded=not has_4_bits))
+    fused = next(iter(wrappers(model).values()))
+    fa.fuse(fused)
+    with merges() as merged:
+        expected = step(fused)
+        assert_same(step(fused, partial(way, fused)), expected)
+    assert not merged
 
 
 @pytest.mark.parametrize("change", ["a hook", "disabled"])

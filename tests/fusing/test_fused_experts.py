@@ -139,9 +139,12 @@ def on_a_mesh_of_one(first):
     assert len(exchanges) == 2
 
 
-@pytest.mark.parametrize("kind", ["mixtral", exhaustive("gpt-oss")])
+@pytest.mark.parametrize(
+    "kind, splits",
+    [("mixtral", "experts"), exhaustive("gpt-oss", "experts"), exhaustive("mixtral", "widths")],
+)
 @in_fresh_process(ranks=2, CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1", **LOOPBACK)
-def test_expert_parallelism_from_pretrained_in_two_processes(kind):
+def test_parallelism_from_pretrained_in_two_processes(kind, splits):
     rank, shared = os.environ["RANK"], os.environ["SHARED"]
     os.environ.update(LOCAL_RANK=rank, WORLD_SIZE="2")
     torch.distributed.init_process_group(
@@ -153,10 +156,11 @@ def test_expert_parallelism_from_pretrained_in_two_processes(kind):
     Config = transformers.distributed.DistributedConfig
     options = {"ep_size": 2, "tp_plan": {}} if hasattr(Config, "ep_size") else {}
     config = Config(tp_size=2, enable_expert_parallel=not options, **options)
+    config = config if splits == "experts" else Config(tp_size=2)
     model = type(whole).from_pretrained(
         f"{shared}/model", distributed_config=config, experts_implementation="grouped_mm"
     )
-    assert model.model.layers[0].mlp.experts.num_experts == 2
+    assert model.model.layers[0].mlp.experts.num_experts == (2 if splits == "experts" else 4)
 
     def both_modes():
         """At inference the ranks share the tokens, and in training they exchange them."""

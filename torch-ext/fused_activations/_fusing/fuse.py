@@ -201,10 +201,8 @@ def _survey(model: nn.Module, why_not_fused: str, excluded: set[int]) -> Report:
             else:
                 report.skipped[path] = why_inactive
         elif isinstance(outcome, Program):
-            has_gate = method == methods.GATE
-            report.skipped[path] = (
-                gate_only + ", and does not call the gate that we fuse" * has_gate
-            )
+            ending = ", and does not call the gate that we fuse" if method == methods.GATE else ""
+            report.skipped[path] = gate_only + ending
         elif is_active or is_experts or reasons.looks_fusable(path, module):
             function = _class_method(module, method)
             replaced = _replacement(module, method)
@@ -255,7 +253,8 @@ def _why_only_the_gate(module: nn.Module, gate: Outcome) -> str:
     if not isinstance(gate, Program):
         return gate.reason
     attachment = attachment_of(module)
-    if not attachment.is_called("forward") if attachment else _replacement(module, "forward"):
+    is_free = attachment.is_called("forward") if attachment else not _replacement(module, "forward")
+    if not is_free:
         return "its forward has been replaced"
     verdict = experts.verdict(module, gate)
     return verdict.obstacle(module) if verdict else "its gate does more than activate"

@@ -171,7 +171,7 @@ def obstacle(wrapper: nn.Module) -> str:
     """Why its own forward must run, whether or not the experts are fused, or else ""."""
     chain = _chain(wrapper)
     if not is_experts(chain[-1]):
-        return "it adapts a parameter of something else than experts"
+        return "it adapts a parameter that does not belong to experts"
     return _read(chain, lora.like_input(wrapper)).obstacle
 
 
