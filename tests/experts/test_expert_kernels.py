@@ -12,6 +12,7 @@ from support import (
     ON_GPU,
     assert_identical,
     compiled,
+    exhaustive,
     needs_gpu,
     needs_triton,
     private,
@@ -61,7 +62,7 @@ def test_ragged_sizes_are_accurate_and_deterministic(backend, gpt_oss, sizes, dt
 
 
 @pytest.mark.parametrize("dtype", DTYPES[::2], ids=str)
-@pytest.mark.parametrize("sizes", SIZES[:1] + SIZES[2:4], ids=str)
+@pytest.mark.parametrize("sizes", [SIZES[0], *map(exhaustive, SIZES[2:4])], ids=str)
 @pytest.mark.parametrize("form", FORMS)
 def test_adapters_are_accurate_and_deterministic(backend, launches, form, sizes, dtype):
     index, inputs = adapted_problem(sizes, dtype, form)

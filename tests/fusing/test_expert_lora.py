@@ -71,8 +71,11 @@ def assert_same_in_low_rank(model, expected):
     assert not merged
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("first", ["fuse", "peft"])
+@pytest.mark.parametrize(
+    "kind, first",
+    [("mixtral", "fuse"), *[(kind, "peft") for kind in KINDS]]
+    + [exhaustive(kind, "fuse") for kind in KINDS[1:]],
+)
 def test_no_merged_weight_and_no_full_gradient_exists(backend, kind, first):
     forget_plans()  # A pass that is already recorded would not call `backward`.
     expected, model = results(with_expert_lora(small(kind))), small(kind)
@@ -225,7 +228,7 @@ def step(module, call=None, inputs=None, loss=torch.sin):
     return [out, *torch.autograd.grad(loss(out).sum(), sources)]
 
 
-@pytest.mark.parametrize("keep", ["projections", "input", "fp8"])
+@pytest.mark.parametrize("keep", ["projections", "input", exhaustive("fp8")])
 def test_checkpointing_compiling_and_second_derivatives(backend, short_tiles, keep):
     plain, fused = (built("mixtral grouped_mm LoRA") for _ in range(2))
     plain.get_base_layer().config._experts_implementation = "eager"
@@ -308,7 +311,7 @@ def test_backward_raises_while_the_weights_hold_an_adapter_that_forward_added(is
         step(fused, partial(merging, False))
 
 
-@pytest.mark.parametrize("implementation", ["eager", "grouped_mm"])
+@pytest.mark.parametrize("implementation", [exhaustive("eager"), "grouped_mm"])
 @pytest.mark.parametrize("autocasts", [False, True])
 def test_float32_adapters_on_16_bit_experts(backend, implementation, autocasts):
     dtype = torch.bfloat16 if ON_GPU else torch.float16  # The interpreter truncates bfloat16.
@@ -365,8 +368,8 @@ def in_4_bits(model, decoded=False, **options):
     [
         ("mixtral", {}),
         ("gpt-oss", {"compress_statistics": True}),
-        ("nemotron-h", {"quant_type": "fp4", "blocksize": 128}),
-        ("llama4", {"compress_statistics": True}),
+        exhaustive("nemotron-h", {"quant_type": "fp4", "blocksize": 128}),
+        exhaustive("llama4", {"compress_statistics": True}),
     ],
     ids=KINDS,
 )
@@ -389,7 +392,7 @@ def test_experts_in_4_bits(backend, kind, options, has_lora):
     assert [*fused.state_dict()] == names and not report.skipped
 
 
-@pytest.mark.parametrize("keep", ["projections", "input"])
+@pytest.mark.parametrize("keep", ["projections", exhaustive("input")])
 def test_backward_keeps_no_decoded_experts(backend, short_tiles, keep):
     plain, fused = (
         with_expert_lora(in_4_bits(small("mixtral", intermediate_size=512), decoded))

@@ -103,7 +103,7 @@ def test_expert_parallelisms_missing_experts(kind):
     assert_same(step(experts, index=index), expected)
 
 
-@pytest.mark.parametrize("first", ["fuse", "parallelism"])
+@pytest.mark.parametrize("first", ["fuse", exhaustive("parallelism")])
 def test_a_trial_exchanges_no_tokens(first):
     pytest.importorskip("transformers.distributed.expert_parallel")
     on_a_mesh_of_one(first=first)
