@@ -32,7 +32,7 @@ from kinds import lora_layers
 from kinds import with_lora as adapt
 from models import assert_same, build, results
 from reference import relative_error
-from support import DEVICE, ON_GPU, compiled, fa, private, randn, tensors_kept
+from support import DEVICE, ON_GPU, compiled, exhaustive, fa, private, randn, tensors_kept
 from twins import MLP, WIDTH, assert_alike, example, step, twins, with_forward
 
 peft = pytest.importorskip("peft")
@@ -129,8 +129,9 @@ def test_it_may_be_wrapped_after_fusing():
     assert wide_tensors(fused) == 2 and fused.state_dict().keys() == plain.state_dict().keys()
 
 
-@pytest.mark.parametrize("dropout", [0, 0.3])
-@pytest.mark.parametrize("way", ["eager", "compiled"])
+@pytest.mark.parametrize(
+    "way, dropout", [("eager", 0), ("eager", 0.3), exhaustive("compiled", 0), ("compiled", 0.3)]
+)
 def test_it_follows_every_switch(way, dropout):
     module = adapt(adapt(MLP(), lora_dropout=dropout), "other", ["up_proj", "down_proj"], r=33)
     fused, plain = module, copy.deepcopy(module)

@@ -25,6 +25,7 @@ from support import (
     compiled,
     fa,
     falls_back,
+    forget_plans,
     stops_fusing,
     tensor,
     value_and_grads,
@@ -278,6 +279,7 @@ INTERCEPTORS = {
 @pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.parametrize("kind", INTERCEPTORS)
 def test_whatever_intercepts_a_call_is_honoured(backend, kind, when):
+    forget_plans()  # A first call takes other code than later ones.
     with contextlib.ExitStack() as stack:
         if when == "before":
             stack.enter_context(INTERCEPTORS[kind]())

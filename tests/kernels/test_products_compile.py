@@ -86,7 +86,7 @@ def adapted_experts_step(tokens, hidden, width, form):
 
 @pytest.mark.parametrize(
     "target, shared_memory, form",
-    [("sm_89", 101376, "gated"), exhaustive("sm_80", 166912, "transposed")]
+    [exhaustive("sm_89", 101376, "gated"), exhaustive("sm_80", 166912, "transposed")]
     + [exhaustive("gfx942", 2**16, "gated")],
 )
 @compiling

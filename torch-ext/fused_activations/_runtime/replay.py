@@ -29,7 +29,7 @@ class _Recorder(TorchFunctionMode):
 
     def __init__(self, steps: Any) -> None:
         super().__init__()
-        self._steps, self._is_in_step = steps, False
+        self._steps = steps
         self.constants: dict[str, Any] = {}
         self.lines: list[str] = []
         self._names: dict[int, str] = {}  # By id. A new tensor takes over a freed one's entry.
@@ -46,9 +46,12 @@ class _Recorder(TorchFunctionMode):
         return self._as_one_call(lambda: function, *arguments)
 
     def _as_one_call(self, find: Callable[[], Any], *arguments: Any) -> Any:
-        self._is_in_step = True
-        results = find()(*arguments)
-        self._is_in_step = False
+        # Under any mode, one of torch's Python functions calls whatever has been patched over it.
+        self.__exit__(None, None, None)
+        try:
+            results = find()(*arguments)
+        finally:
+            self.__enter__()
         self._note(find(), arguments, {}, results)
         return results
 
@@ -56,7 +59,7 @@ class _Recorder(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         results = function(*args, **(kwargs or {}))
-        if not self._is_in_step and _tensors_in(results):
+        if _tensors_in(results):
             self._note(function, args, kwargs or {}, results)
         return results
 
