@@ -44,7 +44,8 @@ class GroupedGemm(Step[Gemm]):
         if gemm.activation is None:
             return (result,)
         order = tensors[ORDER]
-        owners = tensors[POSITION].flatten().index_select(0, order)  # Only its sign is read.
+        # This stands in for `owners`: it too is negative exactly where a row has no expert.
+        owners = tensors[POSITION].flatten().index_select(0, order)
         if gemm.is_backward():
             operands = (tensors[-1], tensors[-2], order, owners, result)
             results = ACTIVATE_ROWS.expression(gemm.activation, operands)

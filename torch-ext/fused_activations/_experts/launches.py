@@ -13,6 +13,7 @@ from .._core.geometry import Dims, Layout, Sized, row_major
 from .._core.tensors import Run, Tensors
 from .._host import devices
 from .._kernels.grouped import RUN, add_shares, grouped_gemm, grouped_weight_grad
+from .._mlp.low_rank import dot_size
 from .._pointwise.on_triton import up_is_clamped
 from .._runtime.kernel_arguments import formula_for, given_options, options_used
 from .._runtime.launch import Launch
@@ -87,7 +88,7 @@ def gemm(gemm: Gemm, has_short_runs: bool, tensors: Tensors) -> Run:
     if has_short_runs:
         tile, warps, stages = (16, 64, 256 // x.element_size()), 4, 5
     elif columns <= NARROW_WIDTH and gemm.activation is None:
-        tile, warps, stages = (64, _fitting(columns), 128 // x.element_size()), 4, 4
+        tile, warps, stages = (64, dot_size(columns), 128 // x.element_size()), 4, 4
     else:
         tile, warps, stages = _wide_tile(x)
     arguments = [*gemm_arguments(gemm, tensors), 1 << (experts - 1).bit_length(), weight.stride()]
@@ -95,9 +96,8 @@ def gemm(gemm: Gemm, has_short_runs: bool, tensors: Tensors) -> Run:
     across = math.ceil(columns / tile[1])
 
     def sized(rows: int, outputs: list[Layout]) -> Sized:
-        down = (rows + min(experts, rows) * (tile[0] - 1)) // tile[
-            0
-        ]  # A last tile may have one row.
+        # Each expert's last tile may have a single row.
+        down = (rows + min(experts, rows) * (tile[0] - 1)) // tile[0]
         return Sized(down * across, arguments, outputs)
 
     return launch_gemm(grouped_gemm, gemm, tensors, sized, **_options(x, tile, warps, stages))
@@ -116,7 +116,7 @@ def weight_grad(gathers: tuple[bool, bool], tensors: Tensors) -> Run:
     if min(height, width) > NARROW_WIDTH:
         tile, warps, stages = _wide_tile(dy)
     else:
-        sizes = [min(_fitting(size), 256 // dy.element_size()) for size in (height, width)]
+        sizes = [min(dot_size(size), 256 // dy.element_size()) for size in (height, width)]
         tile, warps, stages = (sizes[0], sizes[1], 128 // dy.element_size()), 4, 3
     programs = experts * math.ceil(height / tile[0]) * math.ceil(width / tile[1])
     sized = Sized(programs, [*arguments, _accumulator(dy), *tile], [output])
@@ -124,11 +124,6 @@ def weight_grad(gathers: tuple[bool, bool], tensors: Tensors) -> Run:
     if any(gathers):  # The pipeline gives half of its stages to loading the indices.
         options["num_stages"] = 2 * min(options["num_stages"], 3) - 1
     return Launch(grouped_weight_grad, sized, tensors, counted=ENDS, **options).run
-
-
-def _fitting(size: int) -> int:
-    """The least size of a tile that holds so many, and that `tl.dot` takes."""
-    return max(16, 1 << (size - 1).bit_length())
 
 
 def _accumulator(x: Tensor) -> tl.dtype:

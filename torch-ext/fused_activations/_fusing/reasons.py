@@ -42,9 +42,8 @@ def in_users_words(module: nn.Module, function: Any, refusal: Refusal) -> str:
 
 def looks_fusable(path: str, module: nn.Module) -> bool:
     """Whether it looks like an activation or a gated MLP."""
-    if isinstance(
-        module, nn.ModuleDict
-    ):  # That of a module's parametrisations has its weights' names.
+    # A parametrised module has such a child, whose keys are the names of its weights.
+    if isinstance(module, nn.ModuleDict):
         return False
     children = modules.children(module)
     if "gate_proj" in children or "gate_up_proj" in children or _is_activation(path, module):

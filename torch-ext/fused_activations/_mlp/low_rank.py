@@ -140,7 +140,7 @@ class LowRank(_NarrowGemm):
         (depth, rank, width), vendor = term.sizes(tensors), self.on_torch(term, tensors)
         if not _can_serve(tensors, rank, _LARGEST_RANK if term.masked else SMALL_RANK):
             return vendor
-        dtype, device, ranks = tensors[0].dtype, tensors[0].device, _padded(rank)
+        dtype, device, ranks = tensors[0].dtype, tensors[0].device, dot_size(rank)
         addend_dims = tensors[-1].dim() if term.adds else 0
         constants = depth, width, rank, term.is_backward, term.masked, addend_dims, ranks
         widths = term.result_widths(tensors)
@@ -210,11 +210,11 @@ class AdapterGrads(_NarrowGemm):
             return vendor
         widths = [tensors[each.wide].shape[1] for each in products]
         columns = 64 if sum(widths) >= 32 * _PROGRAMS else 32
-        block = _block(tensors[0].device, columns * (2 + masked) + 2 * _padded(rank))
+        block = _block(tensors[0].device, columns * (2 + masked) + 2 * dot_size(rank))
         table, sources, programs = [], [], 0  # type: list[Any], list[View], int
         for (wide, narrow, mask, start, rank, _, is_B, _), width in zip(products, widths):
             first, programs = programs, programs + math.ceil(width / columns)
-            constants = width, rank, tensors[narrow].shape[1], is_B, mask > 0, _padded(rank)
+            constants = width, rank, tensors[narrow].shape[1], is_B, mask > 0, dot_size(rank)
             table.append((first, programs, *constants))
             sources += [View(wide), View(narrow, start), View(mask)]
         scalings = tuple([float(each.scaling) for each in products])
@@ -240,9 +240,9 @@ def _can_serve(tensors: Tensors, rank: int, largest: int) -> bool:
     return is_16_bit and rank <= largest and all([each.numel() for each in tensors])
 
 
-def _padded(rank: int) -> int:
-    """The next size that `tl.dot` takes."""
-    return max(16, 1 << (rank - 1).bit_length())
+def dot_size(size: int) -> int:
+    """The least size of a tile that holds so many, and that `tl.dot` takes."""
+    return max(16, 1 << (size - 1).bit_length())
 
 
 def _block(device: torch.device, size: int) -> int:

@@ -46,7 +46,8 @@ class _Recorder(TorchFunctionMode):
         return self._as_one_call(lambda: function, *arguments)
 
     def _as_one_call(self, find: Callable[[], Any], *arguments: Any) -> Any:
-        # Under any mode, one of torch's Python functions calls whatever has been patched over it.
+        # The step runs outside this mode, as in a replay. Under a mode, a function such as F.silu
+        # calls itself again by name, and so would reach a user's patch of it.
         self.__exit__(None, None, None)
         try:
             results = find()(*arguments)

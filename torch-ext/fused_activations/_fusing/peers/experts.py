@@ -182,10 +182,8 @@ def _choose(request: _Request, tensors: Tensors, is_bound: bool) -> Run | None:
         run = WHOLE_EXPERTS.bind(experts, examples, is_bound, copies)
     # Turning autocast off takes the host's time, and changes nothing if all is in its dtype.
     ignores_autocast = ignores_autocast and autocast_dtype(x.device) is not dtype
-    cloned, result = (
-        [i for i in copied if i != X],
-        dtype if request.interface.takes_blocks else x.dtype,
-    )
+    cloned = [i for i in copied if i != X]
+    result = dtype if request.interface.takes_blocks else x.dtype
     return partial(_run, run, dtype, result, cloned, ignores_autocast)
 
 
@@ -271,9 +269,8 @@ def _saves_more(experts: Experts, tensors: Tensors) -> bool:
 
 def _copied(request: _Request, experts: Experts, tensors: Tensors) -> list[int]:
     """The module's code saves only what it gathers, so a caller may write to the rest."""
-    if request.interface.takes_blocks or not (
-        is_grad_enabled() and any([x.requires_grad for x in tensors])
-    ):
+    records = is_grad_enabled() and any([x.requires_grad for x in tensors])
+    if request.interface.takes_blocks or not records:  # Llama 4's code saves its input itself.
         return []
     stacks, keeps_input = (experts.up, experts.down), experts.keep is Keep.INPUT
     copied = [WEIGHTS, *[each.bias for each in stacks if each.bias]] + [INDEX] * keeps_input

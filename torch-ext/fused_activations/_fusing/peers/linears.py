@@ -132,9 +132,8 @@ def _four_bits(
     if state.nested:
         tensors += (state.state2.code, state.state2.absmax, state.offset)
     nested_blocksize = state.state2.blocksize if state.nested else 0
-    return FourBits(
-        tuple(state.shape), dtype or state.dtype, state.blocksize, nested_blocksize
-    ), tensors
+    format = FourBits(tuple(state.shape), dtype or state.dtype, state.blocksize, nested_blocksize)
+    return format, tensors
 
 
 def why_it_is_called(module: Any, x: Tensor) -> str:
