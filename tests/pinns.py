@@ -1,6 +1,7 @@
 """The usual physics-informed networks, written as their users would, and nested autograd."""
 
 import math
+from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +24,29 @@ def nested_hessian(model, x):
     value = model(x)
     jacobian = by_x(value)
     return value, jacobian, by_x(jacobian)
+
+
+def nested_partials(model, x, requests):
+    """What `partials` returns. A backward pass serves all outputs, which `mixture` then parts."""
+
+    def gradient(y, by):
+        if not y.requires_grad:
+            return torch.zeros_like(by)
+        return torch.autograd.grad(y.sum(), by, create_graph=True, materialize_grads=True)[0]
+
+    x = x if x.requires_grad else x.detach().requires_grad_()
+    value = model(x)
+    mixture = torch.ones_like(value, requires_grad=True)
+    gradients = cache(lambda index: gradient(mixed(index), x))
+
+    def mixed(index):
+        return gradients(index[:-1])[..., index[-1]] if index else (mixture * value).sum(-1)
+
+    def answer(request):
+        terms = request.items() if isinstance(request, dict) else [(request, 1)]
+        return gradient(sum((c * mixed(index) for index, c in terms), x.new_zeros(())), mixture)
+
+    return tuple(map(answer, requests))
 
 
 def linears(*widths):

@@ -34,6 +34,7 @@ FUNCTIONS = {
     "gelu_mul": "gate up approximate",
     "hessian": "model x",
     "laplacian": "model x dims weights",
+    "partials": "model x requests",
     "sigmoid": "x",
     "silu": "x",
     "silu_mul": "gate up",

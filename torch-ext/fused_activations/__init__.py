@@ -9,7 +9,7 @@ from ._experts.functional import gated_experts
 from ._fusing.fuse import explain, fuse, unfuse
 from ._fusing.hub import kernel_mapping
 from ._fusing.report import Report
-from ._jets.derivatives import hessian, laplacian
+from ._jets.derivatives import hessian, laplacian, partials
 from ._mlp.functional import gated_linear, gated_mlp, mlp
 from ._pointwise.functional import (
     activate,
@@ -72,6 +72,7 @@ __all__ = [
     "laplacian",
     "layers",
     "mlp",
+    "partials",
     "sigmoid",
     "silu",
     "silu_mul",

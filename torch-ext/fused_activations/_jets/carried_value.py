@@ -287,7 +287,7 @@ def _unflatten(tensors: Any, context: Any) -> CarriedValue:
         return CarriedValue(View(jet.with_planes(new), x.contents.is_permuted), x.owner, Memory())
     message = (
         "the model has taken its value apart as a pytree, as the transforms of torch.func do. "
-        "laplacian and hessian cannot carry derivatives through that"
+        "partials, laplacian and hessian cannot carry derivatives through that"
     )
     return _faulty(jet, x.owner, TypeError, message)  # The caller may never use it.
 

@@ -20,10 +20,11 @@ from .._core.tensors import Tensors, as_dtype, linear_dtype
 from .._host.dynamo import constant, specialized
 from . import points as _points
 from .operation import EVALUATE, EVALUATE_THEN_LINEAR
+from .planes import Planes
 from .points import Points
-from .spec import CARRIED, LEAVES, JetSpec, Planes, Step, Steps
+from .spec import BINARY, CARRIED, LEAVES, JetSpec, Step, Steps
 
-# A kernel's registers grow with the square of its carried leaves, and its compile time with steps.
+# A kernel's registers grow with its carried leaves, and its compile time with its steps.
 _MOST_CARRIED, _MOST_STEPS = 3, 32
 
 DTYPE_NAMES = {getattr(torch, name): name for name in ("float16", "bfloat16", "float32", "float64")}
@@ -35,14 +36,17 @@ _AFFINE: Steps = (("affine", 0, 0),)
 
 @dataclass(eq=False)
 class Basis:
-    """What the planes mean in every jet of one call. `weights` holds them, if there are any.
+    """What the planes mean in every jet of one call.
 
-    `order` has the coordinate of each slope, unless they are in order.
+    Args:
+        weights: Those of the sums, if they have any. Where they vary by point, each has a further
+            dimension for each entry of x's `Points`.
+        coordinates: Those of x that the planes' indices count, unless that is all of them.
     """
 
     planes: Planes
-    weights: Tensors
-    order: Tensor | None = None
+    weights: Tensor | None = None
+    coordinates: Tensor | None = None
 
     def jet(self, planes: Tensor, points: Points) -> Jet:
         return Jet(self, tuple(planes.shape[1:]), planes.dtype, points, _EVALUATED, ((planes,),))
@@ -51,14 +55,33 @@ class Basis:
         """`slopes` may be a vector, the diagonal of a matrix whose size would grow with D²."""
         return Jet(self, tuple(value.shape), value.dtype, points, _AFFINE, ((value, slopes),))
 
-    def in_order(self, by_coordinate: Tensor) -> Tensor:
-        return by_coordinate if self.order is None else by_coordinate.index_select(0, self.order)
+    def selected(self, by_coordinate: Tensor) -> Tensor:
+        if self.coordinates is None:
+            return by_coordinate
+        return by_coordinate.index_select(0, self.coordinates)
 
     def as_matrix(self, slopes: Tensor) -> Tensor:
-        return slopes if slopes.dim() == 2 else self.in_order(slopes.diag_embed())
+        if slopes.dim() == 2:
+            return slopes
+        columns = torch.arange(slopes.shape[0], device=slopes.device)
+        return torch.where(self.selected(columns)[:, None] == columns, slopes, 0)
+
+    def weights_of(self, jet: Jet) -> Tensor | None:
+        """[weights], or [weights, ...] with each point's where that jet has the point."""
+        weights, shape = self.weights, jet.shape
+        if weights is None or weights.dim() == 1:
+            return weights
+        if not jet.points:  # It is a constant, so its derivatives are zero with any weights.
+            return weights.new_zeros(weights.shape[0])
+        if jet.points == _points.of_input(shape) and 0 not in shape:
+            return weights.reshape(weights.shape[0], *shape[:-1], 1)
+        indices = [_points.indices(shape, place, weights.device) for place in jet.points]
+        weights = weights[(slice(None), *indices)]
+        weights = weights[(slice(None), *[None] * (1 + len(shape) - weights.dim()))]
+        return weights.expand(-1, *shape[:-1], -1)
 
     def constant(self, value: Tensor) -> Jet:
-        zeros = value.new_zeros(()).expand(self.planes.total() - 1, *value.shape)
+        zeros = value.new_zeros(()).expand(self.planes.total - 1, *value.shape)
         jet = self.jet(torch.cat([value[None], zeros]), ())
         jet.may_be_flat = True
         return jet
@@ -110,11 +133,6 @@ class Jet:
     def value(self) -> Tensor:
         return self.leaves[0][0] if self.steps == _AFFINE else self.planes()[0]
 
-    def parts(self) -> Tensors:
-        """The value, the slopes and the second planes. Each has a first dimension of planes."""
-        planes = self.basis.planes
-        return self.planes().split([1, planes.coordinates, planes.seconds()])
-
     def with_planes(self, planes: Tensor) -> Jet:
         """A jet whose points lie where this one's do."""
         return self.basis.jet(planes, self.points)
@@ -142,6 +160,14 @@ class Jet:
         steps = (*jet.steps, (function, len(jet.steps) - 1, order))
         return Jet(jet.basis, jet.shape, jet.dtype, jet.points, steps, jet.leaves)
 
+    def composed(self, derivatives: Tensor) -> Jet:
+        """A function of this jet, given the stack of its value and derivatives at this value."""
+        jet = self if self.steps == _AFFINE else self.with_planes(self.planes())
+        steps = (*jet.steps, ("derivatives", 1, 0), ("compose", 0, 1))
+        return Jet(
+            jet.basis, jet.shape, jet.dtype, jet.points, steps, (*jet.leaves, (derivatives,))
+        )
+
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Jet:
         """`F.linear` with a matrix that has no derivatives."""
         if _points.lie_on(self.points, [-1]):
@@ -151,7 +177,7 @@ class Jet:
             value = F.linear(value, weight, bias)
             if slopes.dim() == 2:
                 return self.basis.affine(value, F.linear(slopes, weight), self.points)
-            slopes = as_dtype(self.basis.in_order((weight * slopes).t()), value.dtype).contiguous()
+            slopes = as_dtype(self.basis.selected((weight * slopes).t()), value.dtype).contiguous()
             return self.basis.affine(value, slopes, self.points)
         dtype = linear_dtype(self.dtype, weight.device)
         if self.steps == _EVALUATED:
@@ -277,7 +303,8 @@ class Jet:
         tensors: list[Tensor] = []
         for leaf in self.leaves:
             tensors += leaf if len(leaf) == 1 else (leaf[0], self.basis.as_matrix(leaf[1]))
-        tensors += self.basis.weights
+        if (weights := self.basis.weights_of(self)) is not None:
+            tensors.append(weights)
         # After an idle `contiguous`, torch 2.8's Dynamo would take a parameter for a subclass.
         return tuple([x if x.is_contiguous() else x.contiguous() for x in tensors])
 
@@ -323,7 +350,7 @@ def _merged(kind: str, left: Steps, right: Steps, places: tuple[int, ...]) -> St
         if name in LEAVES:
             step = name, places[a], 0
         elif name != "number":
-            step = name, moved[a], moved[b] if name in ("add", "mul") else b
+            step = name, moved[a], moved[b] if name in BINARY else b
         if step not in indices:
             indices[step] = len(steps)
             steps.append(step)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import struct
 from functools import partial
 
@@ -16,70 +15,63 @@ from .._kernels.recurrences import ORDER_LIMIT
 from .._runtime.kernel_arguments import compute_type, formula_for
 from .._runtime.launch import Launch
 from . import on_torch
-from .spec import WHOLE, JetSpec
-from .tape import ZERO, Instruction, tape_for
+from .spec import JetSpec, Stack
+from .tape import CLOSING, LATER, Instruction, Tape, tape_for
 
-_NONE = -1  # In place of an index. Some releases of Triton cannot pass on a tuple that holds None.
+_MOST_PRODUCTS = 4000  # A longer tape would take minutes to compile.
 
 
 def prepare(spec: JetSpec, tensors: Tensors, layouts: list[Layout]) -> Run:
     tape, numbers = tape_for(spec)
-    if any(step[0] == "series" and step[3] > ORDER_LIMIT for step in tape.before):
-        return partial(on_torch.expression, spec)
-    shape, roles, planes = spec.value_shape(tensors[0]), spec.roles(), spec.planes
-    rows, width = math.prod(shape[:-1]), shape[-1] if shape else 1
-    needed = [i for i, flag in enumerate(spec.needed) if flag]
-    targets = {i: k for k, i in enumerate(needed, spec.with_value)}  # The output of each gradient.
-    summed = [i for i in needed if roles[i] not in WHOLE]
-    tile_rows, tile_width = _tile(spec, width, tensors, bool(summed), len(tape.carried))
-    row_tiles, across = triton.cdiv(rows, tile_rows), triton.cdiv(width, tile_width)
+    if not _suits_kernel(tape):
+        return on_torch.prepare(spec, tensors, layouts)
+    (rows, width), (inputs, results) = spec.matrix(tensors[0]), spec.stacks(tensors)
+    tile_rows, tile_width, warps = _tile(tape, width, tensors, results)
+    down, across = triton.cdiv(rows, tile_rows), triton.cdiv(width, tile_width)
 
-    # Each tile stores sums of its own, so that their order never varies. These are their counts.
-    counts = {targets[i]: row_tiles * (width if roles[i] == "weights" else 1) for i in summed}
-    if spec.is_reduced and spec.with_value:
-        counts[0] = across
-    dtypes = {k: layouts[k].dtype for k in counts}
-    for k, count in counts.items():
-        dtype = torch.float64 if any_float64(tensors) else torch.float32
-        layouts[k] = row_major((*layouts[k].shape, count), dtype)
+    # Each tile stores sums of its own, so that their order never varies.
+    summed, wide = {}, torch.float64 if any_float64(tensors) else torch.float32
+    for k, (_, has_rows, has_columns) in enumerate(results):
+        if not (has_rows and has_columns):
+            count = across if has_rows else down if has_columns else down * width
+            summed[k], layouts[k] = layouts[k].dtype, row_major((*layouts[k].shape, count), wide)
 
-    weights, leaves = len(roles) - 1 if planes.is_weighted() else _NONE, []
-    for i, first, seconds in zip(tape.carried, tape.firsts, tape.seconds):
-        is_affine = roles[i] != "planes"
-        source = i + is_affine
-        leaves.append((source, is_affine, targets.get(source, _NONE), first, *seconds))
     arguments = (
         rows,
         width,
         tuple(half for number in numbers for half in _padded_halves(number)),
         tuple(formula_for(name, tensors) for name in tape.functions),
-        _coded(tape.before),
-        _coded(tape.after),
-        tape.value if spec.with_value else _NONE,
-        tuple(leaves),
-        tuple((k, targets[i], i in summed) for i, k in enumerate(tape.gradients) if k != ZERO),
-        weights,
-        targets.get(weights, _NONE),
-        bool(spec.needed),
-        spec.is_reduced,
-        planes.coordinates,
-        planes.second,
-        planes.summed,
+        *[tuple(_coded(each, inputs, results) for each in section) for section in tape.sections],
+        *tape.addends[LATER : CLOSING + 1],
+        spec.planes.coordinates,
         compute_type(tensors),
         tile_rows,
         tile_width,
     )
-    sized = Sized(row_tiles * across, arguments, layouts)
-    run = Launch(jet_expression, sized, tensors, num_warps=4).run
-    return partial(_run_and_sum, run, dtypes) if counts else run
+    sized = Sized(down * across, arguments, layouts)
+    run = Launch(jet_expression, sized, tensors, num_warps=warps).run
+    return partial(_run_and_sum, run, summed) if summed else run
+
+
+def _instructions(tape: Tape, kind: str) -> list[Instruction]:
+    return [each for section in tape.sections for each in section if each[0] == kind]
+
+
+def _suits_kernel(tape: Tape) -> bool:
+    products = sum(len(total) // 3 for total in _instructions(tape, "total"))
+    orders = [series[3] for series in _instructions(tape, "series")]
+    return products <= _MOST_PRODUCTS and max(orders, default=0) <= ORDER_LIMIT
 
 
 def _padded_halves(number: float) -> list[int]:
     return [1 << 33 | half << 1 | 1 for half in struct.unpack("<II", struct.pack("<d", number))]
 
 
-def _coded(instructions: tuple[Instruction, ...]) -> tuple[Instruction, ...]:
-    return tuple((INSTRUCTIONS.index(kind), *arguments) for kind, *arguments in instructions)
+def _coded(instruction: Instruction, inputs: list[Stack], results: list[Stack]) -> Instruction:
+    kind, *arguments = instruction
+    if kind in ("load", "store"):
+        arguments += (inputs if kind == "load" else results)[arguments[0]][1:]
+    return (INSTRUCTIONS.index(kind), *arguments)
 
 
 def _run_and_sum(run: Run, dtypes: dict[int, torch.dtype], tensors: Tensors) -> Tensors:
@@ -89,14 +81,17 @@ def _run_and_sum(run: Run, dtypes: dict[int, torch.dtype], tensors: Tensors) -> 
     return tuple(results)
 
 
-def _tile(spec: JetSpec, width: int, tensors: Tensors, sums: bool, carried: int) -> tuple[int, int]:
-    """Rows and columns. A thread takes 16 bytes, or 8 where registers would run short.
+def _tile(tape: Tape, width: int, tensors: Tensors, results: list[Stack]) -> tuple[int, int, int]:
+    """Rows, columns and warps. A thread takes 16 bytes, or fewer where registers would run short.
 
     A tile that sums its rows has several, so that it stores few sums. One that sums its columns
     gives each row to one warp.
     """
-    is_heavy = sums and carried > 2
-    elements = 512 >> (any_float64(tensors) + is_heavy)
-    least_rows = 16 if is_heavy else 8 if sums else 4 if spec.is_reduced else 1
+    loads = len(_instructions(tape, "load"))
+    halvings = min(any_float64(tensors) + (loads > 16) + (loads > 32), 2)
+    elements = 512 >> halvings
+    sums_rows = not all(result.has_rows for result in results)
+    sums_columns = not all(result.has_columns for result in results)
+    least_rows = 8 if sums_rows else 4 if sums_columns else 1
     columns = min(triton.next_power_of_2(max(width, 1)), elements // least_rows)
-    return elements // columns, columns
+    return elements // columns, columns, 4

@@ -29,6 +29,9 @@ class Evaluate(Operation[JetSpec]):
     def expression(self, spec: JetSpec, tensors: Tensors) -> Tensors:
         return on_torch.expression(spec, tensors)
 
+    def on_torch(self, spec: JetSpec, tensors: Tensors) -> Run:
+        return on_torch.prepare(spec, tensors, _layouts(spec, tensors))
+
     def on_triton(self, spec: JetSpec, tensors: Tensors) -> Run:
         from . import on_triton  # This imports Triton, which may not be installed.
 

@@ -35,7 +35,7 @@ class Pass:
         for jet in jets:
             if jet.basis is not self.basis:
                 raise RuntimeError(
-                    f"{name} got values from two calls of laplacian or hessian. "
+                    f"{name} got values from two calls of partials, laplacian or hessian. "
                     "Has the model kept one?"
                 )
         if name in _ESCAPES or kwargs.get("out") is not None:
@@ -47,8 +47,9 @@ class Pass:
         self.check_superseded()
         if self.sees_functions and is_forward_grad_off() and not torch.is_inference_mode_enabled():
             raise TypeError(
-                f"laplacian and hessian cannot carry derivatives through {_running_function()}, "
-                "which is a custom autograd Function. Use torch's operations or ours in its place"
+                "partials, laplacian and hessian cannot carry derivatives through "
+                f"{_running_function()}, which is a custom autograd Function. Use torch's "
+                "operations or ours in its place"
             )
         if saved_tensor_hooks():
             for jet in jets:
@@ -63,15 +64,16 @@ class Pass:
 
 def escape_error(name: str) -> TypeError:
     return TypeError(
-        f"{name} takes the model's value out of reach of laplacian and hessian, and would lose its "
-        "derivatives. For a constant, call detach() first"
+        f"{name} takes the model's value out of reach of partials, laplacian and hessian, and "
+        "would lose its derivatives. For a constant, call detach() first"
     )
 
 
 def refuse_to_store(name: str) -> NoReturn:
     raise TypeError(
-        f"{name} writes to a plain tensor, which cannot hold the derivatives that laplacian and "
-        "hessian carry. Compute out of place, as with torch.cat, torch.where or `a = a + b`"
+        f"{name} writes to a plain tensor, which cannot hold the derivatives that partials, "
+        "laplacian and hessian carry. Compute out of place, as with torch.cat, torch.where or "
+        "`a = a + b`"
     )
 
 

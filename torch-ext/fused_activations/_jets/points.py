@@ -9,6 +9,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import torch
+from torch import Tensor
+
 # There is an (axis, inner, count) for each leading dimension of x whose size, `count`, is over 1.
 # An element at position p on that axis has the index p // inner % count in that dimension. Axes are
 # negative, so that broadcasting leaves them as they are. A constant has no entries.
@@ -19,6 +22,13 @@ def of_input(shape: Sequence[int]) -> Points:
     return tuple([(i - len(shape), 1, size) for i, size in enumerate(shape[:-1]) if size > 1])
 
 
+def indices(shape: Sequence[int], place: tuple[int, int, int], device: torch.device) -> Tensor:
+    """The index of each element's point in one dimension of x. It broadcasts to the shape."""
+    axis, inner, count = place
+    index = torch.arange(shape[axis], device=device) // inner % count
+    return index.view(shape[axis], *[1] * (-axis - 1))
+
+
 class MixingError(ValueError):
     pass
 
@@ -26,7 +36,7 @@ class MixingError(ValueError):
 def mixing_error(name: str) -> MixingError:
     return MixingError(
         f"{name} mixes different points, so it has no derivative by one point's coordinates. "
-        "laplacian and hessian need a model that treats each point on its own"
+        "partials, laplacian and hessian need a model that treats each point on its own"
     )
 
 

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .._core.portable import portable
+from .planes import UNWEIGHTED, Planes
 
 # An expression is a tuple of steps, of which the last is its result. Each is one of these:
 #
 #     (a kind of leaf, the leaf's index, 0)    ("number", its value, 0)
 #     ("add" or "mul", a step, a step)         (an activation, a step, an order)
+#     ("compose", a step, a "derivatives" leaf's step)
 #
 # An activation is its name, or (its name, its parameter) if it has one.
 Step = tuple[Any, Any, int]
 Steps = tuple[Step, ...]
+BINARY = ("add", "mul", "compose")
 
 # The tensors that make up each kind of leaf. All are contiguous.
 LEAVES = {
@@ -24,35 +28,18 @@ LEAVES = {
     "affine": ("field", "slopes"),
     "field": ("field",),  # [..., width], without derivatives.
     "row": ("row",),  # [width], without derivatives.
+    # [order + 1, ..., width]: a function's value and derivatives, at the value that it is given.
+    "derivatives": ("derivatives",),
 }
-WHOLE = ("planes", "field")  # The gradient of any other tensor is a sum over the rows.
 CARRIED = ("jet", "affine")
 
 
-@portable
-class Planes(NamedTuple):
-    """A jet's planes hold its values, its slope by each coordinate, and then second derivatives.
+class Stack(NamedTuple):
+    """A tensor, seen as [planes, rows or 1, width or 1]."""
 
-    `second` says which those are:
-
-        "sum"       one plane, Σ ∂ᵢ² over the first `summed` coordinates
-        "diagonal"  one plane, Σ wᵢ ∂ᵢ²
-        "matrix"    one plane, Σ wᵢⱼ ∂ᵢ∂ⱼ, where w is symmetric
-        "hessian"   a plane for each ∂ᵢ∂ⱼ with i ≤ j, row by row
-    """
-
-    coordinates: int
-    second: str
-    summed: int
-
-    def seconds(self) -> int:
-        return self.coordinates * (self.coordinates + 1) // 2 if self.second == "hessian" else 1
-
-    def total(self) -> int:
-        return 1 + self.coordinates + self.seconds()
-
-    def is_weighted(self) -> bool:
-        return self.second in ("diagonal", "matrix")
+    planes: int
+    has_rows: bool = True
+    has_columns: bool = True
 
 
 @portable
@@ -75,7 +62,8 @@ class JetSpec(NamedTuple):
     def roles(self) -> list[str]:
         """What each tensor is, in the words of LEAVES."""
         roles = [role for kind, _, _ in self.steps for role in LEAVES.get(kind, ())]
-        return [*roles, "weights"] if self.planes.is_weighted() else roles
+        is_weighted = any([term[2] != UNWEIGHTED for terms in self.planes.sums for term in terms])
+        return [*roles, "weights"] if is_weighted else roles
 
     def value_shape(self, first: Tensor) -> tuple[int, ...]:
         """The shape of one plane, given the first tensor."""
@@ -83,4 +71,22 @@ class JetSpec(NamedTuple):
 
     def result_shape(self, first: Tensor) -> tuple[int, ...]:
         shape = self.value_shape(first)
-        return (self.planes.total(), *((*shape[:-1], 1) if self.is_reduced else shape))
+        return (self.planes.total, *((*shape[:-1], 1) if self.is_reduced else shape))
+
+    def matrix(self, first: Tensor) -> tuple[int, int]:
+        """The rows and the width of one plane."""
+        shape = self.value_shape(first)
+        return math.prod(shape[:-1]), shape[-1] if shape else 1
+
+    def stacks(self, tensors: tuple[Tensor, ...]) -> tuple[list[Stack], list[Stack]]:
+        """Those of the tensors, and those of the results."""
+        inputs = [_stack(role, x) for role, x in zip(self.roles(), tensors)]
+        result = Stack(self.planes.total, True, not self.is_reduced)
+        grads = [stack for stack, needed in zip(inputs, self.needed) if needed]
+        return inputs + [result] * bool(self.needed), [result] * self.with_value + grads
+
+
+def _stack(role: str, x: Tensor) -> Stack:
+    if role == "weights":  # [weights], or by point: [weights, ..., 1] or [weights, ..., width].
+        return Stack(x.shape[0], x.dim() > 1, x.dim() > 1 and x.shape[-1] != 1)
+    return Stack(1 if role in ("field", "row") else x.shape[0], role not in ("row", "slopes"))

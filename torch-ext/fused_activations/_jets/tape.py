@@ -1,45 +1,68 @@
-"""Differentiates an expression symbolically, into straight-line code that both backends run.
+"""Turns an expression of jets, and its backward pass, into instructions that both backends run.
 
-Let φ be the expression, and a and b its leaves that have derivatives. The chain rule needs φ, each
-φ_a and each φ_ab. A backward pass first sums, over the planes, the factor that each of those has in
-the loss. The gradient of a leaf's value is then the derivative by it of
+Each plane of each step becomes a node of a graph. A product follows Leibniz's rule, and a function
+is its Taylor series, f(a) = Σ f⁽ⁿ⁾(a₀)·(a - a₀)ⁿ / n!. The backward pass is reverse mode on that graph.
 
-    g·φ + Σ M_a·φ_a + Σ Q_ab·φ_ab  (a ≤ b)
+The instructions come in six sections, which run in these loops over the coordinates:
 
-Each instruction appends to a list of registers:
+    BEFORE
+    for outer in range(D):
+        OPENING
+        for inner in range(outer, D):  LATER
+        for inner in range(outer + 1):  EARLIER
+        CLOSING
+    AFTER
 
-    ("field" or "row", tensor)       that tensor's value
-    ("number", k), ("one",)          the expression's k-th number, or 1
-    ("given", k)                     the k-th of g, the M and the Q
-    ("add" or "mul", a, b)           from two registers
-    ("series", a, k, max_order, p)   the k-th function of register a, and its derivatives. Its
-                                     parameter is the p-th number, unless p is -1
+All but a store append to a list of registers. A loop's own registers end with it, and in their
+place it appends the sum, over its turns, of each of its addends.
+
+    ("load", tensor, *place)             ("store", result, *place, register)
+    ("number", k)                        the expression's k-th number
+    ("total", k, a, b, k, a, b, ...)     Σ k·a·b, where k is a constant and b may be ONE
+    ("series", a, k, max_order, p)       the k-th function of a, and its derivatives. Its parameter
+                                         is the p-th number, unless p is -1
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any, NamedTuple, Optional
+from typing import Any, NamedTuple
 
 from .._host.dynamo import constant
-from .spec import CARRIED, LEAVES, JetSpec, Steps
+from .planes import (
+    BY_INNER,
+    BY_OUTER,
+    FIXED,
+    UNWEIGHTED,
+    VALUE,
+    Place,
+    Planes,
+    blocks,
+    planes_of,
+    splits,
+    stepping,
+)
+from .spec import LEAVES, JetSpec, Steps
 
-ZERO = -1  # In place of a register or a node: this is known to be 0, and so is left out.
+BEFORE, OPENING, LATER, EARLIER, CLOSING, AFTER = range(6)
+_LOOP_OF = (BEFORE, OPENING, LATER, EARLIER, OPENING, BEFORE)  # Each by its first section.
+_SECTION_OF = (BEFORE, OPENING, LATER, LATER)  # For each way that a place moves.
+ZERO, ONE = 0, -1  # Nodes. A product with ZERO is left out, even if its other factor is infinite.
 
 Instruction = tuple[Any, ...]
-Function = tuple[str, int]  # An activation's name, and the index of its parameter, or -1.
-Node = tuple[str, Any, Any, Optional[Function]]  # A kind, two arguments, and a series's function.
+Term = tuple[float, int, int]  # A constant and two nodes.
+Nodes = defaultdict[Place, int]  # A jet's planes. Those that are missing are ZERO.
+Store = tuple[int, Place, int]  # A result, a place in it, and a node.
 
 
 class Tape(NamedTuple):
-    before: tuple[Instruction, ...]  # These run before the planes are read,
-    after: tuple[Instruction, ...]  # and these after, in a backward pass.
+    sections: tuple[tuple[Instruction, ...], ...]
+    addends: tuple[
+        tuple[int, ...], ...
+    ]  # The registers that the loop which ends each section sums.
     functions: tuple[str, ...]
-    carried: tuple[int, ...]  # The first tensor of each leaf that has derivatives.
-    value: int
-    firsts: tuple[int, ...]
-    seconds: tuple[tuple[int, ...], ...]
-    gradients: tuple[int, ...]  # For each tensor of a backward pass, that of its values, or ZERO.
 
 
 def tape_for(spec: JetSpec) -> tuple[Tape, list[float]]:
@@ -52,148 +75,277 @@ def tape_for(spec: JetSpec) -> tuple[Tape, list[float]]:
         elif isinstance(kind, tuple):
             numbers, kind = [*numbers, kind[1]], (kind[0], len(numbers))
         steps.append((kind, a, b))
-    return Tape(*_constant_tape(tuple(steps), spec.needed)), numbers
+    planes = spec.planes.coordinates, spec.planes.indices, spec.planes.sums
+    return Tape(*_constant_tape(planes, tuple(steps), spec.needed, spec.with_value)), numbers
 
 
 @constant
-def _constant_tape(steps: Steps, needed: tuple[bool, ...]) -> tuple[Any, ...]:
-    return tuple(_tape(steps, needed))
+def _constant_tape(planes: Any, steps: Steps, needed: tuple[bool, ...], with_value: bool) -> Any:
+    return tuple(_tape(planes_of(*planes), steps, needed, with_value))
 
 
 @lru_cache(maxsize=1024)
-def _tape(steps: Steps, needed: tuple[bool, ...]) -> Tape:
-    graph = _Graph()
-    value, values, carried = _read(graph, steps)
-    firsts = [graph.derivative(value, values[a]) for a in carried]
-    pairs = [(a, b) for a in range(len(carried)) for b in range(a, len(carried))]
-    seconds = {(a, b): graph.derivative(firsts[a], values[carried[b]]) for a, b in pairs}
-    factors = [value, *firsts, *seconds.values()]
-
-    loss = ZERO
-    for k, factor in enumerate(factors):
-        loss = graph.add(loss, graph.multiply(graph.node("given", k), factor))
-    gradients = [
-        graph.derivative(loss, values[i]) if flag and i in values else ZERO
-        for i, flag in enumerate(needed)
-    ]
-
-    writer = _Writer(graph, factors + gradients)
-    before, after = writer.write(factors), writer.write(gradients)
-    register, leaves = writer.registers.__getitem__, range(len(carried))
-    return Tape(
-        before,
-        after,
-        tuple(writer.functions),
-        tuple(carried),
-        register(value),
-        tuple(map(register, firsts)),
-        tuple(tuple(register(seconds[min(a, b), max(a, b)]) for b in leaves) for a in leaves),
-        tuple(map(register, gradients)),
-    )
+def _tape(planes: Planes, steps: Steps, needed: tuple[bool, ...], with_value: bool) -> Tape:
+    graph, roles = _Graph(), JetSpec(planes, steps, "").roles()
+    result = _Jets(graph, planes, weights=len(roles) - 1).evaluate(steps)
+    places = {role: _places(role, planes) for role in ("planes", *roles)}
+    stores = [(0, place, result[place]) for place in places["planes"]] * with_value
+    if needed:
+        seeds = [(result[place], graph.load(len(roles), place)) for place in places["planes"]]
+        gradients = graph.gradients(seeds)
+        for k, i in enumerate([i for i, flag in enumerate(needed) if flag], with_value):
+            stores += [(k, place, gradients[graph.load(i, place)]) for place in places[roles[i]]]
+    return _written(graph, stores)
 
 
-def _read(graph: _Graph, steps: Steps) -> tuple[int, dict[int, int], list[int]]:
-    """The result's node, the node of each tensor that holds values, and `Tape.carried`."""
-    nodes: list[int] = []
-    values, carried, tensors = {}, [], 0
-    for kind, a, b in steps:
-        if kind in LEAVES:
-            node = values[tensors] = graph.node("row" if kind == "row" else "field", tensors)
-            carried += [tensors] * (kind in CARRIED)
-            tensors += len(LEAVES[kind])
-        elif kind == "number":
-            node = graph.node("number", a)
-        elif kind in ("add", "mul"):
-            node = (graph.add if kind == "add" else graph.multiply)(nodes[a], nodes[b])
-        else:
-            node = graph.node(
-                "series", nodes[a], b, kind if isinstance(kind, tuple) else (kind, -1)
-            )
-        nodes.append(node)
-    return nodes[-1], values, carried
+def _places(role: str, planes: Planes) -> list[Place]:
+    """Places that cover a tensor once."""
+    if role == "planes":
+        return [place for place in blocks(planes) if place[1] != BY_INNER]
+    if role == "weights":
+        return sorted({(w, stepping(index)) for terms in planes.sums for index, _, w in terms})
+    if role == "slopes" and (1, BY_OUTER) in blocks(planes):
+        return [(0, BY_OUTER)]
+    count = {"slopes": planes.coordinates, "derivatives": planes.order + 1}.get(role, 1)
+    return [(position, FIXED) for position in range(count)]
+
+
+class _Jets:
+    """The arithmetic of jets, on nodes. `weights` is the tensor that holds them, if any does."""
+
+    def __init__(self, graph: _Graph, planes: Planes, weights: int) -> None:
+        self.graph, self.planes, self.weights = graph, planes, weights
+        self.splits = splits(planes)
+
+    def evaluate(self, steps: Steps) -> Nodes:
+        graph, orders = self.graph, range(self.planes.order + 1)
+        jets: list[Any] = []
+        tensor = 0
+        for kind, a, b in steps:
+            if kind == "jet":
+                jet: Any = {place: graph.load(tensor, place) for place in self.splits}
+            elif kind == "affine":
+                jet = {**self._slopes(tensor + 1), VALUE: graph.load(tensor, VALUE)}
+            elif kind == "derivatives":
+                jet = {n: graph.load(tensor, (n, FIXED)) for n in orders}
+            elif kind in LEAVES:
+                jet = {VALUE: graph.load(tensor, VALUE)}
+            elif kind == "number":
+                jet = {VALUE: graph.node(BEFORE, "number", a)}
+            elif kind == "add":
+                jet = {
+                    p: graph.total([(1, jets[a][p], ONE), (1, jets[b][p], ONE)])
+                    for p in self.splits
+                }
+            elif kind == "mul":
+                jet = self._product(jets[a], jets[b])
+            elif kind == "compose":
+                jet = self._composed(jets[a], [jets[b][n] for n in orders])
+            else:
+                function = kind if isinstance(kind, tuple) else (kind, -1)
+                series = [graph.series(jets[a][VALUE], function, b + n) for n in orders]
+                jet = self._composed(jets[a], series)
+            jets.append(defaultdict(int, jet))
+            tensor += len(LEAVES.get(kind, ()))
+        return jets[-1]
+
+    def _slopes(self, tensor: int) -> dict[Place, int]:
+        """The planes of an affine function, in which only first derivatives count."""
+        load, jet = self.graph.load, {}
+        for place, terms in blocks(self.planes).items():
+            products = [
+                (
+                    k,
+                    load(tensor, (max(index[0], 0), stepping(index))),
+                    ONE if weight == UNWEIGHTED else load(self.weights, (weight, stepping(index))),
+                )
+                for index, k, weight in terms
+                if len(index) == 1
+            ]
+            jet[place] = self.graph.total(products, _SECTION_OF[place[1]])
+        return jet
+
+    def _product(self, a: Nodes, b: Nodes, divisor: int = 1) -> Nodes:
+        graph, jet = self.graph, defaultdict(int)
+        for place, own in self.splits.items():
+            by_weight: defaultdict[Place | None, list[Term]] = defaultdict(list)
+            for multiple, weight, left, right, _ in own:
+                by_weight[weight].append((multiple / divisor, a[left], b[right]))
+            terms = [(1 / divisor, a[place], b[VALUE]), *by_weight.pop(None, [])]
+            terms += [(1 / divisor, a[VALUE], b[place])] * (place != VALUE)
+            terms += [
+                (1, graph.load(self.weights, w), graph.total(t)) for w, t in by_weight.items()
+            ]
+            jet[place] = graph.total(terms, _SECTION_OF[place[1]])
+        return jet
+
+    def _composed(self, a: Nodes, derivatives: list[int]) -> dict[Place, int]:
+        powers = [defaultdict(int, {**a, VALUE: ZERO})]  # Each is (a - a₀)ⁿ / n!, from n = 1.
+        for n in range(2, len(derivatives)):
+            powers.append(self._product(powers[-1], powers[0], n))
+        jet = {
+            place: self.graph.total([(1, f, h[place]) for f, h in zip(derivatives[1:], powers)])
+            for place in self.splits
+        }
+        return {**jet, VALUE: derivatives[0]}
 
 
 class _Graph:
-    """Numbered nodes, of which no two are equal, so that nothing is computed twice."""
+    """Numbered nodes, of which no two are equal, so that nothing is computed twice.
+
+    A node is (its section, its kind, *its arguments), and comes after those that it reads.
+    """
 
     def __init__(self) -> None:
-        self.nodes: list[Node] = []
-        self._numbers: dict[Node, int] = {}
-        self._derivatives: dict[tuple[int, int], int] = {}
-        self._one = self.node("one")
+        self.nodes: list[tuple[Any, ...]] = []
+        self._numbers: dict[tuple[Any, ...], int] = {}
+        self.node(BEFORE, "total")
 
-    def node(self, kind: str, a: int = 0, b: int = 0, function: Function | None = None) -> int:
-        node = kind, a, b, function
+    def node(self, *node: Any) -> int:
         if node not in self._numbers:
             self._numbers[node] = len(self.nodes)
             self.nodes.append(node)
         return self._numbers[node]
 
-    def add(self, a: int, b: int) -> int:
-        return max(a, b) if ZERO in (a, b) else self.node("add", min(a, b), max(a, b))
+    def section(self, *nodes: int) -> int:
+        return max([self.nodes[node][0] for node in nodes if node != ONE], default=BEFORE)
 
-    def multiply(self, a: int, b: int) -> int:
-        if ZERO in (a, b):
-            return ZERO
-        return max(a, b) if self._one in (a, b) else self.node("mul", min(a, b), max(a, b))
+    def load(self, tensor: int, place: Place) -> int:
+        return self.node(_SECTION_OF[place[1]], "load", tensor, *place)
 
-    def derivative(self, node: int, by: int) -> int:
-        if node in (ZERO, by):
-            return self._one if node == by else ZERO
-        if (node, by) not in self._derivatives:
-            self._derivatives[node, by] = self._differentiate(*self.nodes[node], by)
-        return self._derivatives[node, by]
+    def series(self, argument: int, function: tuple[str, int], order: int) -> int:
+        return self.node(BEFORE, "series", argument, function, order)
 
-    def _differentiate(self, kind: str, a: int, b: int, function: Function | None, by: int) -> int:
-        if kind == "add":
-            return self.add(self.derivative(a, by), self.derivative(b, by))
-        if kind == "mul":
-            left, right = self.derivative(a, by), self.derivative(b, by)
-            return self.add(self.multiply(left, b), self.multiply(a, right))
-        if kind == "series":
-            return self.multiply(self.node(kind, a, b + 1, function), self.derivative(a, by))
-        return ZERO
+    def total(self, terms: Iterable[Term], loop: int = EARLIER) -> int:
+        """Σ k·a·b. Terms that vary in a loop within `loop` are summed over its turns."""
+        terms = [term for term in terms if ZERO not in term[1:]]
+        for inner in range(EARLIER, _LOOP_OF[loop], -1):
+            inside = [term for term in terms if _LOOP_OF[self.section(*term[1:])] == inner]
+            if inside:
+                summed = self.node(
+                    AFTER if inner == OPENING else CLOSING, "sum", self.total(inside)
+                )
+                terms = [*[term for term in terms if term not in inside], (1, summed, ONE)]
+        merged: defaultdict[tuple[int, int], float] = defaultdict(float)
+        for term in terms:
+            k, a, b = self._inlined(*term)
+            merged[max(a, b), min(a, b)] += k
+        terms = [(k, a, b) for (a, b), k in sorted(merged.items(), key=lambda item: item[0][::-1])]
+        if len(terms) == 1 and terms[0][::2] == (1, ONE):
+            return terms[0][1]
+        return self.node(self.section(*[x for pair in merged for x in pair]), "total", *terms)
 
-    def reached(self, results: list[int]) -> list[int]:
-        """The nodes that these depend on, each after its arguments."""
-        found = set(results) - {ZERO}
-        for node in reversed(range(len(self.nodes))):
-            kind, a, b, _ = self.nodes[node]
-            if node in found:
-                found.update({"add": (a, b), "mul": (a, b), "series": (a,)}.get(kind, ()))
-        return sorted(found)
+    def _inlined(self, k: float, a: int, b: int) -> Term:
+        """The same term, which reads through a node that only scales, or that it only scales."""
+        for x, other in (a, b), (b, a):
+            _, kind, *terms = self.nodes[x]
+            if x != ONE and kind == "total" and len(terms) == 1 and ONE in (other, terms[0][2]):
+                return self._inlined(k * terms[0][0], terms[0][1], max(other, terms[0][2]))
+        return k, a, b
+
+    def reads(self, node: int) -> list[int]:
+        _, kind, *arguments = self.nodes[node]
+        if kind == "total":
+            return [x for term in arguments for x in term[1:] if x != ONE]
+        return arguments[:1] if kind in ("series", "sum") else []
+
+    def gradients(self, seeds: list[tuple[int, int]]) -> defaultdict[int, int]:
+        """The gradient of each node, given that of some."""
+        received: defaultdict[int, list[Term]] = defaultdict(list)
+        for node, gradient in seeds:
+            received[node].append((1, gradient, ONE))
+        found = defaultdict(int)
+        for node in reversed(range(1, len(self.nodes))):
+            section, kind, *arguments = self.nodes[node]
+            gradient = found[node] = self.total(received[node], section)
+            if kind == "total":
+                for k, a, b in arguments:
+                    received[a].append((k, gradient, b))
+                    received[b].append((k, gradient, a))
+            elif kind == "series":
+                argument, function, order = arguments
+                received[argument].append((1, gradient, self.series(argument, function, order + 1)))
+            elif kind == "sum":
+                received[arguments[0]].append((1, gradient, ONE))
+        # A slope is also read as the later of a pair. Those pairs are visited again, from its side.
+        for node, gradient in list(found.items()):
+            _, kind, *arguments = self.nodes[node]
+            if kind == "load" and arguments[2] == BY_INNER:
+                slope = self.load(arguments[0], (arguments[1], BY_OUTER))
+                terms = [(1, found[slope], ONE), (1, self._mirrored(gradient, {ONE: ONE}), ONE)]
+                found[slope] = self.total(terms, OPENING)
+        return found
+
+    def _mirrored(self, node: int, known: dict[int, int]) -> int:
+        """The node for the pair (inner, outer), where this one is for (outer, inner)."""
+        if node not in known:
+            section, kind, *arguments = self.nodes[node]
+            if section == BEFORE:
+                known[node] = node
+            elif kind == "load":
+                tensor, position, step = arguments
+                step = {BY_OUTER: BY_INNER, BY_INNER: BY_OUTER}.get(step, step)
+                section = OPENING if step == BY_OUTER else EARLIER
+                known[node] = self.node(section, kind, tensor, position, step)
+            else:
+                known[node] = self.total(
+                    (k, self._mirrored(a, known), self._mirrored(b, known)) for k, a, b in arguments
+                )
+        return known[node]
 
 
-class _Writer:
-    """Turns nodes into instructions. All orders of a function come from one instruction."""
+def _written(graph: _Graph, stores: list[Store]) -> Tape:
+    """Each section loads first, so that a GPU has all its reads in flight at once."""
+    work: list[list[int | Store]] = [[] for _ in _LOOP_OF]
+    seen: set[int] = set()
+    highest: defaultdict[tuple[Any, ...], int] = defaultdict(lambda: 1)  # Each function's order.
 
-    def __init__(self, graph: _Graph, results: list[int]) -> None:
-        self.graph, self.registers, self.count = graph, {ZERO: ZERO}, 0
-        self.functions: list[str] = []
-        self.orders: dict[tuple[int, Function], dict[int, int]] = {}  # The node of each order.
-        for node in graph.reached(results):
-            _, argument, order, function = graph.nodes[node]
-            if function:
-                self.orders.setdefault((argument, function), {})[order] = node
+    def visit(node: int) -> None:
+        if node not in seen:
+            seen.add(node)
+            for other in graph.reads(node):
+                visit(other)
+            section, kind, *arguments = graph.nodes[node]
+            work[section].append(node)
+            if kind == "series":
+                highest[tuple(arguments[:2])] = max(highest[tuple(arguments[:2])], arguments[2])
 
-    def write(self, results: list[int]) -> tuple[Instruction, ...]:
-        instructions = []
-        for node in self.graph.reached(results):
-            if node not in self.registers:
-                instructions.append(self._instruction(node))
-        return tuple(instructions)
+    for store in stores:
+        visit(store[2])
+        work[max(graph.section(store[2]), _SECTION_OF[store[1][1]])].append(store)
 
-    def _instruction(self, node: int) -> Instruction:
-        kind, a, b, function = self.graph.nodes[node]
-        if function:
-            orders = self.orders[a, function]
-            self.registers.update({node: self.count + order for order, node in orders.items()})
-            max_order = max(1, *orders)
-            self.count += max_order + 1
-            name, parameter = function
-            self.functions += [name] * (name not in self.functions)
-            return kind, self.registers[a], self.functions.index(name), max_order, parameter
-        self.registers[node], self.count = self.count, self.count + 1
-        if kind in ("add", "mul"):
-            return kind, self.registers[a], self.registers[b]
-        return (kind,) if kind == "one" else (kind, a)
+    registers: dict[Any, int] = {ONE: ONE}
+    functions = tuple(sorted({function[0] for _, function in highest}))
+    sections, addends, count, starts = [], [], 0, {}
+    for section, items in enumerate(work):
+        starts[section], instructions = count, []
+        is_load = {x for x in items if isinstance(x, int) and graph.nodes[x][1] == "load"}
+        for item in sorted(items, key=lambda x: x not in is_load):
+            if not isinstance(item, int):
+                instructions.append(("store", item[0], *item[1], registers[item[2]]))
+                continue
+            _, kind, *arguments = graph.nodes[item]
+            if kind == "series":
+                argument, (name, parameter), order = arguments
+                if (key := tuple(arguments[:2])) not in registers:
+                    registers[key], count = count, count + highest[key] + 1
+                    call = registers[argument], functions.index(name), highest[key], parameter
+                    instructions.append((kind, *call))
+                registers[item] = registers[key] + order
+            elif kind != "sum":
+                if kind == "total":
+                    arguments = [
+                        x for k, a, b in arguments for x in (k, registers[a], registers[b])
+                    ]
+                registers[item], count = count, count + 1
+                instructions.append((kind, *arguments))
+        sums = []
+        if section in (LATER, EARLIER, CLOSING):  # A loop ends here.
+            count, loop = starts[_LOOP_OF[section]], _LOOP_OF[section]
+            sums = [x for x in sorted(seen) if graph.nodes[x][1] == "sum"]
+            sums = [x for x in sums if _LOOP_OF[graph.section(*graph.reads(x))] == loop]
+        addends.append(tuple(registers[graph.reads(x)[0]] for x in sums))
+        registers.update({x: count + k for k, x in enumerate(sums)})
+        count += len(sums)
+        sections.append(tuple(instructions))
+    return Tape(tuple(sections), tuple(addends), functions)

@@ -109,8 +109,8 @@ class View:
                 return is_view_of(self.selection.of_tensor(base), base)
         raise RuntimeError(
             f"the model writes in place where it matters whether {self.selection.name} has made a "
-            "copy, and laplacian and hessian do not know the strides that decide that. Clone its "
-            "result, or compute out of place"
+            "copy, and partials, laplacian and hessian do not know the strides that decide that. "
+            "Clone its result, or compute out of place"
         )
 
 
@@ -129,7 +129,8 @@ class Memory:
             if version_of(tensor) != version:
                 raise TypeError(
                     "the model changes a value by writing to its detach() or its data, which "
-                    "laplacian and hessian cannot follow. Clone that, or compute out of place"
+                    "partials, laplacian and hessian cannot follow. Clone that, or compute out of "
+                    "place"
                 )
         while view.writes_seen != self.writes and self.unsettled:
             self._pass_write_on()

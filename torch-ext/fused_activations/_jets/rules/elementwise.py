@@ -13,37 +13,32 @@ from torch import Tensor
 from ..._core import checks
 from ..._core.spec import GELU_NAMES
 from ..._core.tensors import as_dtype, widened
-from .. import points, seconds
+from .. import points
 from ..jet import Jet, promoted
 from .table import rule
 
 Operand = Union[Jet, Tensor, float]
+Function = Callable[[Tensor], Tensor]
+Derivative = Callable[[Tensor, Tensor, int], Tensor]  # From the argument, the value and the order.
 
 
 def value_of(x: Any) -> Any:
     return x.value() if isinstance(x, Jet) else x
 
 
-def chain(
-    jet: Jet, derivatives: Callable[[Tensor], tuple[Any, Any, Any]], is_singular: bool = False
-) -> Jet:
-    """A function that has no kernel, given its value and two derivatives. None stands for 0.
+def chain(jet: Jet, value: Function, derivative: Derivative, is_singular: bool = False) -> Jet:
+    """A function that has no formula in the kernel. torch computes its derivatives.
 
     If it `is_singular` at zero, its infinite slope must not multiply the zeros of a branch that was
     not taken, as in `s.clamp(min=0).sqrt()`. Autograd meets the branch last, and so discards it.
     """
-    z, slopes, second = [widened(part) for part in jet.parts()]
-    if is_singular and jet.may_be_flat:
-        is_flat = (jet.planes() == 0).all(0, keepdim=True)
-        value, *others = derivatives(torch.where(is_flat, z.detach(), z))
-        first, bend = [torch.where(is_flat, 0, x) for x in others]
-    else:
-        value, first, bend = derivatives(z)
-    second = first * second
-    if bend is not None:
-        basis = jet.basis
-        second = second + seconds.curvature(basis.planes, basis.weights, bend * slopes, slopes)
-    return jet.with_planes(as_dtype(torch.cat([value, first * slopes, second]), jet.dtype))
+    z = widened(jet.value())
+    is_flat = (jet.planes() == 0).all(0) if is_singular and jet.may_be_flat else None
+    z = z if is_flat is None else torch.where(is_flat, z.detach(), z)
+    y = value(z)
+    others = [derivative(z, y, n) for n in range(1, jet.basis.planes.order + 1)]
+    others = others if is_flat is None else [torch.where(is_flat, 0, x) for x in others]
+    return jet.composed(torch.stack([y, *others]))
 
 
 @rule("add")
@@ -91,7 +86,7 @@ def _power(input: Any, exponent: Any) -> Any:
     if isinstance(exponent, Jet):
         if isinstance(input, (Jet, Tensor)) or input <= 0:
             return NotImplemented
-        return chain(exponent, partial(_exponential, input))
+        return chain(exponent, lambda z: input**z, lambda z, y, n: y * math.log(input) ** n)
     if isinstance(exponent, Tensor):
         return NotImplemented
     if exponent == 0:
@@ -99,18 +94,17 @@ def _power(input: Any, exponent: Any) -> Any:
     if exponent in (1, 2, 3, 4):
         square = input.times(input)
         return [input, square, square.times(input), square.times(square)][int(exponent) - 1]
-    p = exponent
-    return chain(input, lambda z: (z**p, p * z ** (p - 1), p * (p - 1) * z ** (p - 2)), True)
+    return chain(input, lambda z: z**exponent, lambda z, y, n: of_power(z, exponent, n), True)
+
+
+def of_power(z: Tensor, exponent: float, order: int) -> Tensor:
+    """That derivative of z to the power of the exponent."""
+    return z ** (exponent - order) * math.prod([exponent - k for k in range(order)])
 
 
 # Dynamo turns `value - tensor` and the like into these.
 rule("rsub __rsub__")(lambda input, other, alpha=1: subtract(other, input, alpha=alpha))
 rule("__rtruediv__")(lambda input, other: _divide(other, input))
-
-
-def _exponential(base: float, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    value, rate = base**z, math.log(base)
-    return value, value * rate, value * (rate * rate)
 
 
 def _fused(function: str, input: Jet) -> Jet:
@@ -151,22 +145,34 @@ def _threshold(input: Jet, threshold: float, value: float) -> Any:
     return where(input.value() <= threshold, value, input)
 
 
-# Each gives its derivatives from its argument z and its value y.
-_DERIVATIVES: dict[str, Callable[[Tensor, Tensor], tuple[Tensor, Any]]] = {
-    "exp": lambda z, y: (y, y),
-    "expm1": lambda z, y: (z.exp(), z.exp()),
-    "log": lambda z, y: (1 / z, -1 / (z * z)),
-    "log1p": lambda z, y: (1 / (1 + z), -1 / (1 + z) ** 2),
-    "reciprocal": lambda z, y: (-y * y, 2 * y * y * y),
-    "sqrt": lambda z, y: (0.5 / y, -0.25 / (y * z)),
-    "rsqrt": lambda z, y: (-0.5 * y / z, 0.75 * y / (z * z)),
-    "abs": lambda z, y: (z.sign(), None),
-    "sinh": lambda z, y: (z.cosh(), y),
-    "cosh": lambda z, y: (z.sinh(), y),
-    "tan": lambda z, y: (1 + y * y, 2 * y * (1 + y * y)),
-    "atan": lambda z, y: (1 / (1 + z * z), -2 * z / (1 + z * z) ** 2),
-    "erf": lambda z, y: (_bell(z), -2 * z * _bell(z)),
+# The polynomials in the derivatives of order 1 to 4, each with its highest power first.
+_TAN = (1, 0, 1), (2, 0, 2, 0), (6, 0, 8, 0, 2), (24, 0, 40, 0, 16, 0)
+_ATAN = (1,), (-2, 0), (6, 0, -2), (-24, 0, 24, 0)
+_HERMITE = (1,), (-2, 0), (4, 0, -2), (-8, 0, 12, 0)
+
+# Each gives its n-th derivative from its argument z and its value y.
+_DERIVATIVES: dict[str, Derivative] = {
+    "exp": lambda z, y, n: y,
+    "expm1": lambda z, y, n: z.exp(),
+    "log": lambda z, y, n: of_power(z, -1, n - 1),
+    "log1p": lambda z, y, n: of_power(1 + z, -1, n - 1),
+    "reciprocal": lambda z, y, n: of_power(z, -1, n),
+    "sqrt": lambda z, y, n: of_power(z, 0.5, n),
+    "rsqrt": lambda z, y, n: of_power(z, -0.5, n),
+    "abs": lambda z, y, n: z.sign() if n == 1 else torch.zeros_like(z),
+    "sinh": lambda z, y, n: z.cosh() if n % 2 else y,
+    "cosh": lambda z, y, n: z.sinh() if n % 2 else y,
+    "tan": lambda z, y, n: _polynomial(y, _TAN[n - 1]),
+    "atan": lambda z, y, n: _polynomial(z, _ATAN[n - 1]) / (1 + z * z) ** n,
+    "erf": lambda z, y, n: _polynomial(z, _HERMITE[n - 1]) * _bell(z),
 }
+
+
+def _polynomial(x: Tensor, coefficients: tuple[int, ...]) -> Any:
+    total: Any = coefficients[0]
+    for coefficient in coefficients[1:]:
+        total = total * x + coefficient if coefficient else total * x
+    return total
 
 
 def _bell(z: Tensor) -> Tensor:
@@ -174,11 +180,8 @@ def _bell(z: Tensor) -> Tensor:
 
 
 def tabulated(name: str, input: Jet) -> Jet:
-    def derivatives(z: Tensor) -> tuple[Tensor, Tensor, Any]:
-        value = getattr(torch, name)(z)
-        return (value, *_DERIVATIVES[name](z, value))
-
-    return chain(input, derivatives, name in ("log", "reciprocal", "sqrt", "rsqrt"))
+    is_singular = name in ("log", "reciprocal", "sqrt", "rsqrt")
+    return chain(input, getattr(torch, name), _DERIVATIVES[name], is_singular)
 
 
 for _name in _DERIVATIVES:
@@ -187,11 +190,10 @@ for _name in _DERIVATIVES:
 
 @rule("elu")
 def _elu(input: Jet, alpha: float = 1.0) -> Jet:
-    def derivatives(z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        tail = alpha * z.clamp(max=0).exp()
-        return F.elu(z, alpha), torch.where(z > 0, 1, tail), torch.where(z > 0, 0, tail)
+    def derivative(z: Tensor, y: Tensor, order: int) -> Tensor:
+        return torch.where(z > 0, 1 if order == 1 else 0, alpha * z.clamp(max=0).exp())
 
-    return chain(input, derivatives)
+    return chain(input, lambda z: F.elu(z, alpha), derivative)
 
 
 @rule("where", only_in=torch)

@@ -13,16 +13,18 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from ..._core.tensors import Tensors
+from ..._core.tensors import as_dtype
 from ..._host.aliases import is_view_of
 from ..._host.torch_state import may_be_watched
 from ..._runtime.backends import warn_once
 from ..._runtime.cache import Cache
-from .. import points, seconds
+from .. import points
 from ..arguments import leaves, mapped
 from ..jet import Jet
+from ..planes import Planes, splits_by_span
 from ..points import Points
-from ..spec import Planes
+
+Changes = dict[int, Sequence[Tensor]]  # For some planes of a result, a change in each input.
 
 _located: Cache[list[Points]] = Cache(1024)
 
@@ -35,23 +37,25 @@ def through_autograd(name: str, function: Callable[..., Any], args: Any, kwargs:
     given = leaves((*args, *kwargs.values()))
     jets = list({id(x): x for x in given if isinstance(x, Jet)}.values())
     is_flat = _flat_elements(name, jets)
-    basis, parts = jets[0].basis, [_guarded(jet, is_flat).parts() for jet in jets]
-    tensors = [x for x in leaves((given, parts, basis.weights)) if isinstance(x, Tensor)]
+    basis, stacks = jets[0].basis, [_guarded(jet, is_flat).planes() for jet in jets]
+    weights = [basis.weights_of(jet) for jet in jets]
+    tensors = [x for x in leaves((given, stacks, weights)) if isinstance(x, Tensor)]
     records = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
 
     with torch.inference_mode(False), torch.enable_grad():
-        parts, weights = mapped(_usable, (parts, basis.weights))
-        inputs = [value[0] + _variable(value[0], 0) for value, _, _ in parts]
+        stacks, weights = mapped(_usable, (stacks, weights))
+        inputs = [stack[0] + _variable(stack[0], 0) for stack in stacks]
         # The function gets copies, which it may change in place.
         copies = {id(jet): _dense_copy(x) for jet, x in zip(jets, inputs)}
         args, kwargs = [mapped(lambda x: copies.get(id(x), _usable(x)), y) for y in (args, kwargs)]
         returned = function(*args, **kwargs)
         outputs = [y for y in leaves([returned]) if isinstance(y, Tensor) and y.requires_grad]
         varying = [it for it in [_Derivatives(y, inputs) for y in outputs] if it.grads]
-        if records and isinstance(given[0], Jet) and any(n in name for n in _WRONG_AT_THIRD_ORDER):
+        is_norm = isinstance(given[0], Jet) and any(n in name for n in _WRONG_AT_THIRD_ORDER)
+        if is_norm and basis.planes.order + records >= 3:
             raise TypeError(
-                f"torch's third derivative of {name} is wrong, and gradients of laplacian and "
-                "hessian need it. Use the norms of torch.nn or torch.nn.functional"
+                f"torch's third derivative of {name} is wrong, and these derivatives or their "
+                "gradients need it. Use the norms of torch.nn or torch.nn.functional"
             )
 
         # With indices among its arguments, or in a sort, the values decide whether points mix.
@@ -61,7 +65,7 @@ def through_autograd(name: str, function: Callable[..., Any], args: Any, kwargs:
         located = located or _located.put(key, [_locate(name, jets, it) for it in varying])
         results = {}
         for it, new_points in zip(varying, located):
-            planes = it.planes(basis.planes, weights, parts)
+            planes = it.planes(basis.planes, stacks, weights)
             if is_flat is not None:
                 planes = torch.cat([planes[:1], planes[1:].masked_fill(is_flat, 0)])
             planes = planes if records or may_be_watched() else planes.detach()
@@ -71,8 +75,9 @@ def through_autograd(name: str, function: Callable[..., Any], args: Any, kwargs:
 
     if varying:
         warn_once(
-            f"fused-activations has no rule for {name} with these arguments, so laplacian and "
-            "hessian differentiate it with autograd. The result is right, but takes longer."
+            f"fused-activations has no rule for {name} with these arguments, so partials, "
+            "laplacian and hessian differentiate it with autograd. The result is right, but takes "
+            "longer."
         )
     return mapped(lambda y: results.get(id(y), y), returned)
 
@@ -107,8 +112,7 @@ class _Derivatives:
     """Those of one result y, along changes in the inputs.
 
     Gradients are linear in y's incoming gradient, so differentiating them by that gives changes in
-    y. We never differentiate a second backward pass by the inputs: torch gets that wrong for norms.
-    The incoming gradient is 1, because some backward formulas take its logarithm.
+    y. The incoming gradient is 1, because some backward formulas take its logarithm.
     """
 
     def __init__(self, y: Tensor, inputs: list[Tensor]) -> None:
@@ -116,28 +120,46 @@ class _Derivatives:
         self.grads = self._by_inputs([y], [self.incoming])
 
     def first(self, changes: Sequence[Tensor]) -> Tensor:
-        return self._by_incoming(self.grads, changes)
+        return self._by_incoming(*self._paired({0: self.grads}, {0: changes}))
 
-    def second(self, left: Sequence[Tensor], right: Sequence[Tensor]) -> Tensor:
-        bent = self._by_inputs(list(self.grads.values()), [left[i] for i in self.grads])
-        return self._by_incoming(bent, right) if bent else torch.zeros_like(self.y)
+    def planes(self, planes: Planes, stacks: list[Tensor], weights: list[Any]) -> Tensor:
+        """y's planes, from those of each input and the weights in that input's layout.
 
-    def planes(self, planes: Planes, weights: Tensors, parts: list[Tensors]) -> Tensor:
-        _, slopes, others = zip(*parts)  # Each has an entry for every input.
-        result = [self.y, *map(self.first, zip(*slopes))]
-        second = torch.stack([self.first(changes) for changes in zip(*others)])
-        left, right = zip(*[seconds.paired(planes, weights, x, x) for x in slopes])
-        if terms := list(map(self.second, zip(*left), zip(*right))):
-            second = second + seconds.collapsed(planes, torch.stack(terms))
-        return torch.cat([torch.stack(result), second])
+        Plane p is the change in y along the inputs' plane p, plus for each split of p its share of
+        the change in y's plane on the right along the inputs' plane on the left.
+        """
+        rows, results = [stack.unbind() for stack in stacks], [self.y]
+        grads, made_from = {0: self.grads}, {}  # For y's planes: their gradients and `Changes`.
+        for (start, end), splits in splits_by_span(planes)[1:]:
+            changes = [{0: [row[p] for row in rows]} for p in range(start, end)]
+            for multiple, weight, left, right, share in splits:
+                spans = (0, end - start), weight or (0, 1), left, right
+                for turn in range(max(b - a for a, b in spans)):
+                    p, w, i, j = (min(a + turn, b - 1) for a, b in spans)
+                    scales = [multiple * share * (own[w] if weight else 1) for own in weights]
+                    terms = [as_dtype(row[i] * k, row[i].dtype) for row, k in zip(rows, scales)]
+                    changes[p][j] = list(map(torch.add, changes[p].get(j, [0] * len(rows)), terms))
+            for own in changes:
+                for j in own.keys() - grads.keys():
+                    grads[j] = self._by_inputs(*self._paired(grads, made_from[j]))
+                made_from[len(results)] = own
+                results.append(self._by_incoming(*self._paired(grads, own)))
+        return torch.stack(results)
+
+    @staticmethod
+    def _paired(grads: dict[int, dict[int, Tensor]], changes: Changes) -> list[list[Tensor]]:
+        """The gradients of some of y's planes, and beside each the change that it is to meet."""
+        pairs = [(x, along[i]) for j, along in changes.items() for i, x in grads[j].items()]
+        return [[x for x, _ in pairs], [change for _, change in pairs]]
 
     def _by_inputs(self, outputs: list[Tensor], given: list[Tensor]) -> dict[int, Tensor]:
         """The gradients that are not simply 0, by the index of their input."""
+        if not outputs:
+            return {}
         grads = torch.autograd.grad(outputs, self.inputs, given, True, True, allow_unused=True)
         return {i: x for i, x in enumerate(grads) if x is not None and x.requires_grad}
 
-    def _by_incoming(self, grads: dict[int, Tensor], changes: Sequence[Tensor]) -> Tensor:
-        outputs, given = list(grads.values()), [changes[i] for i in grads]
+    def _by_incoming(self, outputs: list[Tensor], given: list[Tensor]) -> Tensor:
         return torch.autograd.grad(
             outputs, self.incoming, given, create_graph=True, materialize_grads=True
         )[0]
@@ -198,6 +220,4 @@ def _locate(name: str, jets: list[Jet], derivatives: _Derivatives) -> Points:
 
 def _bit(x: Tensor, place: tuple[int, int, int], bit: int) -> Tensor:
     """That bit of each element's point's index. It broadcasts to x."""
-    axis, inner, count = place
-    index = torch.arange(x.shape[axis], device=x.device) // inner % count
-    return (index >> bit & 1).view(-1, *[1] * (-axis - 1))
+    return points.indices(x.shape, place, x.device) >> bit & 1

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from .. import points
 from ..jet import Jet
-from .elementwise import chain, multiply, subtract, tabulated
+from ..planes import splits_by_span
+from .elementwise import chain, multiply, of_power, subtract, tabulated
 from .structure import chunk, reduce, reshape
 from .table import rule
 
@@ -21,25 +22,25 @@ from .table import rule
 def _length(
     input: Jet, ord: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> Any:
-    """The zero vector's length has a slope of 0, as in torch, and no second derivative.
+    """The zero vector's length has a slope of 0, as in torch, and no higher derivatives.
 
-    That is NaN, unless the vector stays zero around the point.
+    Those are NaN, unless the vector stays zero around the point.
     """
     squares = reduce("sum", input.times(input), dim, keepdim, dtype)
     if ord != 2 or squares is NotImplemented:
         return NotImplemented
 
-    def derivatives(z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        safe = torch.where(z == 0, 1, z)
-        root, nonzero = safe.sqrt(), z != 0
-        return root * nonzero, 0.5 / root * nonzero, -0.25 / (root * safe) * nonzero
+    def derivative(z: Tensor, root: Tensor | None, order: int) -> Tensor:
+        return of_power(torch.where(z == 0, 1, z), 0.5, order) * (z != 0)
 
-    length, count = chain(squares, derivatives), 1 + input.basis.planes.coordinates
+    planes = chain(squares, lambda z: derivative(z, None, 0), derivative).planes()
     changes = input.with_planes(input.planes().detach().abs())
-    moves = reduce("sum", changes, dim, keepdim).planes().sum(0) > 0
-    planes = length.planes()
-    second = torch.where(moves & (planes[0] == 0), torch.nan, planes[count:])
-    length = length.with_planes(torch.cat([planes[:count], second]))
+    is_lost = (reduce("sum", changes, dim, keepdim).planes().sum(0) > 0) & (planes[0] == 0)
+    parts = [
+        planes[start:end].masked_fill(is_lost, torch.nan) if splits else planes[start:end]
+        for (start, end), splits in splits_by_span(input.basis.planes)
+    ]
+    length = squares.with_planes(torch.cat(parts))
     length.square = squares
     return length
 

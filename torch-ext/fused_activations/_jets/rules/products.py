@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import string
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
@@ -11,8 +11,9 @@ from torch import Tensor
 from ..._core import checks
 from ..._core.tensors import as_dtype, linear_dtype
 from ..._host.dynamo import constant
-from .. import points, seconds
+from .. import points
 from ..jet import Jet
+from ..planes import splits_by_span
 from .elementwise import add
 from .table import rule
 
@@ -80,18 +81,31 @@ def einsum(equation: Any, *operands: Any) -> Any:
 
     if len(carried) == 1:
         return basis.jet(product(operands[carried[0]].planes()), new_points)
-    left, right = [operands[i].planes() for i in carried]
-    slopes, count = slice(1, basis.planes.coordinates + 1), basis.planes.coordinates
-    a, b = left[slopes], right[slopes]
-    cross = product(*seconds.paired(basis.planes, basis.weights, a, b))
-    if basis.planes.second == "hessian":
-        cross = cross + product(*seconds.paired(basis.planes, basis.weights, b, a)[::-1])
-    else:
-        cross = 2 * seconds.collapsed(basis.planes, cross)
-    planes = product(left, right[:1])
-    rest = planes[1:] + product(left[:1], right[1:])
-    parts = [planes[:1], rest[:count], rest[count:] + as_dtype(cross, rest.dtype)]
-    return basis.jet(torch.cat(parts), new_points)
+    return basis.jet(_leibniz(product, *[operands[i] for i in carried]), new_points)
+
+
+def _leibniz(product: Callable[..., Tensor], first: Jet, second: Jet) -> Tensor:
+    """The planes of a product that is linear in each of two jets."""
+    factors = first.planes(), second.planes()
+    weights = first.basis.weights_of(first), first.basis.weights_of(second)
+    planes = product(factors[0], factors[1][:1])
+    rest, parts = planes[1:] + product(factors[0][:1], factors[1][1:]), [planes[:1]]
+    for (start, end), splits in splits_by_span(first.basis.planes)[1:]:
+        total = rest[start - 1 : end - 1]
+        for multiple, weight, *spans, _ in splits:
+            pair = [x[span[0] : span[1]] for x, span in zip(factors, spans)]
+            is_longer = int(pair[1].shape[0] > pair[0].shape[0])  # The index of the longer stack.
+            if weight is not None:
+                own = weights[is_longer][weight[0] : weight[1]]
+                own = own if own.dim() > 1 else own.view(-1, *[1] * (pair[is_longer].dim() - 1))
+                pair[is_longer] = as_dtype(own * pair[is_longer], pair[is_longer].dtype)
+            if end - start == pair[1 - is_longer].shape[0] == 1:  # Summing first saves products.
+                pair[is_longer] = pair[is_longer].sum(0, keepdim=True, dtype=pair[is_longer].dtype)
+            term = product(*pair)
+            term = term.sum(0, keepdim=True) if term.shape[0] > end - start else term
+            total = total.add(as_dtype(term, total.dtype), alpha=multiple)
+        parts.append(total)
+    return torch.cat(parts)
 
 
 def _points_in(output: str, letters: str, jet: Jet) -> points.Points:

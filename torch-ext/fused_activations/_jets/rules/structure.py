@@ -35,7 +35,7 @@ def _reshaped(input: Jet, shape: Sequence[int]) -> Any:
     new_points = points.reshaped(input.points, input.shape, shape)
     if new_points is None:
         return NotImplemented
-    return input.basis.jet(input.planes().reshape(input.basis.planes.total(), *shape), new_points)
+    return input.basis.jet(input.planes().reshape(input.basis.planes.total, *shape), new_points)
 
 
 def reshape(name: str, input: Jet, *args: Any, **kwargs: Any) -> Any:
