@@ -8,7 +8,7 @@ WORKERS ?= 2
 unexport PYTHONDONTWRITEBYTECODE
 LOCAL_BUILD := LOCAL_KERNELS="org/fused-activations=$(CURDIR)/build"
 
-.PHONY: demo finetune wave build test test-oldest-gluon lint bench sanitize publish
+.PHONY: demo finetune wave plate build test test-oldest-gluon lint bench sanitize publish
 
 demo: build
 	$(LOCAL_BUILD) $(PYTHON) examples/fuse_llama.py
@@ -18,6 +18,9 @@ finetune: build
 
 wave: build
 	$(LOCAL_BUILD) $(PYTHON) examples/solve_wave.py
+
+plate: build
+	$(LOCAL_BUILD) $(PYTHON) examples/solve_plate.py
 
 build: $(SETUP)
 	$(PYTHON) scripts/build.py

@@ -24,6 +24,7 @@ MEASURED_BY = {
         "speed": ["one_token", "large", "activations", "gates", "other_cases", "cpu"],
         "errors": ["accuracy", "cache"],
         "pinn": ["training", "derivatives"],
+        "equations": ["equations", "equations_on_cpu", "deepxde"],
         "mlps": ["mlp_training", "mlp_decoding", "mlp_prefill"],
         "serving": ["fp8", "block_formats", "graphs"],
         "models": ["layer", "generation", "capacity"],
@@ -42,10 +43,11 @@ MEASURED_BY = {
     for part in parts
 }
 PARTS = list(MEASURED_BY)
+ON_CPU = ("cpu", "equations_on_cpu")
 
 
 def setting(part: str) -> str:
-    if part == "cpu":
+    if part in ON_CPU:
         return f"{torch.get_num_threads()} {platform.machine()} threads, torch {torch.__version__}"
     has_lora = MEASURED_BY[part] in (
         "finetuning",
@@ -55,7 +57,10 @@ def setting(part: str) -> str:
         "whole_models",
     )
     has_models = has_lora or MEASURED_BY[part] in ("models", "mlps")
-    peers = ["liger-kernel"] + ["transformers"] * has_models + ["peft"] * has_lora
+    peers = {"equations": ["jax"], "deepxde": ["deepxde"], "training": []}.get(
+        part, ["liger-kernel"]
+    )
+    peers += ["transformers"] * has_models + ["peft"] * has_lora
     peers += ["bitsandbytes"] * (MEASURED_BY[part] in ("floor", "checkpointed") or "4_bits" in part)
     peers += ["sonic-moe", "quack-kernels"] * (part == "experts")
     peers += ["unsloth"] * (MEASURED_BY[part] == "checkpointed")
@@ -75,7 +80,7 @@ def measure(part: str) -> dict[str, Any]:
     # A fallback must fail rather than be measured. No backend is forced: a checkpoint recomputes in
     # another thread, where it would not be, and each call would then look its route up again.
     warnings.filterwarnings("error", "fused-activations")
-    device, backend = ("cpu", "torch") if part == "cpu" else ("cuda", "triton")
+    device, backend = ("cpu", "torch") if part in ON_CPU else ("cuda", "triton")
     if fa.backend(torch.empty(1, device=device)) != backend:
         raise RuntimeError(f"{part} must run on the {backend} backend, but another is forced")
     return {"setting": setting(part), "rows": list(rows())}
@@ -94,8 +99,8 @@ def main() -> None:
     raw = options.output / "benchmarks.json"
     if options.redraw and not raw.is_file():
         parser.error(f"there is nothing to redraw: {raw} does not exist")
-    if set(parts) - {"cpu"} and not torch.cuda.is_available():
-        parser.error("every part but cpu needs a GPU, and torch finds none")
+    if set(parts) - set(ON_CPU) and not torch.cuda.is_available():
+        parser.error(f"every part but {' and '.join(ON_CPU)} needs a GPU, and torch finds none")
 
     options.output.mkdir(parents=True, exist_ok=True)
     results = json.loads(raw.read_text()) if raw.is_file() else {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Callable, NamedTuple
 
@@ -42,7 +43,6 @@ CASES = {
     "SiLU": Case(activation="silu"),
     "tanh, `hessian`": Case(operator="hessian"),
     "tanh, float64": Case(dtype=torch.float64),
-    "tanh, fourth order, 8,192 points": Case(points=8192, operator="biharmonic"),
     "tanh, 4,096 points, width 128": Case(points=4096, width=128),
     "the same from a CUDA graph": Case(points=4096, width=128, from_graph=True),
 }
@@ -74,8 +74,7 @@ def training_step(case: Case, operator: Operator, ours: bool = False) -> Callabl
 
     def step() -> Tensor:
         optimizer.zero_grad()
-        inner = partial(operator, model)
-        left = nested(inner, x) if case.operator == "biharmonic" else inner(x)
+        left = operator(model, x)
         (left - source).square().mean().backward()
         optimizer.step()
         return left.detach()
@@ -88,21 +87,24 @@ def steps(case: Case) -> dict[str, Callable[[], Tensor]]:
     calls = {"nested": training_step(case, theirs), "laplacian": training_step(case, ours)}
     if case.activation:
         calls["nested, ours"] = training_step(case, theirs, ours=True)
-    if case.operator != "biharmonic":  # torch.compile has no second backward.
-        torch.compiler.reset()
-        compiled = partial(torch.compile, fullgraph=True, dynamic=False)
-        calls["laplacian, compiled"] = training_step(case, compiled(ours))
-        if case.operator == "laplacian" and case.network in (pinns.Plain, pinns.Modified):
-            by_hand_with = partial(by_hand, activation=case.activation or "tanh")
-            calls["by hand"] = training_step(case, compiled(by_hand_with))
+    torch.compiler.reset()
+    compiled = partial(torch.compile, fullgraph=True, dynamic=False)
+    calls["laplacian, compiled"] = training_step(case, compiled(ours))
+    if case.operator == "laplacian" and case.network in (pinns.Plain, pinns.Modified):
+        by_hand_with = partial(by_hand, activation=case.activation or "tanh")
+        calls["by hand"] = training_step(case, compiled(by_hand_with))
     return calls
+
+
+def check_agreement(name: str, results: list[Tensor]) -> None:
+    expected, *others = results
+    if any((other - expected).norm() > 0.02 * expected.norm() for other in others):
+        raise RuntimeError(f"the contenders compute different things in the case {name}")
 
 
 def training_row(name: str, case: Case) -> Row:
     calls = steps(case)
-    expected, *others = (call() for call in calls.values())
-    if any((other - expected).norm() > 0.02 * expected.norm() for other in others):
-        raise RuntimeError(f"the contenders compute different things in the case {name}")
+    check_agreement(name, [call() for call in calls.values()])
     peaks = {k: peak_bytes(call) for k, call in calls.items()}
     if case.from_graph:
         calls = {k: captured(call) for k, call in calls.items()}
@@ -111,13 +113,19 @@ def training_row(name: str, case: Case) -> Row:
     return {"case": name, **{k: [times[k], peaks[k]] for k in calls}}
 
 
-def training() -> Iterator[Row]:
+@contextmanager
+def tf32() -> Iterator[None]:
     precision = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("high")  # TF32
-    for name, case in CASES.items():
-        yield training_row(name, case)
-        torch.cuda.empty_cache()
+    torch.set_float32_matmul_precision("high")
+    yield
     torch.set_float32_matmul_precision(precision)
+
+
+def training() -> Iterator[Row]:
+    with tf32():
+        for name, case in CASES.items():
+            yield training_row(name, case)
+            torch.cuda.empty_cache()
 
 
 def with_tangent(function: Function, operands: list[Tensor]) -> Tensor:

@@ -42,7 +42,12 @@ PAGES: dict[str, dict[str, Callable[[Rows], str]]] = {
             tables.ranges_table, "`gated_quantized` of SiLU", "torchao, compiled"
         ),
     },
-    "pinns.md": {"training": tables.training_tables},
+    "pinns.md": {
+        "equations": tables.equations_table,
+        "deepxde": tables.deepxde_table,
+        "training": tables.training_tables,
+        "equations_on_cpu": tables.equations_on_cpu_table,
+    },
     "mlps.md": {
         "mlp_prefill": tables.mlp_prefill_table,
     },

@@ -149,6 +149,35 @@ def cache_table(rows: Rows) -> str:
     return table("The FP8 cache: error of the gradient", ["", *inputs.values()], cells)
 
 
+def against_nested(title: str, labels: dict[str, str], rows: Rows) -> str:
+    def cell(row: dict[str, Any], name: str) -> str:
+        if name not in row:
+            return ""
+        (time, peak), (their_time, their_peak) = row[name], row["nested"]
+        if name == "nested":
+            return f"{time / 1e3:.1f} ms, {peak / 1e9:.2f} GB"
+        return f"{their_time / time:.2f}×" + (f", {peak / their_peak:.2f}" if peak else "")
+
+    cells = ([row["case"], *(cell(row, name) for name in labels)] for row in rows)
+    return table(f"{title}: speed and peak memory", ["", *labels.values()], cells)
+
+
+def equations_table(rows: Rows) -> str:
+    labels = {"nested": "nested autograd", "partials": "`partials`", "JAX": "JAX's `jet`, compiled"}
+    return against_nested("Equations on a GPU", labels, rows)
+
+
+def deepxde_table(rows: Rows) -> str:
+    labels = {"nested": "DeepXDE", "accelerate": "with `accelerate`"}
+    return against_nested("DeepXDE on a GPU", labels, rows)
+
+
+def equations_on_cpu_table(rows: Rows) -> str:
+    sizes = list(rows[0])[1:]
+    cells = ([row["case"], *(f"{row[size]:.2f}×" for size in sizes)] for row in rows)
+    return table("Equations on a CPU: speed against nested autograd", ["", *sizes], cells)
+
+
 def training_tables(rows: Rows) -> str:
     labels = {
         "nested": "nested autograd",
@@ -166,7 +195,7 @@ def training_tables(rows: Rows) -> str:
             return f"{figure / 1e3:.2f} ({baseline / figure:.2f}×)"
         return f"{figure / 1e9:.2f} ({figure / baseline:.0%})"
 
-    titles = ["A training step: ms, and speed-up", "Peak memory: GB, and share"]
+    titles = ["A Laplacian on a GPU: ms, and speed-up", "Its peak memory: GB, and share"]
     return "\n\n".join(
         table(
             title,

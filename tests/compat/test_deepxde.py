@@ -147,7 +147,7 @@ def check_that_errors_are_deepxdes_and_nothing_stays_changed():
 
     def equation(x, y):
         seen.append(weakref.ref(x))
-        return dde.grad.jacobian(y, x, i=0, j=2 if len(seen) > 8 else 0)
+        return dde.grad.jacobian(y, x, i=0, j=2 if len(seen) > 10 else 0)
 
     model, _ = trained(with_equation(equation), True, lbfgs=False)
     gc.disable()

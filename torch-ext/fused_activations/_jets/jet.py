@@ -18,20 +18,17 @@ from .._core import checks
 from .._core.activations import ACTIVATIONS, DEFAULT, parameter_value
 from .._core.tensors import Tensors, as_dtype, linear_dtype
 from .._host.dynamo import constant, specialized
+from .._runtime.backends import backend
 from . import points as _points
 from .operation import EVALUATE, EVALUATE_THEN_LINEAR
 from .planes import Planes
 from .points import Points
-from .spec import BINARY, CARRIED, LEAVES, JetSpec, Step, Steps
+from .spec import AFFINE, BIASED, BINARY, CARRIED, EVALUATED, LEAVES, JetSpec, Step, Steps
 
 # A kernel's registers grow with its carried leaves, and its compile time with its steps.
 _MOST_CARRIED, _MOST_STEPS = 3, 32
 
 DTYPE_NAMES = {getattr(torch, name): name for name in ("float16", "bfloat16", "float32", "float64")}
-
-_EVALUATED: Steps = (("jet", 0, 0),)
-_BIASED: Steps = (("jet", 0, 0), ("row", 1, 0), ("add", 0, 1))
-_AFFINE: Steps = (("affine", 0, 0),)
 
 
 @dataclass(eq=False)
@@ -49,11 +46,11 @@ class Basis:
     coordinates: Tensor | None = None
 
     def jet(self, planes: Tensor, points: Points) -> Jet:
-        return Jet(self, tuple(planes.shape[1:]), planes.dtype, points, _EVALUATED, ((planes,),))
+        return Jet(self, tuple(planes.shape[1:]), planes.dtype, points, EVALUATED, ((planes,),))
 
     def affine(self, value: Tensor, slopes: Tensor, points: Points) -> Jet:
         """`slopes` may be a vector, the diagonal of a matrix whose size would grow with D²."""
-        return Jet(self, tuple(value.shape), value.dtype, points, _AFFINE, ((value, slopes),))
+        return Jet(self, tuple(value.shape), value.dtype, points, AFFINE, ((value, slopes),))
 
     def selected(self, by_coordinate: Tensor) -> Tensor:
         if self.coordinates is None:
@@ -124,14 +121,14 @@ class Jet:
         return dim - rank if dim >= 0 else dim
 
     def planes(self) -> Tensor:
-        if self.steps == _EVALUATED:
+        if self.steps == EVALUATED:
             return self.leaves[0][0]
         (planes,) = EVALUATE.call(self._spec(self.dtype), self._tensors())
         self._keep(planes)
         return planes
 
     def value(self) -> Tensor:
-        return self.leaves[0][0] if self.steps == _AFFINE else self.planes()[0]
+        return self.leaves[0][0] if self.steps == AFFINE else self.planes()[0]
 
     def with_planes(self, planes: Tensor) -> Jet:
         """A jet whose points lie where this one's do."""
@@ -140,7 +137,7 @@ class Jet:
     def to(self, dtype: torch.dtype) -> Jet:
         if dtype is self.dtype:
             return self
-        if self.steps == _AFFINE:
+        if self.steps == AFFINE:
             value, slopes = self.leaves[0]
             return self.basis.affine(value.to(dtype), slopes.to(dtype), self.points)
         return self.with_planes(self.planes().to(dtype))
@@ -162,7 +159,7 @@ class Jet:
 
     def composed(self, derivatives: Tensor) -> Jet:
         """A function of this jet, given the stack of its value and derivatives at this value."""
-        jet = self if self.steps == _AFFINE else self.with_planes(self.planes())
+        jet = self if self.steps == AFFINE else self.with_planes(self.planes())
         steps = (*jet.steps, ("derivatives", 1, 0), ("compose", 0, 1))
         return Jet(
             jet.basis, jet.shape, jet.dtype, jet.points, steps, (*jet.leaves, (derivatives,))
@@ -172,7 +169,7 @@ class Jet:
         """`F.linear` with a matrix that has no derivatives."""
         if _points.lie_on(self.points, [-1]):
             raise _points.mixing_error("a matrix product over the points")
-        if self.steps == _AFFINE:
+        if self.steps == AFFINE:
             value, slopes = self.leaves[0]
             value = F.linear(value, weight, bias)
             if slopes.dim() == 2:
@@ -180,9 +177,13 @@ class Jet:
             slopes = as_dtype(self.basis.selected((weight * slopes).t()), value.dtype).contiguous()
             return self.basis.affine(value, slopes, self.points)
         dtype = linear_dtype(self.dtype, weight.device)
-        if self.steps == _EVALUATED:
+        if self.steps == EVALUATED:
             product = F.linear(self.planes(), weight)
-        elif weight.shape[0] == 1 and dtype is self.dtype and dtype is weight.dtype:
+        elif (
+            weight.shape[0] == 1
+            and dtype is self.dtype is weight.dtype
+            and backend(weight) == "triton"
+        ):
             terms = self.times(weight[0])  # With one output, the kernel can do the product too.
             (product,) = EVALUATE.call(terms._spec(dtype, is_reduced=True), terms._tensors())
         else:
@@ -197,7 +198,7 @@ class Jet:
             return result.plus(as_dtype(bias, result.dtype))
         # This is what `plus` would give, in a third of the time.
         row = bias.clone() if bias.dtype is result.dtype else bias.to(result.dtype)
-        result.steps, result.leaves = _BIASED, ((product,), (row,))
+        result.steps, result.leaves = BIASED, ((product,), (row,))
         return result
 
     # These three are not operators, because Dynamo would put `jet + tensor` in its graph.
@@ -212,14 +213,14 @@ class Jet:
 
     def over(self, other: Tensor | float) -> Jet:
         """Coordinates are really divided, so that floor(x / h) is exactly the model's."""
-        if self.steps not in (_AFFINE, _EVALUATED):
+        if self.steps not in (AFFINE, EVALUATED):
             if isinstance(other, Tensor):
                 return self.times(as_dtype(other, promoted(self, other)).reciprocal())
             return self.times(1 / other if other else math.copysign(math.inf, other))
         shape = tuple(other.shape) if isinstance(other, Tensor) else ()
         jet = self.expand(_broadcast(self.shape, shape))
         jet = jet.to(promoted(self, other)) if isinstance(other, Tensor) else jet
-        if jet.steps != _AFFINE or any([size != 1 for size in shape[:-1]]):
+        if jet.steps != AFFINE or any([size != 1 for size in shape[:-1]]):
             return jet.with_planes(as_dtype(jet.planes() / other, jet.dtype))
         other = other.reshape(shape[-1:]) if isinstance(other, Tensor) else other
         value, slopes = [as_dtype(x / other, jet.dtype) for x in jet.leaves[0]]
@@ -231,7 +232,7 @@ class Jet:
     def _combined(self, kind: str, other: Jet | Tensor | float) -> Jet:
         if not isinstance(other, (Jet, Tensor)):
             number = specialized(float(other))
-            if self.steps == _AFFINE:
+            if self.steps == AFFINE:
                 return self._affinely(kind, number)
             return self._joined(kind, (("number", number, 0),), (), self.dtype, self.points)
         dtype, shape = promoted(self, other), tuple(other.shape)
@@ -239,7 +240,7 @@ class Jet:
             points = _points.common(kind, [self.points, other.points])
             shape = _broadcast(self.shape, shape)
             left, right = self.expand(shape), other.expand(shape)
-            if kind == "add" and left.steps == _AFFINE and right.steps == _AFFINE:
+            if kind == "add" and left.steps == AFFINE and right.steps == AFFINE:
                 (a, a_slopes), (b, b_slopes) = left.leaves[0], right.leaves[0]
                 if a_slopes.dim() != b_slopes.dim():
                     a_slopes, b_slopes = [self.basis.as_matrix(x) for x in (a_slopes, b_slopes)]
@@ -254,7 +255,7 @@ class Jet:
         jet = self.expand(_broadcast(self.shape, shape))
         is_row = len(jet.shape) > 0 and all([size == 1 for size in shape[:-1]])
         other = other.reshape(shape[-1:]) if is_row and len(shape) > 1 else other
-        if jet.steps == _AFFINE and (is_row or kind == "add"):
+        if jet.steps == AFFINE and (is_row or kind == "add"):
             return jet.to(dtype)._affinely(kind, as_dtype(other, dtype))
         # This is a copy, because the model may change or free its tensor before we evaluate.
         wanted = jet.shape[-1:] if is_row else jet.shape
@@ -280,7 +281,7 @@ class Jet:
         """The sum or product of this jet's expression and another."""
         places = self._places(leaves)
         merged = _merged(kind, self.steps, steps, places)
-        if not _fit(merged) and self.steps != _EVALUATED:
+        if not _fit(merged) and self.steps != EVALUATED:
             return self.with_planes(self.planes())._joined(kind, steps, leaves, dtype, points)
         new = [leaf for leaf, place in zip(leaves, places) if place >= len(self.leaves)]
         # Dynamo needs tuples of its own.
@@ -310,7 +311,7 @@ class Jet:
 
     def _keep(self, planes: Tensor) -> None:
         if not self.is_pinned:
-            self.steps, self.leaves = _EVALUATED, ((planes,),)
+            self.steps, self.leaves = EVALUATED, ((planes,),)
 
 
 def promoted(jet: Jet, other: Jet | Tensor) -> torch.dtype:

@@ -1,7 +1,8 @@
 """Evaluates an expression of jets, perhaps followed by a linear layer, and differentiates that.
 
 Backward saves only the expression's leaves. The linear layer's input is recomputed from them, by
-the kernel that has to read them anyway.
+the kernel that has to read them anyway. A plain tanh layer saves its result in place of its input,
+as torch's does, and recomputes nothing.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from .._host.aliases import with_own_storage
 from .._host.autograd import direct_apply
 from .._runtime.operation import Operation, Plan
 from . import on_torch
-from .spec import JetSpec
+from .spec import AFFINE, BIASED, EVALUATED, LEAVES, JetSpec
 
 
 class Evaluate(Operation[JetSpec]):
@@ -83,36 +84,65 @@ def _backward_spec(spec: JetSpec, needed: tuple[bool, ...], with_value: bool) ->
     return spec._replace(needed=needed, with_value=with_value)
 
 
+def _is_tanh_layer(spec: JetSpec) -> bool:
+    argument, last = spec.steps[:-1], spec.steps[-1]
+    return argument in (AFFINE, BIASED, EVALUATED) and last == ("tanh", len(argument) - 1, 0)
+
+
+def _tanh_backward_spec(spec: JetSpec, needed: tuple[bool, ...]) -> JetSpec:
+    """y = tanh(a) has the gradient by a that a·(1 - y²) has for a fixed y. That never reads a."""
+    a, y = len(spec.steps) - 2, len(spec.steps) - 1
+    leaf = "jet", len([kind for kind, _, _ in spec.steps if kind in LEAVES]), 0
+    steps = (
+        *spec.steps[:-1],
+        leaf,
+        ("number", 1.0, 0),
+        ("less_square", y + 1, y),
+        ("mul", a, y + 2),
+    )
+    return spec._replace(steps=steps, needed=needed, with_value=False)
+
+
 class FusedJet(Function):
     @staticmethod
     def forward(ctx: Any, plan: Plan[JetSpec], *tensors: Tensor) -> Tensors:
-        ctx.plan = plan
+        spec, results = plan.settings, plan.run(tensors)
+        ctx.plan, ctx.count = plan, len(spec.roles())
+        learns_weights = spec.is_weighted() and ctx.needs_input_grad[ctx.count]
+        ctx.has_result = (
+            _is_tanh_layer(spec) and results[0].dtype is tensors[0].dtype and not learns_weights
+        )
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tensors)
-        return plan.run(tensors)
+        ctx.save_for_backward(results[0] if ctx.has_result else tensors[0], *tensors[1:])
+        return results
 
     @staticmethod
     def backward(ctx: Any, grad: Any, product_grad: Any = None) -> tuple[Tensor | None, ...]:
         """Either gradient may be None. Usually only the product has been used."""
-        tensors, needed = ctx.saved_tensors, ctx.needs_input_grad[1:]
-        if product_grad is None and (
-            grad is None or not any(needed[: len(ctx.plan.settings.roles())])
-        ):
-            return (None,) * (1 + len(tensors))
-        has_weight, with_value = ctx.plan.operation is EVALUATE_THEN_LINEAR, False
-        if has_weight:
-            weight, with_value = tensors[-1], needed[-1] and product_grad is not None
-            tensors, needed = tensors[:-1], needed[:-1]
-        flags = needed if any(needed) else ()
-        if flags:
+        saved, flags, spec = ctx.saved_tensors, ctx.needs_input_grad[1:], ctx.plan.settings
+        tensors, needed = saved[: ctx.count], flags[: ctx.count]
+        needs_weight = product_grad is not None and flags[-1]
+        needed = needed if any(needed) and not (grad is None and product_grad is None) else ()
+        if needed and product_grad is not None:
             if grad is None:
-                grad = product_grad.matmul(weight)
-            elif product_grad is not None:
-                grad = as_rows(grad).addmm(as_rows(product_grad), weight).view(grad.shape)
-            tensors += (grad.contiguous(),)
+                grad = product_grad.matmul(saved[-1])
+            else:
+                grad = as_rows(grad).addmm(as_rows(product_grad), saved[-1]).view(grad.shape)
+        incoming = (grad.contiguous(),) if needed else ()
 
-        plan = EVALUATE.derive(ctx.plan, tensors, _backward_spec, flags, with_value)
-        results = iter(plan.call(tensors))
-        weight_grad = as_rows(product_grad).t().mm(as_rows(next(results))) if with_value else None
-        grads = [next(results) if flag else None for flag in needed]
-        return (None, *grads, weight_grad) if has_weight else (None, *grads)
+        results: list[Tensor] = [saved[0]] * (ctx.has_result and needs_weight)
+        if ctx.has_result and needed:
+            y, leaves = saved[0], ctx.count - spec.is_weighted()
+            unread = y[0] if spec.steps[0][0] == "affine" else y
+            tensors = (unread, *tensors[1:leaves], y, *tensors[leaves:], *incoming)
+            with_y = (*needed[:leaves], False, *needed[leaves:])
+            results += EVALUATE.derive(ctx.plan, tensors, _tanh_backward_spec, with_y).call(tensors)
+        elif not ctx.has_result and (needed or needs_weight):
+            tensors += incoming
+            plan = EVALUATE.derive(ctx.plan, tensors, _backward_spec, needed, needs_weight)
+            results += plan.call(tensors)
+        weight_grad = (
+            as_rows(product_grad).t().mm(as_rows(results.pop(0))) if needs_weight else None
+        )
+        grads = [results.pop(0) if flag else None for flag in needed] or [None] * ctx.count
+        return (None, *grads, weight_grad)[: 1 + len(saved)]

@@ -14,7 +14,7 @@ from .planes import UNWEIGHTED, Planes
 #
 #     (a kind of leaf, the leaf's index, 0)    ("number", its value, 0)
 #     ("add" or "mul", a step, a step)         (an activation, a step, an order)
-#     ("compose", a step, a "derivatives" leaf's step)
+#     ("compose", a step, a "derivatives" leaf's step)    ("less_square", a, b), for a - b²
 #
 # An activation is its name, or (its name, its parameter) if it has one.
 Step = tuple[Any, Any, int]
@@ -32,6 +32,11 @@ LEAVES = {
     "derivatives": ("derivatives",),
 }
 CARRIED = ("jet", "affine")
+
+# The expressions that a linear layer gives.
+EVALUATED: Steps = (("jet", 0, 0),)
+BIASED: Steps = (("jet", 0, 0), ("row", 1, 0), ("add", 0, 1))
+AFFINE: Steps = (("affine", 0, 0),)
 
 
 class Stack(NamedTuple):
@@ -62,8 +67,11 @@ class JetSpec(NamedTuple):
     def roles(self) -> list[str]:
         """What each tensor is, in the words of LEAVES."""
         roles = [role for kind, _, _ in self.steps for role in LEAVES.get(kind, ())]
-        is_weighted = any([term[2] != UNWEIGHTED for terms in self.planes.sums for term in terms])
-        return [*roles, "weights"] if is_weighted else roles
+        return [*roles, "weights"] if self.is_weighted() else roles
+
+    def is_weighted(self) -> bool:
+        """Either all the terms of the sums have weights, or none has."""
+        return any([terms[0][2] != UNWEIGHTED for terms in self.planes.sums[:1] if terms])
 
     def value_shape(self, first: Tensor) -> tuple[int, ...]:
         """The shape of one plane, given the first tensor."""

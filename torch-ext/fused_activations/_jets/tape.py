@@ -133,10 +133,9 @@ class _Jets:
             elif kind == "number":
                 jet = {VALUE: graph.node(BEFORE, "number", a)}
             elif kind == "add":
-                jet = {
-                    p: graph.total([(1, jets[a][p], ONE), (1, jets[b][p], ONE)])
-                    for p in self.splits
-                }
+                jet = self._sum(jets[a], jets[b])
+            elif kind == "less_square":
+                jet = self._sum(jets[a], self._product(jets[b], jets[b], -1))
             elif kind == "mul":
                 jet = self._product(jets[a], jets[b])
             elif kind == "compose":
@@ -164,6 +163,9 @@ class _Jets:
             ]
             jet[place] = self.graph.total(products, _SECTION_OF[place[1]])
         return jet
+
+    def _sum(self, a: Nodes, b: Nodes) -> dict[Place, int]:
+        return {p: self.graph.total([(1, a[p], ONE), (1, b[p], ONE)]) for p in self.splits}
 
     def _product(self, a: Nodes, b: Nodes, divisor: int = 1) -> Nodes:
         graph, jet = self.graph, defaultdict(int)
