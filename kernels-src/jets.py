@@ -178,7 +178,8 @@ def inner_loop(
             low, high = tl.minimum(outer, inner), tl.maximum(outer, inner)
             moves = (0, outer, inner, low * (2 * D - 1 - low) // 2 + high)
             own = run(registers, inputs, outputs, (), (), tile, moves, TAPE, COMPUTE)
-            sums = plus_addends(sums, own, ADDENDS)
+            if len(ADDENDS) > 0:  # Triton 3.4 cannot carry an empty tuple through a loop.
+                sums = plus_addends(sums, own, ADDENDS)
         registers += sums
     return registers
 
@@ -225,5 +226,6 @@ def jet_expression(
                 own, inputs, outputs, tile, d, 0, d + 1, EARLIER, EARLIER_ADDENDS, D, COMPUTE
             )
             own = run(own, inputs, outputs, (), (), tile, (0, d), CLOSING, COMPUTE)
-            sums = plus_addends(sums, own, OUTER_ADDENDS)
+            if len(OUTER_ADDENDS) > 0:
+                sums = plus_addends(sums, own, OUTER_ADDENDS)
         run(registers + sums, inputs, outputs, (), (), tile, (0,), AFTER, COMPUTE)

@@ -19,6 +19,7 @@ from .spec import JetSpec, Stack
 from .tape import CLOSING, LATER, Instruction, Tape, tape_for
 
 _MOST_PRODUCTS = 4000  # A longer tape would take minutes to compile.
+_PRODUCTS_IN_A_SERIES = 25  # Roughly, in its demand for registers.
 
 
 def prepare(spec: JetSpec, tensors: Tensors, layouts: list[Layout]) -> Run:
@@ -57,10 +58,13 @@ def _instructions(tape: Tape, kind: str) -> list[Instruction]:
     return [each for section in tape.sections for each in section if each[0] == kind]
 
 
+def _products(tape: Tape) -> int:
+    return sum(len(total) // 3 for total in _instructions(tape, "total"))
+
+
 def _suits_kernel(tape: Tape) -> bool:
-    products = sum(len(total) // 3 for total in _instructions(tape, "total"))
     orders = [series[3] for series in _instructions(tape, "series")]
-    return products <= _MOST_PRODUCTS and max(orders, default=0) <= ORDER_LIMIT
+    return _products(tape) <= _MOST_PRODUCTS and max(orders, default=0) <= ORDER_LIMIT
 
 
 def _padded_halves(number: float) -> list[int]:
@@ -87,11 +91,10 @@ def _tile(tape: Tape, width: int, tensors: Tensors, results: list[Stack]) -> tup
     A tile that sums its rows has several, so that it stores few sums. One that sums its columns
     gives each row to one warp.
     """
-    loads = len(_instructions(tape, "load"))
-    halvings = min(any_float64(tensors) + (loads > 16) + (loads > 32), 2)
-    elements = 512 >> halvings
-    sums_rows = not all(result.has_rows for result in results)
-    sums_columns = not all(result.has_columns for result in results)
-    least_rows = 8 if sums_rows else 4 if sums_columns else 1
+    work = _products(tape) + _PRODUCTS_IN_A_SERIES * len(_instructions(tape, "series"))
+    elements = 512 >> min(any_float64(tensors) + (work > 120) + (work > 500), 2)
+    row_sums = sum(result.planes for result in results if not result.has_rows)
+    least_rows = 16 if row_sums > 1 and elements == 512 else 8 if row_sums else 1
+    least_rows = max(least_rows, 4 * (not all(result.has_columns for result in results)))
     columns = min(triton.next_power_of_2(max(width, 1)), elements // least_rows)
     return elements // columns, columns, 4
