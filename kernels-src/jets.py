@@ -125,7 +125,7 @@ def store(
 ) -> None:
     """Where the result lacks rows or columns, each tile stores its own sums over them.
 
-    Without rows, x is [planes, width, tiles of rows], and else [planes, rows, tiles of columns].
+    Without rows, x is [planes, tiles of rows, width], and else [planes, rows, tiles of columns].
     """
     if HAS_ROWS and HAS_COLUMNS:
         tl.store(x + plane * tile[HEIGHT] * tile[WIDTH] + tile[OFFSETS], values, tile[MASK])
@@ -136,7 +136,7 @@ def store(
         tl.store(x + offsets, sums, tile[ROW] < tile[HEIGHT])
     else:
         tiles = tl.cdiv(tile[HEIGHT], tile[OFFSETS].shape[0])
-        offsets = (plane * tile[WIDTH] + tile[COLUMN]) * tiles + tile[DOWN]
+        offsets = (plane * tiles + tile[DOWN]) * tile[WIDTH] + tile[COLUMN]
         sums = tl.sum(tl.where(tile[MASK], values, 0.0), 0, keep_dims=True)
         tl.store(x + offsets, sums, tile[COLUMN] < tile[WIDTH])
 
@@ -174,7 +174,7 @@ def inner_loop(
     """The registers, with the loop's sums appended."""
     if len(TAPE) > 0:
         sums = zeros(tile, len(ADDENDS), COMPUTE)
-        for inner in range(start, end):
+        for inner in tl.range(start, end, loop_unroll_factor=2):
             low, high = tl.minimum(outer, inner), tl.maximum(outer, inner)
             moves = (0, outer, inner, low * (2 * D - 1 - low) // 2 + high)
             own = run(registers, inputs, outputs, (), (), tile, moves, TAPE, COMPUTE)
@@ -219,7 +219,7 @@ def jet_expression(
     registers = run((), inputs, outputs, numbers, formulas, tile, (0,), BEFORE, COMPUTE)
     if len(OPENING) > 0:
         sums = zeros(tile, len(OUTER_ADDENDS), COMPUTE)
-        for d in range(D):
+        for d in tl.range(D, num_stages=4):  # Later turns' loads are under way during this one.
             own = run(registers, inputs, outputs, (), (), tile, (0, d), OPENING, COMPUTE)
             own = inner_loop(own, inputs, outputs, tile, d, d, D, LATER, LATER_ADDENDS, D, COMPUTE)
             own = inner_loop(

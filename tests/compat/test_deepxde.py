@@ -22,7 +22,6 @@ needs_deepxde = pytest.mark.skipif(
 def trained(problem, accelerates, prepare=None, lbfgs=True):
     """The weights, the unknowns and the recorded losses after Adam and then L-BFGS."""
     import deepxde as dde
-
     import equations
 
     dde.config.set_default_float("float64")
@@ -165,7 +164,6 @@ def check_that_errors_are_deepxdes_and_nothing_stays_changed():
 
 def check_unexpected_internals():
     import deepxde as dde
-
     import equations
 
     model, _ = equations.model_of(equations.burgers, 64, 8, 2)

@@ -16,7 +16,7 @@ from .._runtime.kernel_arguments import compute_type, formula_for
 from .._runtime.launch import Launch
 from . import on_torch
 from .spec import JetSpec, Stack
-from .tape import CLOSING, LATER, Instruction, Tape, tape_for
+from .tape import CLOSING, LATER, OPENING, Instruction, Tape, tape_for
 
 _MOST_PRODUCTS = 4000  # A longer tape would take minutes to compile.
 _PRODUCTS_IN_A_SERIES = 25  # Roughly, in its demand for registers.
@@ -33,9 +33,12 @@ def prepare(spec: JetSpec, tensors: Tensors, layouts: list[Layout]) -> Run:
     # Each tile stores sums of its own, so that their order never varies.
     summed, wide = {}, torch.float64 if any_float64(tensors) else torch.float32
     for k, (_, has_rows, has_columns) in enumerate(results):
-        if not (has_rows and has_columns):
-            count = across if has_rows else down if has_columns else down * width
-            summed[k], layouts[k] = layouts[k].dtype, row_major((*layouts[k].shape, count), wide)
+        shape, _, dtype = layouts[k]
+        if not has_columns:
+            count = across if has_rows else down * width
+            summed[k], layouts[k] = (-1, dtype), row_major((*shape, count), wide)
+        elif not has_rows:
+            summed[k], layouts[k] = (-2, dtype), row_major((*shape[:-1], down, width), wide)
 
     arguments = (
         rows,
@@ -78,23 +81,27 @@ def _coded(instruction: Instruction, inputs: list[Stack], results: list[Stack]) 
     return (INSTRUCTIONS.index(kind), *arguments)
 
 
-def _run_and_sum(run: Run, dtypes: dict[int, torch.dtype], tensors: Tensors) -> Tensors:
+def _run_and_sum(run: Run, summed: dict[int, tuple[int, torch.dtype]], tensors: Tensors) -> Tensors:
     results = list(run(tensors))
-    for k, dtype in dtypes.items():
-        results[k] = as_dtype(results[k].sum(-1), dtype)
+    for k, (axis, dtype) in summed.items():
+        results[k] = as_dtype(results[k].sum(axis), dtype)
     return tuple(results)
 
 
 def _tile(tape: Tape, width: int, tensors: Tensors, results: list[Stack]) -> tuple[int, int, int]:
     """Rows, columns and warps. A thread takes 16 bytes, or fewer where registers would run short.
 
-    A tile that sums its rows has several, so that it stores few sums. One that sums its columns
-    gives each row to one warp.
+    A tile that sums its rows has several, so that it stores few sums. If it does that in a loop, it
+    has fewer warps to wait for. One that sums its columns gives each row to one warp.
     """
     work = _products(tape) + _PRODUCTS_IN_A_SERIES * len(_instructions(tape, "series"))
-    elements = 512 >> min(any_float64(tensors) + (work > 120) + (work > 500), 2)
+    per_thread = 4 >> min(any_float64(tensors) + (work > 120) + (work > 500), 2)
     row_sums = sum(result.planes for result in results if not result.has_rows)
-    least_rows = 16 if row_sums > 1 and elements == 512 else 8 if row_sums else 1
-    least_rows = max(least_rows, 4 * (not all(result.has_columns for result in results)))
+    warps = 2 if tape.sections[OPENING] and row_sums > 4 else 4
+    elements = 32 * warps * per_thread
+    if row_sums:
+        least_rows = 16 if row_sums > 1 and elements == 512 else 8
+    else:
+        least_rows = 1 if all(result.has_columns for result in results) else warps
     columns = min(triton.next_power_of_2(max(width, 1)), elements // least_rows)
-    return elements // columns, columns, 4
+    return elements // columns, columns, warps

@@ -34,6 +34,7 @@ from .._host.dynamo import constant
 from .planes import (
     BY_INNER,
     BY_OUTER,
+    BY_PAIR,
     FIXED,
     UNWEIGHTED,
     VALUE,
@@ -172,12 +173,17 @@ class _Jets:
         for place, own in self.splits.items():
             by_weight: defaultdict[Place | None, list[Term]] = defaultdict(list)
             for multiple, weight, left, right, _ in own:
-                by_weight[weight].append((multiple / divisor, a[left], b[right]))
+                x, y = (a[left], b[right]) if left[1] != BY_INNER else (b[right], a[left])
+                if weight and weight[1] == BY_PAIR:  # The inner loop only has to weigh the slopes.
+                    y, weight = (
+                        graph.total([(1, graph.load(self.weights, weight), y)], OPENING),
+                        None,
+                    )
+                by_weight[weight].append((multiple / divisor, x, y))
             terms = [(1 / divisor, a[place], b[VALUE]), *by_weight.pop(None, [])]
             terms += [(1 / divisor, a[VALUE], b[place])] * (place != VALUE)
-            terms += [
-                (1, graph.load(self.weights, w), graph.total(t)) for w, t in by_weight.items()
-            ]
+            for weight, products in by_weight.items():
+                terms.append((1, graph.load(self.weights, weight), graph.total(products)))
             jet[place] = graph.total(terms, _SECTION_OF[place[1]])
         return jet
 
