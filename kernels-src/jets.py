@@ -32,7 +32,7 @@ def run(
 ) -> tl.tuple:
     """The registers, with the results of these instructions appended.
 
-    `moves` has what the loops add to each kind of place. A load or a store ends in two more entries:
+    `moves` has what the loops add to each kind of place. A load or a store has two more entries:
     whether its tensor has rows, and whether it has columns.
     """
     for n in tl.static_range(len(TAPE)):

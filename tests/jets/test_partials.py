@@ -254,7 +254,7 @@ def never_called(x):
     [
         ([(3,)], ValueError, r"coordinates must be from -3 to 2, as x has 3, got \(3,\)"),
         ([(), {(0, -4): 1}], ValueError, r"coordinates must be from -3 to 2.* got \(0, -4\)"),
-        ([(0,) * 5], ValueError, r"order 4 at most, got \(0, 0, 0, 0, 0\) of order 5"),
+        ([(0,) * 5], ValueError, r"order 4 at most, got \(0, 0, 0, 0, 0\)"),
         ([(0.0,)], TypeError, "coordinate must be an integer, got float"),
         ((0, 1), TypeError, r"a request must be a tuple of coordinates, such as \(0,\).* got 0"),
         (["xx"], TypeError, "a request must be a tuple of coordinates.* got 'xx'"),

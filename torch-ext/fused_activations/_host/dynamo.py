@@ -7,6 +7,7 @@ import sys
 import threading
 from collections import ChainMap
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, Callable, TypeVar
 
 import torch
@@ -29,6 +30,17 @@ def constant(function: T) -> T:
     # This is all that the public call does, but that one first takes seconds to import Dynamo.
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def remembered(function: Callable[..., T]) -> Callable[..., T]:
+    """A `constant` function that also keeps its latest results, for calls without Dynamo."""
+    cached = lru_cache(maxsize=1024)(function)
+
+    def call(*arguments: Any) -> T:
+        return cached(*arguments)
+
+    call.__name__ = function.__name__
+    return constant(call)
 
 
 @constant

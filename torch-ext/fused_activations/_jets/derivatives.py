@@ -206,7 +206,7 @@ def _carry(model: Model, x: Tensor, basis: Basis) -> Tensor:
 
 
 def _check_room(planes: Planes, x: Tensor) -> None:
-    """Even a layer with one feature has a row for each plane and point. The allocator is the judge."""
+    """The result has a row for each plane and point. If that is large, the allocator is asked."""
     fits = planes.total <= _MOST_PLANES
     if fits and not is_dynamo_compiling() and planes.total * (x.numel() // x.shape[-1]) > 2**30:
         try:
@@ -215,8 +215,8 @@ def _check_room(planes: Planes, x: Tensor) -> None:
             fits = False
     if not fits:
         raise ValueError(
-            f"these derivatives need {planes.total:,} rows for each point, which cannot fit for x of "
-            f"shape {tuple(x.shape)}. Ask for fewer derivatives, or give fewer points"
+            f"these derivatives need {planes.total:,} rows for each point, which cannot fit for x "
+            f"of shape {tuple(x.shape)}. Ask for fewer derivatives, or give fewer points"
         )
 
 
@@ -236,8 +236,8 @@ def _coordinates(model: Model, x: Tensor) -> int:
         raise TypeError(f"model must be callable, got {type(model).__name__}")
     if isinstance(x, CarriedValue):
         raise TypeError(
-            "partials, laplacian and hessian cannot be nested. Ask partials for the higher order, or "
-            "beyond the fourth, differentiate its results with torch.autograd.grad"
+            "partials, laplacian and hessian cannot be nested. Ask partials for the higher order, "
+            "or beyond the fourth, differentiate its results with torch.autograd.grad"
         )
     checks.floating("x", x)
     if x.dim() == 0 or x.shape[-1] == 0:
@@ -253,9 +253,7 @@ def _index(request: Any, count: int) -> Index:
         )
     given = [specialized(checks.integer("a request's coordinate", c)) for c in request]
     if len(given) > HIGHEST_ORDER:
-        raise ValueError(
-            f"a request must be of order {HIGHEST_ORDER} at most, got {request} of order {len(given)}"
-        )
+        raise ValueError(f"a request must be of order {HIGHEST_ORDER} at most, got {request}")
     if not all([-count <= c < count for c in given]):
         raise ValueError(
             f"a request's coordinates must be from {-count} to {count - 1}, as x has {count}, "

@@ -72,7 +72,7 @@ class Basis:
             return weights.new_zeros(weights.shape[0])
         if jet.points == _points.of_input(shape) and 0 not in shape:
             return weights.reshape(weights.shape[0], *shape[:-1], 1)
-        indices = [_points.indices(shape, place, weights.device) for place in jet.points]
+        indices: list[Any] = [_points.indices(shape, it, weights.device) for it in jet.points]
         weights = weights[(slice(None), *indices)]
         weights = weights[(slice(None), *[None] * (1 + len(shape) - weights.dim()))]
         return weights.expand(-1, *shape[:-1], -1)

@@ -93,14 +93,18 @@ def _tanh_backward_spec(spec: JetSpec, needed: tuple[bool, ...]) -> JetSpec:
     """y = tanh(a) has the gradient by a that a·(1 - y²) has for a fixed y. That never reads a."""
     a, y = len(spec.steps) - 2, len(spec.steps) - 1
     leaf = "jet", len([kind for kind, _, _ in spec.steps if kind in LEAVES]), 0
-    steps = (
-        *spec.steps[:-1],
-        leaf,
-        ("number", 1.0, 0),
-        ("less_square", y + 1, y),
-        ("mul", a, y + 2),
-    )
+    slope = leaf, ("number", 1.0, 0), ("less_square", y + 1, y)
+    steps = (*spec.steps[:-1], *slope, ("mul", a, y + 2))
     return spec._replace(steps=steps, needed=needed, with_value=False)
+
+
+def _tanh_backward(plan: Plan[JetSpec], tensors: Tensors, needed: tuple[bool, ...]) -> Tensors:
+    """The first tensor is the result. It also stands in for the first leaf, which is not read."""
+    y, leaves = tensors[0], len(needed) - plan.settings.is_weighted()
+    first = y[0] if plan.settings.steps[0][0] == "affine" else y
+    tensors = (first, *tensors[1:leaves], y, *tensors[leaves:])
+    needed = (*needed[:leaves], False, *needed[leaves:])
+    return EVALUATE.derive(plan, tensors, _tanh_backward_spec, needed).call(tensors)
 
 
 class FusedJet(Function):
@@ -109,9 +113,8 @@ class FusedJet(Function):
         spec, results = plan.settings, plan.run(tensors)
         ctx.plan, ctx.count = plan, len(spec.roles())
         learns_weights = spec.is_weighted() and ctx.needs_input_grad[ctx.count]
-        ctx.has_result = (
-            _is_tanh_layer(spec) and results[0].dtype is tensors[0].dtype and not learns_weights
-        )
+        keeps_dtype = results[0].dtype is tensors[0].dtype
+        ctx.has_result = _is_tanh_layer(spec) and keeps_dtype and not learns_weights
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(results[0] if ctx.has_result else tensors[0], *tensors[1:])
         return results
@@ -119,30 +122,27 @@ class FusedJet(Function):
     @staticmethod
     def backward(ctx: Any, grad: Any, product_grad: Any = None) -> tuple[Tensor | None, ...]:
         """Either gradient may be None. Usually only the product has been used."""
-        saved, flags, spec = ctx.saved_tensors, ctx.needs_input_grad[1:], ctx.plan.settings
+        saved, flags = ctx.saved_tensors, ctx.needs_input_grad[1:]
         tensors, needed = saved[: ctx.count], flags[: ctx.count]
-        needs_weight = product_grad is not None and flags[-1]
-        needed = needed if any(needed) and not (grad is None and product_grad is None) else ()
-        if needed and product_grad is not None:
-            if grad is None:
-                grad = product_grad.matmul(saved[-1])
-            else:
-                grad = as_rows(grad).addmm(as_rows(product_grad), saved[-1]).view(grad.shape)
-        incoming = (grad.contiguous(),) if needed else ()
+        needs_planes = product_grad is not None and flags[-1]
+        if not any(needed) or (grad is None and product_grad is None):
+            needed = ()
+        elif grad is None:
+            tensors += (product_grad.matmul(saved[-1]).contiguous(),)
+        elif product_grad is None:
+            tensors += (grad.contiguous(),)
+        else:
+            tensors += (as_rows(grad).addmm(as_rows(product_grad), saved[-1]).view(grad.shape),)
 
-        results: list[Tensor] = [saved[0]] * (ctx.has_result and needs_weight)
-        if ctx.has_result and needed:
-            y, leaves = saved[0], ctx.count - spec.is_weighted()
-            unread = y[0] if spec.steps[0][0] == "affine" else y
-            tensors = (unread, *tensors[1:leaves], y, *tensors[leaves:], *incoming)
-            with_y = (*needed[:leaves], False, *needed[leaves:])
-            results += EVALUATE.derive(ctx.plan, tensors, _tanh_backward_spec, with_y).call(tensors)
-        elif not ctx.has_result and (needed or needs_weight):
-            tensors += incoming
-            plan = EVALUATE.derive(ctx.plan, tensors, _backward_spec, needed, needs_weight)
+        results = [saved[0]] * (needs_planes and ctx.has_result)
+        if needed and ctx.has_result:
+            results += _tanh_backward(ctx.plan, tensors, needed)
+        elif needed or (needs_planes and not ctx.has_result):
+            plan = EVALUATE.derive(ctx.plan, tensors, _backward_spec, needed, needs_planes)
             results += plan.call(tensors)
-        weight_grad = (
-            as_rows(product_grad).t().mm(as_rows(results.pop(0))) if needs_weight else None
-        )
-        grads = [results.pop(0) if flag else None for flag in needed] or [None] * ctx.count
-        return (None, *grads, weight_grad)[: 1 + len(saved)]
+        grads: list[Tensor | None] = [None] * len(saved)
+        if needs_planes:
+            grads[-1] = as_rows(product_grad).t().mm(as_rows(results.pop(0)))
+        for i, result in zip([i for i, flag in enumerate(needed) if flag], results):
+            grads[i] = result
+        return (None, *grads)

@@ -11,10 +11,10 @@ from __future__ import annotations
 from collections import Counter
 from functools import lru_cache
 from itertools import combinations
-from typing import Any, NamedTuple, Optional
+from typing import Any, NamedTuple
 
 from .._core.portable import portable
-from .._host.dynamo import constant
+from .._host.dynamo import remembered
 
 OUTER, INNER = -1, -2
 UNWEIGHTED = -1
@@ -109,7 +109,7 @@ class Split(NamedTuple):
     """A term of the plane of a product a·b: multiple · weight · a[left] · b[right]."""
 
     multiple: int
-    weight: Optional[Place]  # noqa: UP045  (Python 3.9 evaluates a NamedTuple's annotations.)
+    weight: Place | None
     left: Place
     right: Place
     share: float  # The part of the derivative's order that is on the left.
@@ -146,24 +146,17 @@ def splits_by_span(planes: Planes) -> tuple[Any, ...]:
     The spans cover the planes in order. A span of one plane pairs with each plane of a longer one,
     and if it is the result's, it gets the sum.
     """
-    return _constant_spans(planes.coordinates, planes.indices, planes.sums)
+    return _spans(planes.coordinates, planes.indices, planes.sums)
 
 
-@constant
-def _constant_spans(count: int, indices: tuple[Index, ...], sums: tuple[Sum, ...]) -> Any:
-    return _spans(planes_of(count, indices, sums))
-
-
-@lru_cache(maxsize=256)
-def _spans(planes: Planes) -> tuple[Any, ...]:
-    found: dict[tuple[int, int], tuple[Any, ...]] = {}
-    for place, own in splits(planes).items():
-        found.update({span(place, planes.coordinates, None): ()} if not own else {})
+@remembered
+def _spans(count: int, indices: tuple[Index, ...], sums: tuple[Sum, ...]) -> tuple[Any, ...]:
+    found: dict[Any, tuple[Any, ...]] = {}
+    for place, own in splits(planes_of(count, indices, sums)).items():
+        if not own:
+            found[span(place, count, None)] = ()
         for multiple, *places, share in own:
-            has_pairs = place[1] == BY_PAIR or (1, BY_INNER) in places
-            for outer in range(planes.coordinates) if has_pairs else [None]:
-                target, *spans = (
-                    p and span(p, planes.coordinates, outer) for p in (place, *places)
-                )
+            for outer in range(count) if (1, BY_INNER) in places else [None]:
+                target, *spans = (p and span(p, count, outer) for p in (place, *places))
                 found[target] = (*found.get(target, ()), (multiple, *spans, share))
     return tuple(sorted(found.items()))

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable
-from functools import lru_cache
 from itertools import combinations_with_replacement
 from typing import Any, NamedTuple
 
 from torch.compiler import is_dynamo_compiling
 
-from .._host.dynamo import constant
-from .planes import INNER, OUTER, UNWEIGHTED, Index, Sum, cofactor, halves
+from .._host.dynamo import remembered
+from .planes import (
+    BY_PAIR,
+    INNER,
+    OUTER,
+    UNWEIGHTED,
+    Index,
+    Sum,
+    cofactor,
+    extent,
+    halves,
+    planes_of,
+)
 
 MOST_UNROLLED = 8  # With more coordinates than this, the planes run as loops if they can.
 _MOST_INDICES = 2**14  # Each takes its own code.
@@ -26,7 +35,7 @@ class Selection(NamedTuple):
     Args:
         coordinates: Those of x that the requests name. Indices count among these.
         weights: The coefficient that each weight is, or UNWEIGHTED where a weight is zero.
-        results: For each request, the planes that add up to it, each with a coefficient or UNWEIGHTED.
+        results: For each request, its terms: a plane, and a coefficient or UNWEIGHTED.
     """
 
     coordinates: tuple[int, ...]
@@ -37,7 +46,7 @@ class Selection(NamedTuple):
 
 
 def select(requests: Requests) -> Selection:
-    selection = _constant_selection(requests)
+    selection = _selection(requests)
     return Selection(*(_copied(selection) if is_dynamo_compiling() else selection))
 
 
@@ -46,13 +55,8 @@ def _copied(tree: Any) -> Any:
     return tuple([_copied(x) for x in tree]) if isinstance(tree, tuple) else tree
 
 
-@constant
-def _constant_selection(requests: Requests) -> Any:
-    return tuple(_selection(requests))
-
-
-@lru_cache(maxsize=256)
-def _selection(requests: Requests) -> Selection:
+@remembered
+def _selection(requests: Requests) -> tuple[Any, ...]:
     coordinates = sorted({c for terms in requests for index, _, _ in terms for c in index})
     renamed = {c: k for k, c in enumerate(coordinates)}
     requests = tuple(
@@ -75,7 +79,7 @@ def _selection(requests: Requests) -> Selection:
         alone = sorted(set(terms) - set(together))
         own = [(position[together], UNWEIGHTED)] if together else []
         results.append((*own, *[(position[index], weight) for index, _, weight in alone]))
-    return Selection(tuple(coordinates), tuple(carried), carried_sums, weights, tuple(results))
+    return tuple(coordinates), tuple(carried), carried_sums, weights, tuple(results)
 
 
 def _below(indices: Iterable[Index], order: int = 4) -> set[Index]:
@@ -135,13 +139,10 @@ def _as_loops(indices: list[Index], sums: list[Sum], count: int) -> Any:
     def looped(index: Index) -> Index:
         return (OUTER, INNER) if is_mixed and len(index) == 2 else (OUTER,) * len(index)
 
-    def size(index: Index) -> int:
-        return count * (count + 1) // 2 if INNER in index else count if index else 1
-
-    loops = Counter(map(looped, indices))
-    if (OUTER,) not in loops or sum(map(size, loops)) > len(indices) + 2:
+    loops = tuple(dict.fromkeys(map(looped, indices)))
+    if (OUTER,) not in loops or planes_of(count, loops, ()).total > len(indices) + 2:
         return None
-    if is_mixed and size((OUTER, INNER)) > 2 * len(every):
+    if is_mixed and extent(BY_PAIR, count) > 2 * len(every):
         return None
     looped_sums, weights = [], []  # type: list[Sum], list[int]
     for terms in sums:
@@ -151,4 +152,4 @@ def _as_loops(indices: list[Index], sums: list[Sum], count: int) -> Any:
             own.append((loop, 1, len(weights)))
             weights += [given.get(member, UNWEIGHTED) for member in _members(loop, count)]
         looped_sums.append(tuple(own))
-    return list(loops), tuple(looped_sums), tuple(weights)
+    return loops, tuple(looped_sums), tuple(weights)

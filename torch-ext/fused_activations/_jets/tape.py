@@ -1,7 +1,7 @@
 """Turns an expression of jets, and its backward pass, into instructions that both backends run.
 
 Each plane of each step becomes a node of a graph. A product follows Leibniz's rule, and a function
-is its Taylor series, f(a) = Σ f⁽ⁿ⁾(a₀)·(a - a₀)ⁿ / n!. The backward pass is reverse mode on that graph.
+is its Taylor series, f(a) = Σ f⁽ⁿ⁾(a₀)·(a - a₀)ⁿ / n!. Backward is reverse mode on that graph.
 
 The instructions come in six sections, which run in these loops over the coordinates:
 
@@ -27,10 +27,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import lru_cache
 from typing import Any, NamedTuple
 
-from .._host.dynamo import constant
+from .._host.dynamo import remembered
 from .planes import (
     BY_INNER,
     BY_OUTER,
@@ -77,17 +76,13 @@ def tape_for(spec: JetSpec) -> tuple[Tape, list[float]]:
             numbers, kind = [*numbers, kind[1]], (kind[0], len(numbers))
         steps.append((kind, a, b))
     planes = spec.planes.coordinates, spec.planes.indices, spec.planes.sums
-    return Tape(*_constant_tape(planes, tuple(steps), spec.needed, spec.with_value)), numbers
+    return Tape(*_tape(planes, tuple(steps), spec.needed, spec.with_value)), numbers
 
 
-@constant
-def _constant_tape(planes: Any, steps: Steps, needed: tuple[bool, ...], with_value: bool) -> Any:
-    return tuple(_tape(planes_of(*planes), steps, needed, with_value))
-
-
-@lru_cache(maxsize=1024)
-def _tape(planes: Planes, steps: Steps, needed: tuple[bool, ...], with_value: bool) -> Tape:
-    graph, roles = _Graph(), JetSpec(planes, steps, "").roles()
+@remembered
+def _tape(layout: Any, steps: Steps, needed: tuple[bool, ...], with_value: bool) -> tuple[Any, ...]:
+    graph, planes = _Graph(), planes_of(*layout)
+    roles = JetSpec(planes, steps, "").roles()
     result = _Jets(graph, planes, weights=len(roles) - 1).evaluate(steps)
     places = {role: _places(role, planes) for role in ("planes", *roles)}
     stores = [(0, place, result[place]) for place in places["planes"]] * with_value
@@ -96,7 +91,7 @@ def _tape(planes: Planes, steps: Steps, needed: tuple[bool, ...], with_value: bo
         gradients = graph.gradients(seeds)
         for k, i in enumerate([i for i, flag in enumerate(needed) if flag], with_value):
             stores += [(k, place, gradients[graph.load(i, place)]) for place in places[roles[i]]]
-    return _written(graph, stores)
+    return tuple(_written(graph, stores))
 
 
 def _places(role: str, planes: Planes) -> list[Place]:
@@ -171,7 +166,7 @@ class _Jets:
     def _product(self, a: Nodes, b: Nodes, divisor: int = 1) -> Nodes:
         graph, jet = self.graph, defaultdict(int)
         for place, own in self.splits.items():
-            by_weight: defaultdict[Place | None, list[Term]] = defaultdict(list)
+            by_weight: defaultdict[Any, list[Term]] = defaultdict(list)
             for multiple, weight, left, right, _ in own:
                 x, y = (a[left], b[right]) if left[1] != BY_INNER else (b[right], a[left])
                 if weight and weight[1] == BY_PAIR:  # The inner loop only has to weigh the slopes.

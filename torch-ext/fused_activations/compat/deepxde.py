@@ -51,7 +51,8 @@ def accelerate(model: Any) -> None:
         raise ValueError(f"DeepXDE's backend must be pytorch, got {dde.backend.backend_name}")
     if problem := _unexpected(dde, model):
         raise RuntimeError(
-            f"accelerate does not know DeepXDE {dde.__version__}, and has changed nothing: {problem}"
+            f"accelerate does not know DeepXDE {dde.__version__}, and has changed nothing: "
+            f"{problem}"
         )
     if not isinstance(getattr(model.compile, "__self__", None), _Accelerator):
         _Accelerator(model)

@@ -6,7 +6,6 @@ some operations. The call is made just once, so it may draw random numbers.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import reduce
 from typing import Any, Callable
 
@@ -24,7 +23,7 @@ from ..jet import Jet
 from ..planes import Planes, splits_by_span
 from ..points import Points
 
-Changes = dict[int, Sequence[Tensor]]  # For some planes of a result, a change in each input.
+Changes = dict[int, list[Tensor]]  # For some planes of a result, a change in each input.
 
 _located: Cache[list[Points]] = Cache(1024)
 
@@ -119,7 +118,7 @@ class _Derivatives:
         self.y, self.inputs, self.incoming = y, inputs, _variable(y, 1)
         self.grads = self._by_inputs([y], [self.incoming])
 
-    def first(self, changes: Sequence[Tensor]) -> Tensor:
+    def first(self, changes: list[Tensor]) -> Tensor:
         return self._by_incoming(*self._paired({0: self.grads}, {0: changes}))
 
     def planes(self, planes: Planes, stacks: list[Tensor], weights: list[Any]) -> Tensor:
@@ -129,7 +128,8 @@ class _Derivatives:
         the change in y's plane on the right along the inputs' plane on the left.
         """
         rows, results = [stack.unbind() for stack in stacks], [self.y]
-        grads, made_from = {0: self.grads}, {}  # For y's planes: their gradients and `Changes`.
+        grads = {0: self.grads}  # The gradients of y's planes, as far as they are needed.
+        made_from: dict[int, Changes] = {}
         for (start, end), splits in splits_by_span(planes)[1:]:
             changes = [{0: [row[p] for row in rows]} for p in range(start, end)]
             for multiple, weight, left, right, share in splits:

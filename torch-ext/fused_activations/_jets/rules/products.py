@@ -87,7 +87,7 @@ def einsum(equation: Any, *operands: Any) -> Any:
 def _leibniz(product: Callable[..., Tensor], first: Jet, second: Jet) -> Tensor:
     """The planes of a product that is linear in each of two jets."""
     factors = first.planes(), second.planes()
-    weights = first.basis.weights_of(first), first.basis.weights_of(second)
+    weights: Any = first.basis.weights_of(first), first.basis.weights_of(second)
     planes = product(factors[0], factors[1][:1])
     rest, parts = planes[1:] + product(factors[0][:1], factors[1][1:]), [planes[:1]]
     for (start, end), splits in splits_by_span(first.basis.planes)[1:]:
