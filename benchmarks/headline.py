@@ -23,6 +23,7 @@ PARTS = {
     "mlp_decoding",
     "generation",
     "training",
+    "equations",
 }
 LABELS = CONTENDERS | {"Unsloth": "Unsloth's kernels", "ours, Liger": "fused-activations and Liger"}
 COLOURS = {
@@ -77,6 +78,7 @@ def other_jobs(results: Results) -> Jobs:
     def whole(case: str) -> Gain:
         return gain("whole model", first("whole_models", case))
 
+    fourth = first("equations", "Kuramoto")
     times, peaks = first("generation", "`generate` on 8B"), first("generation", "peak")
     generating = {name: [times[name], peaks[name]] for name in CONTENDERS}
     return {
@@ -91,6 +93,7 @@ def other_jobs(results: Results) -> Jobs:
         "Physics-informed": [
             gain("tanh network", network("tanh")),
             gain("modified MLP", network("modified")),
+            gain("fourth order", {"eager": fourth["nested"], "ours": fourth["partials"]}),
         ],
     }
 

@@ -39,7 +39,9 @@ FORMULAS = {
 
 
 def test_the_names():
-    assert public_names(fa.compat) == set(fa.compat.__all__) == {"hub_activation", "liger"}
+    assert fa.compat.deepxde.__all__ == ["accelerate"]  # This loads it.
+    assert public_names(fa.compat) == {*fa.compat.__all__, "deepxde"}
+    assert fa.compat.__all__ == ["hub_activation", "liger"]
     assert public_names(activation) == set(activation.__all__) == {*FORMULAS, "layers"}
     assert activation.layers is fa.layers
     for name in FORMULAS:

@@ -241,7 +241,8 @@ def test_a_training_step_in_a_cuda_graph(name):
         def step():
             optimizer.zero_grad()
             loss = fa.laplacian(model, x, weights=weights)[2].square().mean()
-            (loss + fa.hessian(model, x)[2].square().mean()).backward()
+            (third,) = fa.partials(model, x, [{(0, 0, 2): x[:, 0], (2, 2, 2): 0.5}])
+            (loss + fa.hessian(model, x)[2].square().mean() + third.mean()).backward()
             optimizer.step()
 
         return step

@@ -172,8 +172,8 @@ def test_one_point_or_none(backend, leading):
     assert results[0].shape == (*leading, 1)
 
 
-def test_many_points_are_taken_in_pieces():
-    model, x, coefficient = on_device(Plain(2, 64, 2, 1)), points(2100, 2), points(2100)
+def test_sums_over_several_tiles_each_way(backend):
+    model, x, coefficient = on_device(Plain(2, 70, 2, 1)), points(19, 2), points(19)
     requests = [(1,), {(0, 0): coefficient.requires_grad_(), (1, 1): 2}]
     assert_partials_right(model, x, requests, [coefficient])
 
@@ -282,5 +282,9 @@ def test_rows_that_could_never_fit_raise_before_the_model_runs():
         fa.partials(never_called, points(2, 23), up_to(4, 23))
 
 
+@triton_only
 def test_a_tape_that_is_too_long_to_compile_runs_in_torch(backend, launches):
-    assert_partials_right(nn.Tanh(), points(2, 7).sin(), up_to(4, 7)[-20:])
+    model, x, requests = lambda x: x.sin().tanh(), points(2, 9), up_to(4, 9)
+    last = fa.partials(model, x, requests)[-1:]
+    assert not launches
+    torch.testing.assert_close(last, nested_partials(model, x, requests[-1:]))

@@ -263,6 +263,7 @@ BRANCHES = {
     "a box's distance": lambda s: (s - 1).relu().square().sum(1, keepdim=True).sqrt(),
     "the same by a norm": lambda s: (s - 1).relu().norm(dim=1, keepdim=True),
     "maximum": lambda s: torch.maximum(s, 0 * W.detach()).sqrt(),
+    "a reduction": lambda s: s.relu().max(1).values[:, None] + s.relu().min(1, True).values,
     "acos": lambda s: (2 * s).clamp(-1, 1).acos(),
     "padding": lambda s: torch.cat([s[:, :2].exp(), torch.zeros_like(W[:, :2])], 1).sqrt(),
 }

@@ -109,19 +109,23 @@ def test_the_derivative_kernels_compile(target):
 @every_target
 @compiling
 def test_the_kernel_for_jets_compiles(target):
-    """Each target takes another kind of second derivative, through every kind of leaf."""
-    gpu, x = StandInGPU(target), torch.empty(5, 3, dtype=torch.bfloat16)
-    first, second = nn.Linear(3, 64).bfloat16(), nn.Linear(64, 64).bfloat16()
+    """Each target takes other derivatives, through every kind of leaf. Nine coordinates loop."""
+    count = 9 if target in ("sm_80", "sm_90", "sm_100") else 2
+    gpu, x = StandInGPU(target), torch.empty(5, count, dtype=torch.bfloat16)
+    first, second = nn.Linear(count, 64).bfloat16(), nn.Linear(64, 64).bfloat16()
 
     def model(x):
         z = first(x)
         h = fa.activate(second(z.sin()), "squared_relu") * z.cos() * torch.empty(5, 64) + 0.5
         return h @ torch.empty(64, 1, requires_grad=True)  # The kernel does this product too.
 
-    shape = {"sm_80": (3,), "sm_100": (3, 3)}.get(target)
-    weights = shape and torch.empty(shape, requires_grad=True)
-    function = fa.hessian if target == "sm_90" else partial(fa.laplacian, weights=weights)
-    function(model, x)[2].sum().backward()
+    shape = {"sm_80": (9,), "sm_100": (9, 9)}.get(target, (5,))
+    weights = torch.empty(shape, requires_grad=True)
+    if count == 2:
+        fa.partials(model, x, [{(0,): weights, (1, 1, 1): 2}])[0].sum().backward()
+    else:
+        function = fa.hessian if target == "sm_90" else partial(fa.laplacian, weights=weights)
+        function(model, x)[2].sum().backward()
     assert len(gpu.binaries) == 4
     assert all(binary.startswith(b"\x7fELF") for binary in gpu.binaries)
     for ptx in assembly("ptx", private("_kernels.jets").jet_expression) if "sm" in target else []:

@@ -37,6 +37,14 @@ def test_each_method_solves_the_wave_equation(tmp_path):
     assert (tmp_path / "new" / "errors.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_plate_is_solved(tmp_path):
+    arguments = ["plate", "--steps", "100", "--plot", str(tmp_path / "new" / "errors.png")]
+    code = f"from examples.solve_plate import *; import sys; sys.argv = {arguments}; main()"
+    *_, last_step, _ = run_python(code, OMP_NUM_THREADS="1").splitlines()
+    assert float(last_step.split()[-1].rstrip("%")) < 2
+    assert (tmp_path / "new" / "errors.png").read_bytes().startswith(b"\x89PNG")
+
+
 @pytest.mark.exhaustive  # The demo trains LoRA too, and fusing/test_models.py this checkpoint.
 @pytest.mark.parametrize("options", [[], ["--4-bit"]], ids=["LoRA", "QLoRA"])
 def test_finetuning_a_real_checkpoint_gives_the_same_losses_with_less_memory(options):

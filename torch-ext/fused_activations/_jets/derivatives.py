@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Callable, Union
 
@@ -207,8 +208,8 @@ def _carry(model: Model, x: Tensor, basis: Basis) -> Tensor:
 
 def _check_room(planes: Planes, x: Tensor) -> None:
     """The result has a row for each plane and point. If that is large, the allocator is asked."""
-    fits = planes.total <= _MOST_PLANES
-    if fits and not is_dynamo_compiling() and planes.total * (x.numel() // x.shape[-1]) > 2**30:
+    fits, rows = planes.total <= _MOST_PLANES, planes.total * math.prod(x.shape[:-1])
+    if fits and not torch.compiler.is_compiling() and isinstance(rows, int) and rows > 2**30:
         try:
             x.new_empty(planes.total, *x.shape[:-1])
         except RuntimeError:

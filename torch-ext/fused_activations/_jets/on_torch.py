@@ -63,9 +63,7 @@ class _Runner:
 
     def run(self, tensors: Tensors) -> list[dict[int, Tensor]]:
         """The planes of each result, by their first position."""
-        stacks = [
-            as_dtype(x, self.wide).reshape(shape) for x, shape in zip(tensors, self.shapes[0])
-        ]
+        stacks = [as_dtype(x, self.wide).reshape(to) for x, to in zip(tensors, self.shapes[0])]
         stored: list[dict[int, Tensor]] = [{} for _ in self.summed_axes]
         sections, zero = self.tape.sections, stacks[0].new_zeros(())
         # One `unbind` is quicker to differentiate than an index for each plane.
@@ -101,7 +99,7 @@ class _Runner:
     def run_in_place(
         self, layouts: list[Layout], dead: list[list[int]], tensors: Tensors
     ) -> Tensors:
-        """A total is built where it is to be stored. `dead` has each instruction's last reads."""
+        """A total is built where it is to be stored. `dead` says when to drop each register."""
         results = tuple([layout.allocate_like(tensors[0]) for layout in layouts])
         outputs = [x.view(shape).unbind() for x, shape in zip(results, self.shapes[1])]
         inputs = [

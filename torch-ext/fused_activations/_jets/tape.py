@@ -27,6 +27,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cache
 from typing import Any, NamedTuple
 
 from .._host.dynamo import remembered
@@ -169,11 +170,8 @@ class _Jets:
             by_weight: defaultdict[Any, list[Term]] = defaultdict(list)
             for multiple, weight, left, right, _ in own:
                 x, y = (a[left], b[right]) if left[1] != BY_INNER else (b[right], a[left])
-                if weight and weight[1] == BY_PAIR:  # The inner loop only has to weigh the slopes.
-                    y, weight = (
-                        graph.total([(1, graph.load(self.weights, weight), y)], OPENING),
-                        None,
-                    )
+                if weight and weight[1] == BY_PAIR:
+                    y, weight = graph.weighed(graph.load(self.weights, weight), y), None
                 by_weight[weight].append((multiple / divisor, x, y))
             terms = [(1 / divisor, a[place], b[VALUE]), *by_weight.pop(None, [])]
             terms += [(1 / divisor, a[VALUE], b[place])] * (place != VALUE)
@@ -203,6 +201,8 @@ class _Graph:
         self.nodes: list[tuple[Any, ...]] = []
         self._numbers: dict[tuple[Any, ...], int] = {}
         self.node(BEFORE, "total")
+        # The sum of weight · slope over an inner loop.
+        self.weighed = cache(lambda weight, slope: self.total([(1, weight, slope)], OPENING))
 
     def node(self, *node: Any) -> int:
         if node not in self._numbers:
@@ -221,22 +221,33 @@ class _Graph:
 
     def total(self, terms: Iterable[Term], loop: int = EARLIER) -> int:
         """Σ k·a·b. Terms that vary in a loop within `loop` are summed over its turns."""
-        terms = [term for term in terms if ZERO not in term[1:]]
+        terms = [self._inlined(*term) for term in terms if ZERO not in term[1:]]
         for inner in range(EARLIER, _LOOP_OF[loop], -1):
             inside = [term for term in terms if _LOOP_OF[self.section(*term[1:])] == inner]
             if inside:
-                summed = self.node(
-                    AFTER if inner == OPENING else CLOSING, "sum", self.total(inside)
-                )
-                terms = [*[term for term in terms if term not in inside], (1, summed, ONE)]
+                terms = [term for term in terms if term not in inside] + self._summed(inside, inner)
         merged: defaultdict[tuple[int, int], float] = defaultdict(float)
-        for term in terms:
-            k, a, b = self._inlined(*term)
+        for k, a, b in terms:
             merged[max(a, b), min(a, b)] += k
         terms = [(k, a, b) for (a, b), k in sorted(merged.items(), key=lambda item: item[0][::-1])]
         if len(terms) == 1 and terms[0][::2] == (1, ONE):
             return terms[0][1]
         return self.node(self.section(*[x for pair in merged for x in pair]), "total", *terms)
+
+    def _summed(self, terms: list[Term], loop: int) -> list[Term]:
+        """The sum of these terms over a loop's turns.
+
+        Slopes are linear in the loaded ones. So to weigh them, a loop only has to weigh those.
+        """
+        for k, *pair in terms if len(terms) == 1 else ():
+            for weight, slope in pair, pair[::-1]:
+                is_weight = weight != ONE and self.nodes[weight][1::3] == ("load", BY_PAIR)
+                if is_weight and slope != ONE and self.nodes[slope][:2] == (loop, "total"):
+                    parts = [(c, *sorted(xs, key=self.section)) for c, *xs in self.nodes[slope][2:]]
+                    if all(self.section(fixed) != loop for _, fixed, _ in parts):
+                        return [(k * c, self.weighed(weight, x), fixed) for c, fixed, x in parts]
+        summed = self.node(AFTER if loop == OPENING else CLOSING, "sum", self.total(terms))
+        return [(1, summed, ONE)]
 
     def _inlined(self, k: float, a: int, b: int) -> Term:
         """The same term, which reads through a node that only scales, or that it only scales."""

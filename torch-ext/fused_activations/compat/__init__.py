@@ -7,16 +7,16 @@ Example:
     tensor([1.4621])
 """
 
-from importlib import import_module
-from types import ModuleType
+import importlib as _importlib
+import typing as _typing
 
 from . import hub_activation, liger
 
 __all__ = ["hub_activation", "liger"]
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> _typing.Any:
     """A framework's module loads only when it is asked for."""
     if name != "deepxde":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return import_module(f".{name}", __name__)
+    return _importlib.import_module(f".{name}", __name__)

@@ -35,7 +35,7 @@ _WRONG_AT_THIRD_ORDER = ("batch_norm", "instance_norm", "layer_norm", "rms_norm"
 def through_autograd(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     given = leaves((*args, *kwargs.values()))
     jets = list({id(x): x for x in given if isinstance(x, Jet)}.values())
-    is_flat = _flat_elements(name, jets)
+    is_flat = _flat_elements(name, given, jets)
     basis, stacks = jets[0].basis, [_guarded(jet, is_flat).planes() for jet in jets]
     weights = [basis.weights_of(jet) for jet in jets]
     tensors = [x for x in leaves((given, stacks, weights)) if isinstance(x, Tensor)]
@@ -81,12 +81,15 @@ def through_autograd(name: str, function: Callable[..., Any], args: Any, kwargs:
     return mapped(lambda y: results.get(id(y), y), returned)
 
 
-def _flat_elements(name: str, jets: list[Jet]) -> Tensor | None:
+def _flat_elements(name: str, given: list[Any], jets: list[Jet]) -> Tensor | None:
     """For an elementwise call, where a branch has made all its arguments constants.
 
     The result is a constant there too, even if its slope is infinite, as that of `acos` is at 1.
     """
-    overloads = getattr(torch.ops.aten, name.rpartition(".")[2].strip("_"), None)
+    name = name.rpartition(".")[2].strip("_")
+    if name in ("max", "min") and sum(isinstance(x, (Jet, Tensor)) for x in given) == 1:
+        return None  # With one operand these are reductions.
+    overloads = getattr(torch.ops.aten, name, None)
     if overloads is None or not all(jet.may_be_flat for jet in jets):
         return None
     if not any(torch.Tag.pointwise in getattr(overloads, n).tags for n in overloads.overloads()):
