@@ -22,10 +22,13 @@ def speed_up():
     from triton.runtime import interpreter
 
     # It patches `tl` at a launch, and again at each call within. Once is enough for our kernels.
+    # Its own functions, such as `tl.sum`, use `tl.core`, which only a call of theirs patches.
     ordinary = interpreter.InterpretedFunction.__call__
 
     def call(self, *args, **kwargs):
-        if "._kernels." in self.fn.__module__:
+        module = self.fn.__module__
+        is_ready = module == "triton.language.standard" and not tl.core.is_builtin(tl.core.full)
+        if is_ready or "._kernels." in module:
             return self.rewrite()(*args, **kwargs)
         return ordinary(self, *args, **kwargs)
 

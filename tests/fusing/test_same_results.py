@@ -23,6 +23,7 @@ from support import (
     DEVICE,
     by_name,
     compiled,
+    exhaustive,
     fa,
     falls_back,
     forget_plans,
@@ -70,20 +71,13 @@ def from_a_cell():
     return lambda x: x * torch.sigmoid(beta * x), change
 
 
-@pytest.mark.parametrize("compiling", [False, True])
+SOURCES = ["cell", "attribute", "item", "default", "function", "code", "keyword", "new keyword"]
+
+
 @pytest.mark.parametrize(
-    "source",
-    [
-        "global",
-        "cell",
-        "attribute",
-        "item",
-        "default",
-        "function",
-        "code",
-        "keyword",
-        "new keyword",
-    ],
+    "source, compiling",
+    [("global", False), ("global", True), *[(source, False) for source in SOURCES]]
+    + [exhaustive(source, True) for source in SOURCES],
 )
 def test_whatever_is_read_from_outside_may_change(source, compiling, monkeypatch):
     def by_default(x, beta=1.0):

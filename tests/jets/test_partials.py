@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from jet_checks import assert_partials_right, assert_right, on_device, points, with_gradients
 from pinns import Modified, Plain, nested_partials
-from torch import nn
 
 from oracles import TRUE
 from reference import relative_error

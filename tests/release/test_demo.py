@@ -26,6 +26,7 @@ def test_the_demo_learns_as_plain_pytorch_does_with_less_memory():
     assert any("cannot show the speed" in line for line in lines) != ON_GPU
 
 
+@pytest.mark.exhaustive  # The plate is solved in the same way.
 def test_each_method_solves_the_wave_equation(tmp_path):
     arguments = ["wave", "--steps", "200", "--plot", str(tmp_path / "new" / "errors.png")]
     code = f"from examples.solve_wave import *; import sys; sys.argv = {arguments}; main()"

@@ -115,7 +115,7 @@ def test_every_call_compiles_once_for_all_token_counts(backend, kind):
         (assert_identical if exact else assert_same)(actual, step(eager, inputs))
 
 
-@every_kind
+@pytest.mark.parametrize("kind", ["others", exhaustive("entry points"), exhaustive("modules")])
 def test_static_shapes_on_the_default_backend(kind):
     eager = Together(kind)
     function, inputs = compiled(eager, dynamic=False), eager.example(2)

@@ -35,8 +35,8 @@ def partials(model: Model, x: Tensor, requests: Iterable[Request]) -> tuple[Tens
     """Partial derivatives of a model up to the fourth order, each [..., O], from one call of it.
 
     Each result is differentiable in the parameters, in x and in the coefficients. For every layer,
-    backward saves the activation's input, with a row for each derivative at or below those
-    requested, and recomputes the rest. The highest derivatives of a weighted sum share one row.
+    backward saves a row for each point and each derivative at or below those requested, and
+    recomputes the rest. The highest derivatives of a weighted sum share one row.
 
     Args:
         model: Any callable from points [..., D] to [..., O] that treats each point on its own.
@@ -85,7 +85,7 @@ def laplacian(
     """A model's value [..., O], Jacobian [..., O, D] and Laplacian [..., O], from one call of it.
 
     Each result is differentiable in the parameters, in x and in `weights`. For every layer,
-    backward saves the activation's input, with D + 2 rows for each point, and recomputes the rest.
+    backward saves D + 2 rows for each point, and recomputes the rest.
 
     Args:
         model: Any callable from points [..., D] to [..., O] that treats each point on its own.

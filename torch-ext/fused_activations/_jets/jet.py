@@ -123,7 +123,11 @@ class Jet:
     def planes(self) -> Tensor:
         if self.steps == EVALUATED:
             return self.leaves[0][0]
-        (planes,) = EVALUATE.call(self._spec(self.dtype), self._tensors())
+        if self.steps == BIASED and backend(self.leaves[0][0]) != "triton":
+            (product,), (bias,) = self.leaves  # Two of torch's operations are quicker than a tape.
+            planes = torch.cat([product[:1] + bias, product[1:]])
+        else:
+            (planes,) = EVALUATE.call(self._spec(self.dtype), self._tensors())
         self._keep(planes)
         return planes
 

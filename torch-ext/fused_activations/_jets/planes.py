@@ -34,7 +34,7 @@ VALUE: Place = (0, FIXED)
 class Planes(NamedTuple):
     """A jet has a plane for each derivative in `indices`, and then one for each of `sums`.
 
-    The value comes first. All that a plane's `splits` name has an earlier plane.
+    The value comes first. A plane's `splits` name only planes before it.
     """
 
     coordinates: int
@@ -132,9 +132,8 @@ def splits(planes: Planes) -> dict[Place, list[Split]]:
             for pair, ways in halves(index).items():
                 if len(index) < 4 or not any(half in grouped for half in pair):
                     left, right = (places[((half, 1, UNWEIGHTED),)] for half in pair)
-                    found.append(
-                        Split(multiple * ways, weight, left, right, len(pair[0]) / len(index))
-                    )
+                    share = len(pair[0]) / len(index)
+                    found.append(Split(multiple * ways, weight, left, right, share))
         return found
 
     return {place: of(terms) for place, terms in blocks(planes).items()}

@@ -28,6 +28,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 from .._host.dynamo import remembered
@@ -149,15 +150,11 @@ class _Jets:
         """The planes of an affine function, in which only first derivatives count."""
         load, jet = self.graph.load, {}
         for place, terms in blocks(self.planes).items():
-            products = [
-                (
-                    k,
-                    load(tensor, (max(index[0], 0), stepping(index))),
-                    ONE if weight == UNWEIGHTED else load(self.weights, (weight, stepping(index))),
-                )
-                for index, k, weight in terms
-                if len(index) == 1
-            ]
+            products = []
+            for index, k, weight in [term for term in terms if len(term[0]) == 1]:
+                step = stepping(index)
+                factor = ONE if weight == UNWEIGHTED else load(self.weights, (weight, step))
+                products.append((k, load(tensor, (index[0] if step == FIXED else 0, step)), factor))
             jet[place] = self.graph.total(products, _SECTION_OF[place[1]])
         return jet
 
@@ -348,9 +345,8 @@ def _written(graph: _Graph, stores: list[Store]) -> Tape:
                 registers[item] = registers[key] + order
             elif kind != "sum":
                 if kind == "total":
-                    arguments = [
-                        x for k, a, b in arguments for x in (k, registers[a], registers[b])
-                    ]
+                    terms = [(k, registers[a], registers[b]) for k, a, b in arguments]
+                    arguments = list(chain(*terms))
                 registers[item], count = count, count + 1
                 instructions.append((kind, *arguments))
         sums = []

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from .._core.tensors import as_dtype
 from .._host.aliases import version_of
 from .._jets.derivatives import HIGHEST_ORDER, partials
 from .._jets.planes import Index
@@ -122,8 +123,8 @@ class _Accelerator:
                 setattr(self.model, name, partial(self._step, function))
 
     def _step(self, function: Callable[..., Any], inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(inputs, tuple):
-            self.give_up("its network takes several inputs")
+        if getattr(inputs, "ndim", None) != 2:
+            self.give_up("its network's input is not one matrix of points")
         elif sys.modules["deepxde"].config.autodiff != "reverse":
             self.give_up("it uses forward-mode autodiff")
         if self.is_off:
@@ -135,30 +136,30 @@ class _Accelerator:
 
     def _forward(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """DeepXDE's call starts an evaluation. Those that the losses make are left alone."""
-        if self.current is not None or not self._can_serve(forward, *args):
+        starts = self.current is None and not self.is_off
+        if not (starts and self._can_serve(forward, args[0])):
             return forward(*args, **kwargs)
-        (x,) = args
-        results = partials(forward, x, self.indices) if len(self.indices) > 1 else (forward(x),)
-        self.current = _Evaluation(self, x, dict(zip(self.indices, results)))
+        x = args[0]
+        value, *others = partials(forward, x, self.indices) if self.indices[1:] else [forward(x)]
+        known = [value, *[as_dtype(y, x.dtype) for y in others]]  # Autocast leaves gradients so.
+        self.current = _Evaluation(self, x, dict(zip(self.indices, known)))
         return self.current.result((), None)
 
     def _can_serve(self, forward: Callable[..., Any], x: Tensor) -> bool:
         """Tries `partials` once for each new task. That leaves random numbers and buffers alone."""
-        net = self.model.net
-        if not self.is_off and (task := (net.training, len(self.indices))) not in self.tried:
+        task = self.model.net.training, len(self.indices)
+        if task not in self.tried:
             self.tried.add(task)
-            buffers = [(buffer, buffer.clone()) for buffer in net.buffers()]
-            own_numbers = torch.random.fork_rng(
-                [] if x.is_cpu else [x.device], device_type=x.device.type
-            )
-            try:
-                with own_numbers, use_backend("torch"):  # That backend has nothing to compile.
+            buffers = [(buffer, buffer.clone()) for buffer in self.model.net.buffers()]
+            devices, kind = [] if x.is_cpu else [x.device], x.device.type
+            try:  # The torch backend has nothing to compile.
+                with torch.random.fork_rng(devices, device_type=kind), use_backend("torch"):
                     partials(forward, x, self.indices)
             except Exception as error:  # The network is the user's code, and may raise anything.
                 self.give_up(str(error))
             for buffer, before in buffers:
                 buffer.data.copy_(before)
-        return not self.is_off and x.dim() == 2
+        return not self.is_off
 
     def _losses(self, losses: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         evaluation, reverse = self.current, _reverse_mode()
@@ -268,10 +269,9 @@ class _Evaluation:
         if index not in self.known:
             # With x in it, even a derivative that is constant can be differentiated.
             lower = self._by_autograd(index[:-1]) + 0 * self.x[:, :1]
-            grads = [
-                torch.autograd.grad(y.sum(), self.x, create_graph=True) for y in lower.unbind(1)
-            ]
-            self.known[index] = torch.stack([grad[:, index[-1]] for (grad,) in grads], 1)
+            sums = lower.sum(0).unbind()
+            grads = [torch.autograd.grad(y, self.x, create_graph=True)[0] for y in sums]
+            self.known[index] = torch.stack([grad[:, index[-1]] for grad in grads], 1)
         return self.known[index]
 
 
