@@ -236,6 +236,19 @@ def test_only_the_higher_derivatives_of_a_length_are_lost_at_the_origin():
     assert not along.any() and not slope.any() and third.isnan().all()
 
 
+@pytest.mark.parametrize("function", [F.elu, F.relu, F.leaky_relu, torch.abs])
+def test_at_a_kink_the_derivatives_are_torchs(function):
+    """A point at the origin meets it in every layer whose biases start at zero."""
+    assert_partials_right(lambda x: function(x).exp(), 0 * points(2, 1), up_to(4, 1))
+
+
+def test_the_gradients_of_parameters_are_contiguous(backend):
+    """Second-order optimisers flatten them with `view`."""
+    model = network(kind=Modified)
+    total = sum(fa.partials(model, points(5, 2), [(), (0, 1)])).sum()
+    assert all(grad.is_contiguous() for grad in torch.autograd.grad(total, [*model.parameters()]))
+
+
 def test_dropout_draws_the_mask_that_it_would():
     def model(x):
         torch.manual_seed(0)

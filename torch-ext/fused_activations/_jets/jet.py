@@ -178,7 +178,9 @@ class Jet:
             value = F.linear(value, weight, bias)
             if slopes.dim() == 2:
                 return self.basis.affine(value, F.linear(slopes, weight), self.points)
-            slopes = as_dtype(self.basis.selected((weight * slopes).t()), value.dtype).contiguous()
+            # Passing through one dimension makes the weight's gradient contiguous, as torch's is.
+            scaled = (weight * slopes).flatten().view(weight.shape)
+            slopes = as_dtype(self.basis.selected(scaled.t()), value.dtype).contiguous()
             return self.basis.affine(value, slopes, self.points)
         dtype = linear_dtype(self.dtype, weight.device)
         if self.steps == EVALUATED:

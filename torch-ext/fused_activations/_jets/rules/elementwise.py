@@ -191,7 +191,9 @@ for _name in _DERIVATIVES:
 @rule("elu")
 def _elu(input: Jet, alpha: float = 1.0) -> Jet:
     def derivative(z: Tensor, y: Tensor, order: int) -> Tensor:
-        return torch.where(z > 0, 1 if order == 1 else 0, alpha * z.clamp(max=0).exp())
+        """At 0, torch takes the slope from the left and the higher derivatives from the right."""
+        tail = alpha * torch.where(z < 0, z, 0).exp()
+        return torch.where(z > 0, 1, tail) if order == 1 else torch.where(z < 0, tail, 0)
 
     return chain(input, lambda z: F.elu(z, alpha), derivative)
 
