@@ -19,7 +19,6 @@ from support import (
     DEVICE,
     assert_identical,
     compiled,
-    exhaustive,
     fa,
     tensors_kept,
     triton_only,
@@ -80,9 +79,13 @@ def test_an_equation_is_right_and_carries_only_the_rows_that_it_needs(backend, n
     assert {t.shape[0] for t in kept if t.shape[1:] == (7, 5)} == {rows}
 
 
-@pytest.mark.parametrize("seed", [*range(12), *map(exhaustive, range(12, 200))])
-def test_random_requests(seed):
-    rng = random.Random(seed)
+@pytest.mark.parametrize("seed", range(4))
+def test_random_requests(seed, programs):
+    for number in programs(3):
+        check_random_requests(random.Random(f"{seed} {number}"))
+
+
+def check_random_requests(rng):
     count = rng.choice([1, 2, 3, 10])
     x, indices = points(3, count), up_to(rng.randint(1, 4 if count < 10 else 2), count)
     coefficients = [points(3).requires_grad_(), points(1).requires_grad_(), -0.5, 2]
