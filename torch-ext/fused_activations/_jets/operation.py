@@ -8,6 +8,7 @@ as torch's does, and recomputes nothing.
 from __future__ import annotations
 
 from functools import partial
+from itertools import compress, count
 from typing import Any
 
 import torch
@@ -84,9 +85,7 @@ def _backward_spec(spec: JetSpec, needed: tuple[bool, ...], with_value: bool) ->
     return spec._replace(needed=needed, with_value=with_value)
 
 
-def _is_tanh_layer(spec: JetSpec) -> bool:
-    argument, last = spec.steps[:-1], spec.steps[-1]
-    return argument in (AFFINE, BIASED, EVALUATED) and last == ("tanh", len(argument) - 1, 0)
+_TANH_LAYERS = [(*steps, ("tanh", len(steps) - 1, 0)) for steps in (BIASED, AFFINE, EVALUATED)]
 
 
 def _tanh_backward_spec(spec: JetSpec, needed: tuple[bool, ...]) -> JetSpec:
@@ -100,7 +99,7 @@ def _tanh_backward_spec(spec: JetSpec, needed: tuple[bool, ...]) -> JetSpec:
 
 def _tanh_backward(plan: Plan[JetSpec], tensors: Tensors, needed: tuple[bool, ...]) -> Tensors:
     """The first tensor is the result. It also stands in for the first leaf, which is not read."""
-    y, leaves = tensors[0], len(needed) - plan.settings.is_weighted()
+    y, leaves = tensors[0], len(needed) - plan.settings.planes.is_weighted
     first = y[0] if plan.settings.steps[0][0] == "affine" else y
     tensors = (first, *tensors[1:leaves], y, *tensors[leaves:])
     needed = (*needed[:leaves], False, *needed[leaves:])
@@ -111,19 +110,21 @@ class FusedJet(Function):
     @staticmethod
     def forward(ctx: Any, plan: Plan[JetSpec], *tensors: Tensor) -> Tensors:
         spec, results = plan.settings, plan.run(tensors)
-        ctx.plan, ctx.count = plan, len(spec.roles())
-        learns_weights = spec.is_weighted() and ctx.needs_input_grad[ctx.count]
-        keeps_dtype = results[0].dtype is tensors[0].dtype
-        ctx.has_result = _is_tanh_layer(spec) and keeps_dtype and not learns_weights
+        ctx.plan, ctx.count = plan, len(tensors) - (plan.operation is EVALUATE_THEN_LINEAR)
+        ctx.has_result = has_result = (
+            spec.steps in _TANH_LAYERS
+            and results[0].dtype is tensors[0].dtype
+            and not (spec.planes.is_weighted and ctx.needs_input_grad[ctx.count])
+        )
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(results[0] if ctx.has_result else tensors[0], *tensors[1:])
+        ctx.save_for_backward(results[0] if has_result else tensors[0], *tensors[1:])
         return results
 
     @staticmethod
     def backward(ctx: Any, grad: Any, product_grad: Any = None) -> tuple[Tensor | None, ...]:
         """Either gradient may be None. Usually only the product has been used."""
         saved, flags = ctx.saved_tensors, ctx.needs_input_grad[1:]
-        tensors, needed = saved[: ctx.count], flags[: ctx.count]
+        tensors, needed, has_result = saved[: ctx.count], flags[: ctx.count], ctx.has_result
         needs_planes = product_grad is not None and flags[-1]
         if not any(needed) or (grad is None and product_grad is None):
             needed = ()
@@ -134,15 +135,16 @@ class FusedJet(Function):
         else:
             tensors += (as_rows(grad).addmm(as_rows(product_grad), saved[-1]).view(grad.shape),)
 
-        results = [saved[0]] * (needs_planes and ctx.has_result)
-        if needed and ctx.has_result:
-            results += _tanh_backward(ctx.plan, tensors, needed)
-        elif needed or (needs_planes and not ctx.has_result):
+        planes, results = saved[0], ()  # type: Tensor, Tensors
+        if has_result and needed:
+            results = _tanh_backward(ctx.plan, tensors, needed)
+        elif not has_result and (needed or needs_planes):
             plan = EVALUATE.derive(ctx.plan, tensors, _backward_spec, needed, needs_planes)
-            results += plan.call(tensors)
-        grads: list[Tensor | None] = [None] * len(saved)
+            results = plan.call(tensors)
+            planes, results = results[0], results[needs_planes:]
+        grads: list[Tensor | None] = [None] * (1 + len(saved))
         if needs_planes:
-            grads[-1] = as_rows(product_grad).t().mm(as_rows(results.pop(0)))
-        for i, result in zip([i for i, flag in enumerate(needed) if flag], results):
+            grads[-1] = as_rows(product_grad).t().mm(as_rows(planes))
+        for i, result in zip(compress(count(1), needed), results):
             grads[i] = result
-        return (None, *grads)
+        return tuple(grads)

@@ -42,12 +42,19 @@ class Planes(NamedTuple):
     sums: tuple[Sum, ...]
     total: int
     order: int
+    is_weighted: bool
 
 
 def planes_of(coordinates: int, indices: tuple[Index, ...], sums: tuple[Sum, ...]) -> Planes:
-    total = sum([extent(stepping(index), coordinates) for index in indices]) + len(sums)
-    orders = [len(index) for index in indices] + [len(t[0]) for terms in sums for t in terms]
-    return Planes(coordinates, indices, sums, total, max(orders))
+    return Planes(coordinates, indices, sums, *_summary(coordinates, indices, sums))
+
+
+@remembered
+def _summary(count: int, indices: tuple[Index, ...], sums: tuple[Sum, ...]) -> tuple[Any, ...]:
+    terms = [term for own in sums for term in own]
+    total = sum(extent(stepping(index), count) for index in indices) + len(sums)
+    order = max(map(len, [*indices, *[index for index, _, _ in terms]]))
+    return total, order, any(weight != UNWEIGHTED for _, _, weight in terms)
 
 
 def stepping(index: Index) -> int:

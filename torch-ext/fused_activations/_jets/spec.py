@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._core.portable import portable
-from .planes import UNWEIGHTED, Planes
+from .planes import Planes
 
 # An expression is a tuple of steps, of which the last is its result. Each is one of these:
 #
@@ -67,11 +67,7 @@ class JetSpec(NamedTuple):
     def roles(self) -> list[str]:
         """What each tensor is, in the words of LEAVES."""
         roles = [role for kind, _, _ in self.steps for role in LEAVES.get(kind, ())]
-        return [*roles, "weights"] if self.is_weighted() else roles
-
-    def is_weighted(self) -> bool:
-        """Either all the terms of the sums have weights, or none has."""
-        return any([terms[0][2] != UNWEIGHTED for terms in self.planes.sums[:1] if terms])
+        return [*roles, "weights"] if self.planes.is_weighted else roles
 
     def value_shape(self, first: Tensor) -> tuple[int, ...]:
         """The shape of one plane, given the first tensor."""
