@@ -1,4 +1,4 @@
-"""What our own operations need to know of the value on which `laplacian` calls a model."""
+"""What our own operations need to know of the value on which `partials` calls a model."""
 
 from __future__ import annotations
 

@@ -129,7 +129,7 @@ class Operation(Generic[Settings]):
         raise NotImplementedError
 
     def carry(self, settings: Settings, tensors: Tensors) -> Tensors:
-        """Compute the results inside `laplacian`, where some of the tensors are `Carried`."""
+        """Compute the results inside `partials`, where some of the tensors are `Carried`."""
         return self.expression(settings, tensors)
 
     # The routing and caching that all operations share.
