@@ -68,17 +68,14 @@ def other_jobs(results: Results) -> Jobs:
         rows = results[part]["rows"]
         return next(row for row in rows if str(next(iter(row.values()))).startswith(start))
 
-    def network(case: str) -> dict[str, Any]:
-        row = first("training", case)
-        return {"eager": row["nested"], "ours": row["laplacian"], "compile": row["by hand"]}
-
     def on_hopper(part: str) -> dict[str, Any]:
         return dict(zip(("eager", "ours"), first(part)["ours"]))
 
     def whole(case: str) -> Gain:
         return gain("whole model", first("whole_models", case))
 
-    fourth = first("equations", "Kuramoto")
+    second, fourth = first("training", "tanh"), first("equations", "Kuramoto")
+    laplacian = dict(eager=second["nested"], ours=second["laplacian"], compile=second["by hand"])
     times, peaks = first("generation", "`generate` on 8B"), first("generation", "peak")
     generating = {name: [times[name], peaks[name]] for name in CONTENDERS}
     return {
@@ -91,8 +88,7 @@ def other_jobs(results: Results) -> Jobs:
         ],
         "Decoding": [gain("MLP, graphed", first("mlp_decoding")), gain("whole model", generating)],
         "Physics-informed": [
-            gain("tanh network", network("tanh")),
-            gain("modified MLP", network("modified")),
+            gain("Laplacian", laplacian),
             gain("fourth order", {"eager": fourth["nested"], "ours": fourth["partials"]}),
         ],
     }
