@@ -134,7 +134,7 @@ RULED = {
 
 
 @pytest.mark.parametrize("name", RULED)
-@pytest.mark.parametrize("operator", ["matrix", "partials"])
+@pytest.mark.parametrize("operator", ["matrix", "hessian", "partials"])
 def test_a_rule(name, operator):
     """A call that took the generic path would warn, and so fail."""
     assert_right(on_features(RULED[name]), points(COUNT, 3), operator, [W])
