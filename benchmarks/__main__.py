@@ -57,9 +57,8 @@ def setting(part: str) -> str:
         "whole_models",
     )
     has_models = has_lora or MEASURED_BY[part] in ("models", "mlps")
-    peers = {"equations": ["jax"], "deepxde": ["deepxde"], "training": []}.get(
-        part, ["liger-kernel"]
-    )
+    without_liger = {"equations": ["jax"], "deepxde": ["deepxde"], "training": []}
+    peers = without_liger.get(part, ["liger-kernel"])
     peers += ["transformers"] * has_models + ["peft"] * has_lora
     peers += ["bitsandbytes"] * (MEASURED_BY[part] in ("floor", "checkpointed") or "4_bits" in part)
     peers += ["sonic-moe", "quack-kernels"] * (part == "experts")

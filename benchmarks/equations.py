@@ -124,9 +124,8 @@ def equations_on_cpu() -> Iterator[Row]:
             check_agreement(name, [call() for call in calls.values()])
             count = max(2**17 // (points * width), 1)
             times = interleaved({k: wall_time(call, count) for k, call in calls.items()}, 21)
-            row[f"{points:,} points, {depth} layers of {width}"] = (
-                times["nested"] / times["partials"]
-            )
+            size = f"{points:,} points, {depth} layers of {width}"
+            row[size] = times["nested"] / times["partials"]
         yield row
 
 

@@ -28,9 +28,8 @@ def residual(requests: list[Any], layers: Any, x: Any) -> Any:
         value, series = jet(network, (x,), ([step] + [jnp.zeros_like(x)] * (order - 1),))
         return value, *series
 
-    if isinstance(
-        requests[0], dict
-    ):  # In 2-D, three fourth derivatives 60° apart sum to 9/8 of Δ².
+    if isinstance(requests[0], dict):
+        # In 2-D, three fourth derivatives 60° apart sum to 9/8 of Δ².
         angles = 0, math.pi / 3, 2 * math.pi / 3
         return 8 / 9 * sum(along((math.cos(a), math.sin(a)), 4)[4] for a in angles)
     by_x, u_t = along((0, 1), len(requests[-1])), along((1, 0), 1)[1]

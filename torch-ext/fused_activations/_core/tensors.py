@@ -45,6 +45,11 @@ def any_float64(tensors: Tensors) -> bool:
     return any([x.dtype is torch.float64 for x in tensors])
 
 
+def wide_dtype(tensors: Tensors) -> torch.dtype:
+    """The dtype of our arithmetic on these tensors."""
+    return torch.float64 if any_float64(tensors) else torch.float32
+
+
 def widened(x: Tensor) -> Tensor:
     """x in the dtype of our arithmetic, which is float32 unless x is float64."""
     return x if x.dtype is torch.float64 else x.float()

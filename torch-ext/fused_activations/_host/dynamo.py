@@ -43,6 +43,13 @@ def remembered(function: Callable[..., T]) -> Callable[..., T]:
     return constant(call)
 
 
+def own_tuples(tree: Any) -> Any:
+    """A `constant` function's result, copied under Dynamo, which cannot ask its tuples' types."""
+    if is_dynamo_compiling() and isinstance(tree, tuple):
+        return tuple([own_tuples(x) for x in tree])
+    return tree
+
+
 @constant
 def can_specialize() -> bool:
     return find("torch.fx.experimental.symbolic_shapes:guard_scalar") is not None

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._core import checks
-from .._core.tensors import Tensors, as_dtype
+from .._core.tensors import Tensors, as_dtype, wide_dtype
 from .._host.dynamo import mend_operators, restore_operators, specialized
 from .._host.modules import call_on_any_value
 from .._host.torch_state import is_forward_grad_off
@@ -148,9 +148,10 @@ def hessian(model: Model, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _pairs(count: int, is_looped: bool) -> list[Index]:
-    return (
-        [(OUTER, INNER)] if is_looped else [(i, j) for i in range(count) for j in range(i, count)]
-    )
+    """The indices of all second derivatives."""
+    if is_looped:
+        return [(OUTER, INNER)]
+    return [(i, j) for i in range(count) for j in range(i, count)]
 
 
 def _copy(x: Tensor) -> Tensor:
@@ -159,7 +160,7 @@ def _copy(x: Tensor) -> Tensor:
 
 
 def _combined(planes: Tensors, terms: Any, coefficients: list[Any]) -> Tensor:
-    """One result of `partials`."""
+    """One result of `partials`, from its entry in `Selection.results`."""
     if len(terms) == 1 and terms[0][1] == UNWEIGHTED:
         return _copy(planes[terms[0][0]])
     total = torch.zeros_like(planes[0], memory_format=torch.contiguous_format)
@@ -324,7 +325,7 @@ def _ones_at(summed: list[int], count: int, x: Tensor) -> Tensor | None:
     """Weights that sum over these sorted coordinates, unless that is all of them."""
     if len(summed) == count:
         return None
-    weights = torch.zeros(count, dtype=_wide(x), device=x.device)
+    weights = torch.zeros(count, dtype=wide_dtype((x,)), device=x.device)
     starts = [d for i, d in enumerate(summed) if i == 0 or summed[i - 1] != d - 1]
     ends = [d for i, d in enumerate(summed) if i == len(summed) - 1 or summed[i + 1] != d + 1]
     for start, end in zip(starts, ends):
@@ -332,16 +333,12 @@ def _ones_at(summed: list[int], count: int, x: Tensor) -> Tensor | None:
     return weights
 
 
-def _wide(x: Tensor) -> torch.dtype:
-    return torch.float64 if x.dtype is torch.float64 else torch.float32
-
-
 def _real(name: str, given: Tensor, x: Tensor) -> Tensor:
     checks.tensor(name, given)
     checks.device(name, given, x.device, "x")
     if given.is_complex():
         raise TypeError(f"{name} must be real, got {given.dtype}")
-    return as_dtype(given, _wide(x))
+    return as_dtype(given, wide_dtype((x,)))
 
 
 def _as_tensor(given: Any, x: Tensor) -> Tensor:
@@ -352,8 +349,8 @@ def _as_tensor(given: Any, x: Tensor) -> Tensor:
         if hasattr(given, "tolist"):  # NumPy's
             return _as_tensor(given.tolist(), x)
         number = checks.finite("each of weights", given)
-        return torch.full((), number, dtype=_wide(x), device=x.device)
+        return torch.full((), number, dtype=wide_dtype((x,)), device=x.device)
     rows = [_as_tensor(row, x) for row in given]
     if any([row.shape != rows[0].shape for row in rows]):
         raise ValueError(f"weights must have rows of one shape, got {given}")
-    return torch.stack(rows) if rows else torch.empty(0, dtype=_wide(x), device=x.device)
+    return torch.stack(rows) if rows else torch.empty(0, dtype=wide_dtype((x,)), device=x.device)

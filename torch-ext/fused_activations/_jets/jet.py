@@ -17,7 +17,7 @@ from torch import Tensor
 from .._core import checks
 from .._core.activations import ACTIVATIONS, DEFAULT, parameter_value
 from .._core.tensors import Tensors, as_dtype, linear_dtype
-from .._host.dynamo import constant, specialized
+from .._host.dynamo import constant, own_tuples, specialized
 from .._runtime.backends import backend
 from . import points as _points
 from .operation import EVALUATE, EVALUATE_THEN_LINEAR
@@ -53,6 +53,7 @@ class Basis:
         return Jet(self, tuple(value.shape), value.dtype, points, AFFINE, ((value, slopes),))
 
     def selected(self, by_coordinate: Tensor) -> Tensor:
+        """The rows of the coordinates that are carried."""
         if self.coordinates is None:
             return by_coordinate
         return by_coordinate.index_select(0, self.coordinates)
@@ -64,7 +65,7 @@ class Basis:
         return torch.where(self.selected(columns)[:, None] == columns, slopes, 0)
 
     def weights_of(self, jet: Jet) -> Tensor | None:
-        """[weights], or [weights, ...] with each point's where that jet has the point."""
+        """The weights. If they vary by point, they are laid out like that jet's points."""
         weights, shape = self.weights, jet.shape
         if weights is None or weights.dim() == 1:
             return weights
@@ -165,9 +166,8 @@ class Jet:
         """A function of this jet, given the stack of its value and derivatives at this value."""
         jet = self if self.steps == AFFINE else self.with_planes(self.planes())
         steps = (*jet.steps, ("derivatives", 1, 0), ("compose", 0, 1))
-        return Jet(
-            jet.basis, jet.shape, jet.dtype, jet.points, steps, (*jet.leaves, (derivatives,))
-        )
+        leaves = (*jet.leaves, (derivatives,))
+        return Jet(jet.basis, jet.shape, jet.dtype, jet.points, steps, leaves)
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Jet:
         """`F.linear` with a matrix that has no derivatives."""
@@ -290,9 +290,7 @@ class Jet:
         if not _fit(merged) and self.steps != EVALUATED:
             return self.with_planes(self.planes())._joined(kind, steps, leaves, dtype, points)
         new = [leaf for leaf, place in zip(leaves, places) if place >= len(self.leaves)]
-        # Dynamo needs tuples of its own.
-        merged = tuple([(n if isinstance(n, str) else (n[0], n[1]), a, b) for n, a, b in merged])
-        return Jet(self.basis, self.shape, dtype, points, merged, (*self.leaves, *new))
+        return Jet(self.basis, self.shape, dtype, points, own_tuples(merged), (*self.leaves, *new))
 
     def _places(self, leaves: tuple[Tensors, ...]) -> tuple[int, ...]:
         """The index that each of these would have among this jet's leaves, the new ones last."""

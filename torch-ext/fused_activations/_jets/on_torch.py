@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .._core.activations import DEFAULT, definition
 from .._core.geometry import Layout
-from .._core.tensors import Run, Tensors, any_float64, as_dtype
+from .._core.tensors import Run, Tensors, as_dtype, wide_dtype
 from .planes import BY_INNER, FIXED, Place, pair_position, span
 from .spec import JetSpec
 from .tape import AFTER, BEFORE, CLOSING, EARLIER, LATER, ONE, OPENING, tape_for
@@ -53,7 +53,7 @@ class _Runner:
     def __init__(self, spec: JetSpec, examples: Tensors) -> None:
         (self.tape, self.numbers), self.count = tape_for(spec), spec.planes.coordinates
         self.matrix = rows, width = spec.matrix(examples[0])
-        self.wide = torch.float64 if any_float64(examples) else torch.float32
+        self.wide = wide_dtype(examples)
         inputs, results = spec.stacks(examples)
         self.shapes = [
             [(planes, rows if down else 1, width if across else 1) for planes, down, across in own]

@@ -9,7 +9,7 @@ import torch
 import triton
 
 from .._core.geometry import Layout, Sized, row_major
-from .._core.tensors import Run, Tensors, any_float64, as_dtype
+from .._core.tensors import Run, Tensors, any_float64, as_dtype, wide_dtype
 from .._kernels.jets import INSTRUCTIONS, jet_expression
 from .._kernels.recurrences import ORDER_LIMIT
 from .._runtime.kernel_arguments import compute_type, formula_for
@@ -31,7 +31,7 @@ def prepare(spec: JetSpec, tensors: Tensors, layouts: list[Layout]) -> Run:
     down, across = triton.cdiv(rows, tile_rows), triton.cdiv(width, tile_width)
 
     # Each tile stores sums of its own, so that their order never varies.
-    summed, wide = {}, torch.float64 if any_float64(tensors) else torch.float32
+    summed, wide = {}, wide_dtype(tensors)
     for k, (_, has_rows, has_columns) in enumerate(results):
         shape, _, dtype = layouts[k]
         if not has_columns:

@@ -110,21 +110,22 @@ class FusedJet(Function):
     @staticmethod
     def forward(ctx: Any, plan: Plan[JetSpec], *tensors: Tensor) -> Tensors:
         spec, results = plan.settings, plan.run(tensors)
-        ctx.plan, ctx.count = plan, len(tensors) - (plan.operation is EVALUATE_THEN_LINEAR)
-        ctx.has_result = has_result = (
+        has_linear = plan.operation is EVALUATE_THEN_LINEAR
+        ctx.plan, ctx.count = plan, len(tensors) - has_linear  # The expression's own tensors.
+        ctx.saves_result = (
             spec.steps in _TANH_LAYERS
             and results[0].dtype is tensors[0].dtype
             and not (spec.planes.is_weighted and ctx.needs_input_grad[ctx.count])
         )
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(results[0] if has_result else tensors[0], *tensors[1:])
+        ctx.save_for_backward(results[0] if ctx.saves_result else tensors[0], *tensors[1:])
         return results
 
     @staticmethod
     def backward(ctx: Any, grad: Any, product_grad: Any = None) -> tuple[Tensor | None, ...]:
         """Either gradient may be None. Usually only the product has been used."""
         saved, flags = ctx.saved_tensors, ctx.needs_input_grad[1:]
-        tensors, needed, has_result = saved[: ctx.count], flags[: ctx.count], ctx.has_result
+        tensors, needed = saved[: ctx.count], flags[: ctx.count]
         needs_planes = product_grad is not None and flags[-1]
         if not any(needed) or (grad is None and product_grad is None):
             needed = ()
@@ -136,9 +137,9 @@ class FusedJet(Function):
             tensors += (as_rows(grad).addmm(as_rows(product_grad), saved[-1]).view(grad.shape),)
 
         planes, results = saved[0], ()  # type: Tensor, Tensors
-        if has_result and needed:
+        if ctx.saves_result and needed:
             results = _tanh_backward(ctx.plan, tensors, needed)
-        elif not has_result and (needed or needs_planes):
+        elif not ctx.saves_result and (needed or needs_planes):
             plan = EVALUATE.derive(ctx.plan, tensors, _backward_spec, needed, needs_planes)
             results = plan.call(tensors)
             planes, results = results[0], results[needs_planes:]

@@ -6,9 +6,7 @@ from collections.abc import Iterable
 from itertools import combinations_with_replacement
 from typing import Any, NamedTuple
 
-from torch.compiler import is_dynamo_compiling
-
-from .._host.dynamo import remembered
+from .._host.dynamo import own_tuples, remembered
 from .planes import (
     BY_PAIR,
     INNER,
@@ -46,13 +44,7 @@ class Selection(NamedTuple):
 
 
 def select(requests: Requests) -> Selection:
-    selection = _selection(requests)
-    return Selection(*(_copied(selection) if is_dynamo_compiling() else selection))
-
-
-def _copied(tree: Any) -> Any:
-    """Dynamo cannot ask for the type of a tuple that it did not make."""
-    return tuple([_copied(x) for x in tree]) if isinstance(tree, tuple) else tree
+    return Selection(*own_tuples(_selection(requests)))
 
 
 @remembered

@@ -43,7 +43,7 @@ class Stack(NamedTuple):
     """A tensor, seen as [planes, rows or 1, width or 1]."""
 
     planes: int
-    has_rows: bool = True
+    has_rows: bool
     has_columns: bool = True
 
 
@@ -83,7 +83,7 @@ class JetSpec(NamedTuple):
         return math.prod(shape[:-1]), shape[-1] if shape else 1
 
     def stacks(self, tensors: tuple[Tensor, ...]) -> tuple[list[Stack], list[Stack]]:
-        """Those of the tensors, and those of the results."""
+        """How to see each of the tensors, and each of the results, as a stack of planes."""
         inputs = [_stack(role, x) for role, x in zip(self.roles(), tensors)]
         result = Stack(self.planes.total, True, not self.is_reduced)
         grads = [stack for stack, needed in zip(inputs, self.needed) if needed]

@@ -49,8 +49,10 @@ from .planes import (
 from .spec import LEAVES, JetSpec, Steps
 
 BEFORE, OPENING, LATER, EARLIER, CLOSING, AFTER = range(6)
-_LOOP_OF = (BEFORE, OPENING, LATER, EARLIER, OPENING, BEFORE)  # Each by its first section.
-_SECTION_OF = (BEFORE, OPENING, LATER, LATER)  # For each way that a place moves.
+# The loop that each section is in. A loop goes by the name of its first section.
+_LOOP_OF = (BEFORE, OPENING, LATER, EARLIER, OPENING, BEFORE)
+# The section that loads a place which is FIXED, BY_OUTER, BY_INNER or BY_PAIR.
+_SECTION_OF = (BEFORE, OPENING, LATER, LATER)
 ZERO, ONE = 0, -1  # Nodes. A product with ZERO is left out, even if its other factor is infinite.
 
 Instruction = tuple[Any, ...]
@@ -61,9 +63,8 @@ Store = tuple[int, Place, int]  # A result, a place in it, and a node.
 
 class Tape(NamedTuple):
     sections: tuple[tuple[Instruction, ...], ...]
-    addends: tuple[
-        tuple[int, ...], ...
-    ]  # The registers that the loop which ends each section sums.
+    # For each section, the registers that are summed by the loop that ends there.
+    addends: tuple[tuple[int, ...], ...]
     functions: tuple[str, ...]
 
 
@@ -234,7 +235,8 @@ class _Graph:
     def _summed(self, terms: list[Term], loop: int) -> list[Term]:
         """The sum of these terms over a loop's turns.
 
-        Slopes are linear in the loaded ones. So to weigh them, a loop only has to weigh those.
+        A computed slope is linear in the loaded slopes. So Σ weight·slope is built after the loop,
+        from weighted sums of the loaded slopes alone, which keeps the loop short.
         """
         for k, *pair in terms if len(terms) == 1 else ():
             for weight, slope in pair, pair[::-1]:

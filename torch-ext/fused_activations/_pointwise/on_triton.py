@@ -10,7 +10,7 @@ import torch
 from .._core import geometry
 from .._core.geometry import Dims, Layout, Sized, View
 from .._core.spec import NO_OPTIONS, Options
-from .._core.tensors import Run, Tensors, any_float64, reduce_to
+from .._core.tensors import Run, Tensors, reduce_to, wide_dtype
 from .._kernels import rules
 from .._kernels.recurrences import ORDER_LIMIT
 from .._kernels.tiling import fused_activation
@@ -108,7 +108,7 @@ def _targets(
             dtype = form.product_dtype(tensors) if result.like is None else x.dtype
             if result.like is not None and x.numel() != math.prod(shape):
                 # A broadcast tensor's gradient is rounded only after it has been summed.
-                dtype = torch.float64 if any_float64(tensors) else torch.float32
+                dtype = wide_dtype(tensors)
             strides = geometry.dense_strides(shape, [view.strides for view in (source, *sources)])
             allocated.append(Layout(tuple(shape), strides, dtype))
             views.append(View(i, 0, strides))

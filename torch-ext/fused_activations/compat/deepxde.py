@@ -1,7 +1,7 @@
 """Serves the `dde.grad` calls of a DeepXDE model from one pass of its network.
 
 The first evaluation of the losses differentiates with autograd, and notes what it is asked for.
-Later ones get all of that from `partials`, which saves for backward what it always does.
+Later ones get all of that from `partials`, so backward saves only what that saves.
 """
 
 from __future__ import annotations
@@ -100,7 +100,7 @@ class _Accelerator:
     def __init__(self, model: Any) -> None:
         self.model, self.own_compile = model, model.compile
         self.indices: list[Index] = [()]  # The derivatives that the losses have asked for.
-        self.tried: set[tuple[bool, int]] = set()
+        self.tried: set[tuple[bool, int]] = set()  # Each is (training, the number of indices).
         self.is_off = False
         self.current: _Evaluation | None = None
         model.compile = self.compile
@@ -141,12 +141,13 @@ class _Accelerator:
             return forward(*args, **kwargs)
         x = args[0]
         value, *others = partials(forward, x, self.indices) if self.indices[1:] else [forward(x)]
-        known = [value, *[as_dtype(y, x.dtype) for y in others]]  # Autocast leaves gradients so.
+        # Under autocast too, autograd would give the derivatives x's dtype.
+        known = [value, *[as_dtype(y, x.dtype) for y in others]]
         self.current = _Evaluation(self, x, dict(zip(self.indices, known)))
         return self.current.result((), None)
 
     def _can_serve(self, forward: Callable[..., Any], x: Tensor) -> bool:
-        """Tries `partials` once for each new task. That leaves random numbers and buffers alone."""
+        """Tries `partials` if the mode or indices are new. Buffers and RNG state are restored."""
         task = self.model.net.training, len(self.indices)
         if task not in self.tried:
             self.tried.add(task)
@@ -193,6 +194,7 @@ class _Evaluation:
         self.owner, self.x, self.known, self.is_open = owner, x, known, False
         self.marked = dict(zip(known, _Mark.apply(self, tuple(known), *known.values())))
         self.handed: dict[int, _Handed] = {}
+        # While an expression is differentiated: the gradients that have reached our derivatives.
         self.reached: list[tuple[Index, Tensor]] | None = None
 
     def close(self) -> None:

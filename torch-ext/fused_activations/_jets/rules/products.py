@@ -94,13 +94,13 @@ def _leibniz(product: Callable[..., Tensor], first: Jet, second: Jet) -> Tensor:
         total = rest[start - 1 : end - 1]
         for multiple, weight, *spans, _ in splits:
             pair = [x[span[0] : span[1]] for x, span in zip(factors, spans)]
-            is_longer = int(pair[1].shape[0] > pair[0].shape[0])  # The index of the longer stack.
+            longer = int(pair[1].shape[0] > pair[0].shape[0])
             if weight is not None:
-                own = weights[is_longer][weight[0] : weight[1]]
-                own = own if own.dim() > 1 else own.view(-1, *[1] * (pair[is_longer].dim() - 1))
-                pair[is_longer] = as_dtype(own * pair[is_longer], pair[is_longer].dtype)
-            if end - start == pair[1 - is_longer].shape[0] == 1:  # Summing first saves products.
-                pair[is_longer] = pair[is_longer].sum(0, keepdim=True, dtype=pair[is_longer].dtype)
+                own = weights[longer][weight[0] : weight[1]]
+                own = own if own.dim() > 1 else own.view(-1, *[1] * (pair[longer].dim() - 1))
+                pair[longer] = as_dtype(own * pair[longer], pair[longer].dtype)
+            if end - start == pair[1 - longer].shape[0] == 1:  # Summing first saves products.
+                pair[longer] = pair[longer].sum(0, keepdim=True, dtype=pair[longer].dtype)
             term = product(*pair)
             term = term.sum(0, keepdim=True) if term.shape[0] > end - start else term
             total = total.add(as_dtype(term, total.dtype), alpha=multiple)
