@@ -136,9 +136,11 @@ def test_a_hook_that_changes_nothing_costs_no_fusing():
 
 def test_a_change_to_code_that_cannot_be_followed_is_an_error():
     def looping(x):
-        for _ in range(2):
+        while x.sum() > 1:
             x = x.sin()
         return x
 
-    with pytest.raises(RuntimeError, match="changed a fused Custom during its call.*has a loop"):
+    with pytest.raises(
+        RuntimeError, match="changed a fused Custom during its call.*has a while loop"
+    ):
         results(lambda module: setattr(module, "function", looping), "gate_proj", True)

@@ -129,9 +129,10 @@ def test_a_packed_projection_gets_one_gradient_tensor(backend):
     assert made.operations == [mm, *allocations(1), mm, mm]
 
 
-def test_a_fused_relu_keeps_no_more_than_torchs(backend):
+@pytest.mark.parametrize("is_alone", [True, False])
+def test_a_fused_relu_keeps_no_more_than_torchs(backend, is_alone):
     model = nn.Sequential(nn.Linear(16, 256), nn.ReLU(), nn.Linear(256, 16)).to(DEVICE)
-    assert fa.fuse(model).fused == ["1"]
+    assert fa.fuse(model[1] if is_alone else model).fused == [""]
     assert wide_tensors_kept(model, torch.float32) == 1
     x = randn(2, 16, dtype=torch.float64).requires_grad_()
     assert torch.autograd.gradgradcheck(model.double(), x, fast_mode=True)

@@ -66,18 +66,6 @@ def test_dropout_of_0_costs_nothing():
     assert wide_tensors(twins(built(*CLASSES[0][:3], T5 | {"dropout_rate": 0.0}))[0].train()) == 2
 
 
-@pytest.mark.parametrize("kind, kept", [("geglu", 3), ("swiglu", 3), ("gelu-approximate", 2)])
-def test_diffusers_feed_forwards(backend, kind, kept):
-    if kind != "swiglu":  # In 0.41 these branch on the device, which `fuse` does not follow.
-        pytest.importorskip("diffusers", "0.43")
-    attention = pytest.importorskip("diffusers.models.attention")
-    module = attention.FeedForward(4, inner_dim=WIDTH, dropout=0.1, activation_fn=kind)
-    fused, plain = twins(module.to(DEVICE, torch.float64))
-    assert fa.explain(fused).fused == ["net.0"]
-    assert_alike(fused, plain)
-    assert wide_tensors(fused.eval()) == kept <= wide_tensors(plain.eval())
-
-
 def glu_mlp(self, x):
     """The form of timm's GluMlp."""
     x1, x2 = self.fc1(x).chunk(2, dim=self.chunk_dim)

@@ -145,6 +145,13 @@ def looping(self, x):
     return self.down(product)
 
 
+def halving(self, x):
+    product, factor = self.act(self.gate_proj(x)) * self.up_proj(x), 1
+    while factor > 0.3:
+        factor /= 2
+    return self.down(product * factor)
+
+
 def forgiving(self, x):
     try:
         return self.down(self.act(self.gate_proj(x)) * self.up_proj(x))
@@ -168,6 +175,7 @@ FOLLOWED = {
     "a constant branch": only_in_training,
     "a helper": lambda s, x: s.down(product(s, x)),
     "in place": in_place,
+    "a loop": looping,
     "an extra call": an_extra_call,
     "a default": lambda s, x, extra=None: s.act(s.gate_proj(x)) * s.up_proj(x),
     "dropout": lambda s, x: F.dropout(s.act(s.gate_proj(x)) * s.up_proj(x), 0.5, s.training),
@@ -188,7 +196,7 @@ def test_other_code_around_the_gate_is_kept(kind):
 
 UNPROVABLE = {
     "has a branch on a tensor": on_values,
-    "has a loop": looping,
+    "has a while loop": halving,
     "has a try": forgiving,
     "cannot be followed": logging,
     "changes more than": remembering,

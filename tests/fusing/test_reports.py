@@ -1,6 +1,7 @@
 """`explain`, `unfuse`, `exclude`, the report's words, and the warning when a module stops."""
 
 import copy
+import re
 import sys
 from types import MethodType
 
@@ -167,12 +168,7 @@ def test_unfuse_leaves_a_wrapper_that_came_later():
 
 
 def test_exclude():
-    for exclude, expected in (
-        (["1"], ["0", "2"]),
-        ("[02]", ["1"]),
-        (["*"], []),
-        (["9"], list("012")),
-    ):
+    for exclude, expected in (["1"], ["0", "2"]), ("[02]", ["1"]), (["*"], []):
         model = two_mlps()
         report = fa.fuse(model, exclude=exclude)
         assert report.fused == expected == fa.explain(model).fused
@@ -185,6 +181,21 @@ def test_exclude():
     for function in fa.explain, fa.unfuse:
         with pytest.raises(TypeError, match="model must be an nn.Module, got dict"):
             function({})
+
+
+@pytest.mark.parametrize(
+    "pattern, nearest",
+    [
+        ("model.layers.1.mlp", "base_model.model.model.layers.1.mlp"),
+        ("model.layers.*.mlp", "base_model.model.model.layers.0.mlp"),
+        ("base_model.model.model.layer.1.mlp", "base_model.model.model.layers.1.mlp"),
+    ],
+)
+def test_a_pattern_that_matches_nothing_warns_with_the_nearest_path(pattern, nearest):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(build("llama"), peft.LoraConfig(target_modules=["up_proj"]))
+    with one_warning(f"{re.escape(repr(pattern))} in `exclude`.*{nearest!r}"):
+        assert len(fa.fuse(model, exclude=["*.lm_head", pattern]).fused) == 2
 
 
 def test_the_cache_is_not_claimed_where_it_has_no_effect():

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import inspect
 import os
+import warnings
 from collections.abc import Iterable
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -29,6 +31,7 @@ from .trace.outlining import outline
 
 _NOT_APPLIED = "it could be fused, but `fuse` has not been applied to it"
 _GLOBAL_HOOK = "a global module hook is set"
+_PARENT_KERNELIZED = "the block around it runs the kernel that `kernelize` has given it"
 
 
 def fuse(
@@ -52,6 +55,7 @@ def fuse(
         keep: What the MLPs save, as for `gated_mlp`. The default is "projections". The report says
             where "input" is not possible, because a projection has to be called as a module.
         exclude: fnmatch patterns of module paths to leave alone, with all that is under them.
+            A pattern that matches no module gives a warning.
 
     Example:
         >>> fa.fuse(nn.Sequential(nn.SiLU(), nn.Linear(4, 4), nn.GELU()), exclude=["0"]).fused
@@ -163,12 +167,23 @@ def _excluded_modules(model: nn.Module, exclude: Iterable[str]) -> set[int]:
     patterns: list[Any] = list(exclude) if several else [exclude]
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(f"exclude must hold fnmatch patterns of module paths, got {exclude!r}")
-    return {
-        id(inner)
-        for path, module in model.named_modules(remove_duplicate=False)
-        if any(fnmatchcase(path, pattern) for pattern in patterns)
-        for inner in module.modules()
-    }
+    named, excluded = dict(model.named_modules(remove_duplicate=False)), set()
+    for pattern in patterns:
+        paths = [path for path in named if fnmatchcase(path, pattern)]
+        excluded |= {id(inner) for path in paths for inner in named[path].modules()}
+        if not paths:
+            warnings.warn(
+                f"fused-activations finds no module that matches {pattern!r} in `exclude`. "
+                f"The nearest path is {_nearest_path(pattern, [*named])!r}.",
+                stacklevel=3,
+            )
+    return excluded
+
+
+def _nearest_path(pattern: str, paths: list[str]) -> str:
+    """A wrapper such as peft's puts a prefix before every path, which is the usual surprise."""
+    prefixed = [path for path in paths if fnmatchcase(path, f"*.{pattern}")]
+    return (prefixed or get_close_matches(pattern, paths, n=1, cutoff=0))[0]
 
 
 def _survey(model: nn.Module, why_not_fused: str, excluded: set[int]) -> Report:
@@ -177,12 +192,17 @@ def _survey(model: nn.Module, why_not_fused: str, excluded: set[int]) -> Report:
     awaited: list[nn.Module] = []
     for path, module in model.named_modules():
         method = methods.method_to_fuse(module)
+        for name, experts_module in _bypassed_experts(module):
+            report.skipped[f"{path}.{name}".lstrip(".")] = _PARENT_KERNELIZED
+            absorbed |= {id(inner) for inner in experts_module.modules()}
         if id(module) in absorbed or _is_our_own(module, method):
             continue
         if (wrappers := experts_lora.awaited_wrappers(module)) is not None:
             awaited += wrappers
             continue
-        why_inactive = "it is excluded" if id(module) in excluded else why_not_fused
+        why_inactive = why_not_fused
+        if excluded and _holds_any(module, excluded):
+            why_inactive = f"{'it' if id(module) in excluded else 'a part of it'} is excluded"
         if lora.adapts_a_linear_layer(module):
             _survey_lora(report, path, module, why_inactive)
             continue
@@ -193,7 +213,8 @@ def _survey(model: nn.Module, why_not_fused: str, excluded: set[int]) -> Report:
         gate_only = _why_only_the_gate(module, outcome) if is_experts else ""
         if isinstance(outcome, Program) and (not gate_only or methods.calls_its_gate(module)):
             if is_experts or is_active or id(module) not in excluded:
-                absorbed |= _skipped_children(module, outcome)
+                running = {id(m) for m in module.modules() if attachment_of(m) and not is_active}
+                absorbed |= _skipped_children(module, outcome) - running
             if is_active:
                 absorbed |= _ids_at(module, outcome.taken)
                 report.fused.append(path)
@@ -208,6 +229,13 @@ def _survey(model: nn.Module, why_not_fused: str, excluded: set[int]) -> Report:
             replaced = _replacement(module, method)
             report.skipped[path] = replaced or reasons.in_users_words(module, function, outcome)
     return report
+
+
+def _bypassed_experts(block: nn.Module) -> list[tuple[str, nn.Module]]:
+    """The Hub's kernels for a block of experts read their weights, and do not call them."""
+    if not modules.is_kernelized(block):
+        return []
+    return [(name, child) for name, child in block.named_children() if methods.is_experts(child)]
 
 
 def _obstacle_to_lora(layer: nn.Module) -> str:
@@ -332,6 +360,8 @@ def _replacement(module: nn.Module, method: str) -> str | None:
         return None
     if reasons.is_ligers(own):
         return reasons.LIGER
+    if method == "forward" and modules.is_kernelized(module):
+        return "it runs the kernel that `kernelize` has given it"
     return f"its {method} has been replaced, by another kernel perhaps"
 
 

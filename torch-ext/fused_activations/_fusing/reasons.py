@@ -14,10 +14,12 @@ from torch import nn
 
 from .._host import modules
 from .bind.recognition import FusingOptions, Refusal, examine
+from .peers.linears import is_linear_class
 from .trace.facts import traceable_forward, why_it_must_be_called
 
 LIGER = "it runs Liger's kernel. Turn that off with swiglu=False (for GeGLU, geglu=False)"
 _ACTIVATION_WORDS = {"act", "activation", "activations"}
+_FUNCTIONS = ("silu", "gelu", "relu", "leaky_relu", "softplus")
 
 
 def is_ligers(function: Any) -> bool:
@@ -37,11 +39,18 @@ def in_users_words(module: nn.Module, function: Any, refusal: Refusal) -> str:
                 why = outcome.reason if isinstance(outcome, Refusal) and not in_place else None
             if why:
                 return f"{name} is {type(child).__name__}, and {why}"
+    for name, layer in _linear_subclasses(module)[:1]:
+        return f"{refusal.reason} ({name} is {type(layer).__name__}, which has its own forward)"
     return refusal.reason
 
 
+def _linear_subclasses(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    layers = [(name, each) for name, each in module.named_children() if isinstance(each, nn.Linear)]
+    return [(name, layer) for name, layer in layers if not is_linear_class(type(layer))]
+
+
 def looks_fusable(path: str, module: nn.Module) -> bool:
-    """Whether it looks like an activation or a gated MLP."""
+    """Whether it looks like an activation, a gated MLP, or an MLP with layers of its own kind."""
     # A parametrised module has such a child, whose keys are the names of its weights.
     if isinstance(module, nn.ModuleDict):
         return False
@@ -54,6 +63,8 @@ def looks_fusable(path: str, module: nn.Module) -> bool:
     if is_model or "Norm" in type(module).__name__ or not inspect.isfunction(forward):
         return False
     steps = list(dis.get_instructions(inspect.unwrap(forward)))
+    if _linear_subclasses(module) and any(step.argval in _FUNCTIONS for step in steps):
+        return True
     multiplies = any(step.argrepr in ("*", "*=") or "MULTIPLY" in step.opname for step in steps)
     activates = any(step.argval in ("silu", "gelu") for step in steps) or any(
         _is_activation(name, child) for name, child in module.named_children()

@@ -3,14 +3,16 @@
 Unless CAN_INSPECT is true, callers must call modules and use none of the functions here.
 """
 
+import sys
 from functools import partial
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, Callable
 
 import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling, is_exporting
 
+from .dynamo import constant
 from .private import find, report_missing
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -167,3 +169,18 @@ def instance_method(module: nn.Module, method: str) -> Any:
     if isinstance(own, MethodType) and own.__self__ is module:
         own = own.__func__
     return None if own is getattr(type(module), method, None) else own
+
+
+def is_kernelized(module: nn.Module) -> bool:
+    """Whether its forward is a layer's that `kernelize` has put there, and not some other patch."""
+    own = instance_method(module, "forward")
+    has_hook = hasattr(type(module), "kernel_layer_name")
+    return has_hook and isinstance(own, FunctionType) and _kernels_has_loaded(own)
+
+
+@constant
+def _kernels_has_loaded(forward: FunctionType) -> bool:
+    """kernels 0.16 leaves no mark on a module, but every release remembers the layers it loaded."""
+    repository = getattr(sys.modules.get("kernels"), "LayerRepository", None)
+    layers = repository and find(f"{repository.__module__}:_CACHED_LAYER")
+    return any(layer.forward is forward for layer in (layers or {}).values())

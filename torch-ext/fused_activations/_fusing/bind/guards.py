@@ -13,7 +13,16 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 
 from ..._core.tensors import are_plain
 from ..._host import modules
-from ..trace.facts import FUNCTION, MISSING, MODULE, Access, Fact, FactKind, traceable_forward
+from ..trace.facts import (
+    FUNCTION,
+    MISSING,
+    MODULE,
+    Access,
+    Fact,
+    FactKind,
+    has_too_many_layers,
+    traceable_forward,
+)
 from .source import Source
 
 Guard = Callable[[nn.Module, bool], bool]  # It takes the module, and whether autograd is on.
@@ -45,7 +54,7 @@ def write_guard(
             child, kind = values[place], type(values[place])
             test = f"{name(traceable_forward)}({parent}, {key}) is {name(value)}"
             # In the usual cases, quicker tests are enough.
-            if value is None and modules.children(child) and not key:
+            if value is None and has_too_many_layers(child, key):
                 test = f"{state}[{modules.CHILDREN!r}] or {test}"
             elif value is kind.forward and not modules.has_accelerate_hook(child):
                 unpatched, bare = modules.quick_tests(child, state, name)

@@ -10,7 +10,7 @@ from ..peers import linears, lora
 from ..peers.lora import Site
 from ..trace.facts import Access, FactKind
 from ..trace.matching import Group, Matcher
-from ..trace.symbols import Slot, Step
+from ..trace.symbols import METADATA, Slot, Step
 from ..trace.tracing import Tracer
 from .routes import Call, Reach, Saves
 
@@ -37,7 +37,7 @@ class Placement:
         facts = {i: tracer.fact(s.target) for i, s in enumerate(steps) if s.op == "tensor"}
         plain = {i for i, fact in facts.items() if fact.kind is FactKind.TENSOR and fact.value}
         classes = _layers(tracer, steps)
-        matcher = Matcher(steps, plain, {*classes})
+        matcher = Matcher(steps, plain, {*classes}, bool(tracer.listed))
         self.group = group = matcher.find()
         members = [steps[i] for i in group.members]
         in_place, narrows = any(step.mutates for step in members), members[-1].op == "to"
@@ -48,7 +48,8 @@ class Placement:
         # Code that only reads the result's dtype gets a prediction. Steps that work in place or end
         # in a conversion do not promote dtypes as that assumes, so then such a read is a need.
         users = matcher.users[group.members[-1]]
-        self.user = user = next(i for i in users if in_place or narrows or steps[i].op != "dtype")
+        needs = [i for i in users if in_place or narrows or steps[i].op not in METADATA]
+        self.user = user = needs[0]
         feeds_linear = user == users[-1] and matcher.is_plain_linear(user, group.members[-1])
         self.joins = feeds_linear and (saves is Saves.INPUTS or (saves is Saves.OUTPUT and fresh))
 

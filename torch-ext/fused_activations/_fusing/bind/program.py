@@ -34,7 +34,7 @@ from ..._mlp.settings import Keep
 from ..._runtime.binding import Binder
 from ..peers.lora import Layer, Site
 from ..trace.facts import MODULE, Access
-from ..trace.symbols import Slot, Step, Unproven
+from ..trace.symbols import METADATA, Slot, Step, Unproven
 from ..trace.tracing import Tracer
 from . import routes
 from .adapters import Reader
@@ -269,14 +269,9 @@ class _PathWriter:
             return f"return {given[0]}"
         if op == "tensor":
             value = self._source.path(target)
-        elif (
-            op == "dtype"
-            and args[0] == Slot(self.place.group.members[-1])
-            and index < self.place.user
-        ):
-            value = self._predicted_dtype()
-        elif op == "dtype":
-            value = f"{given[0]}.dtype"
+        elif op in METADATA:
+            is_to_come = args[0] == Slot(self.place.group.members[-1]) and index < self.place.user
+            value = self._predicted(op) if is_to_come else f"{given[0]}.{op}"
         elif isinstance(target, str):
             value = f"{given[0]}.{target}({', '.join(given[1:])})"
         else:
@@ -284,16 +279,15 @@ class _PathWriter:
             value = f"{callee}({', '.join(given)})"
         return f"v{index} = {value}"
 
-    def _predicted_dtype(self) -> str:
-        """An expression for the dtype of the group's result, which is still to be computed."""
-        name, gate, up = (
-            self._source.constant,
-            self.place.group.sources[0],
-            self.place.group.sources[-1],
-        )
+    def _predicted(self, attribute: str) -> str:
+        """An expression for that attribute of the group's result, which is still to be computed."""
+        name, sources = self._source.constant, self.place.group.sources
+        gate, up = sources[0], sources[-1]
+        known = self._steps[gate].inputs()[0] if self.place.projects else gate
+        if attribute == "device":
+            return f"v{known}.device"
         if self.place.projects:
-            x = self._steps[gate].inputs()[0]
-            return f"{name(routes.dtype_after)}(v{x}, True, {self.place.has_power})"
+            return f"{name(routes.dtype_after)}(v{known}, True, {self.place.has_power})"
         first = f"{name(routes.dtype_after)}(v{gate}, False, {self.place.has_power})"
         return f"{name(torch.promote_types)}({first}, v{up}.dtype)"
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from ..trace.facts import Access, Fact, FactKind, Finding, look_up
-from ..trace.symbols import Slot, Step, Unproven
+from ..trace.symbols import METADATA, Slot, Step, Unproven
 from ..trace.tracing import Tracer
 
 Reads = dict[tuple[int, Access, Any], tuple[Finding, Any]]  # By the parent's id, access and key.
@@ -116,8 +116,8 @@ class _Resumption:
         kwargs = {name: self._evaluate(value) for name, value in step.kwargs.items()}
         if step.op == "tensor":
             return self._values[step.target]
-        if step.op == "dtype":
-            return args[0].dtype
+        if step.op in METADATA:
+            return getattr(args[0], step.op)
         if isinstance(step.target, str):
             return getattr(args[0], step.target)(*args[1:], **kwargs)
         return (self._values[step.target] if step.op == "child" else step.target)(*args, **kwargs)

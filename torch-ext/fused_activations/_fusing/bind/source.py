@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..trace.facts import FUNCTION, MODULE, Access, Fact, FactKind, bound_by
+from ..trace.facts import FUNCTION, MODULE, Access, Fact, FactKind, bound_by, layers_of
 
 
 class Source:
@@ -46,6 +46,8 @@ class Source:
             return f"{parent}[{self.constant(key)}]"
         if access is Access.BOUND:
             return f"{self.constant(bound_by)}({parent})"
+        if access is Access.LAYERS:
+            return f"{self.constant(layers_of)}({parent})"
         if access is Access.GLOBAL:
             return f"{parent}.__globals__[{key!r}]"
         if access is Access.CELL:

@@ -59,7 +59,8 @@ def interception(module: nn.Module, x: Tensor) -> str:
     if modules.has_accelerate_hook(module) and not modules.accelerate_is_idle(module, x.device):
         return "accelerate's hook, to offload it or to move its input"
     own = modules.instance_method(module, "forward")
-    return "" if own is None or is_ours(own) else "a forward that has been replaced"
+    is_known = own is None or is_ours(own) or modules.is_kernelized(module)
+    return "" if is_known else "a forward that has been replaced"
 
 
 def plain_linear(module: Any, x: Tensor) -> Tensors:

@@ -25,6 +25,7 @@ MODULE, FUNCTION = 0, 1
 LITERALS = (bool, int, float, str, torch.dtype)
 MISSING = NotImplemented  # This stands for an attribute or a global that does not exist.
 _ACTIVATION_FORWARD = Activation.forward
+_SEQUENTIAL_LOOP, _MODULE_LIST_LOOP = nn.Sequential.__iter__, nn.ModuleList.__iter__
 
 
 class Access(Enum):
@@ -34,8 +35,9 @@ class Access(Enum):
     BOUND = "bound"  # Which arguments a `functools.partial` has bound.
     GLOBAL = "global"
     CELL = "cell"  # A variable of a function's closure, by its position.
-    # The function that may be traced in place of calling a child, or None. The key says whether the
-    # child may have children of its own.
+    LAYERS = "layers"  # The names that a loop over a list of layers goes through.
+    # The function that may be traced in place of calling a child, or None. The key is the most
+    # children with contents that the child may have. With 0 it may have no children at all.
     FORWARD = "forward"
 
 
@@ -79,6 +81,8 @@ def look_up(values: list[Any], place: int, access: Access, key: Any) -> Finding:
         value = type(parent)
     elif access is Access.BOUND:
         value = bound_by(parent)
+    elif access is Access.LAYERS:
+        value = layers_of(parent)
     elif access is Access.GLOBAL:
         value = parent.__globals__[key] if key in parent.__globals__ else MISSING  # noqa: SIM401
     elif access is Access.CELL:
@@ -103,6 +107,16 @@ def bound_by(function: partial[Any]) -> str:
     return " ".join([str(len(function.args)), *function.keywords])
 
 
+def layers_of(value: Any) -> str | None:
+    """The names in an `nn.Sequential` or an `nn.ModuleList`, each followed by a dot."""
+    if not isinstance(value, nn.Module):
+        return None
+    loop = getattr(type(value), "__iter__", None)
+    if loop is not _SEQUENTIAL_LOOP and loop is not _MODULE_LIST_LOOP:
+        return None
+    return ".".join([*modules.children(value), ""])
+
+
 def _is_property(parent: object, name: str) -> bool:
     if isinstance(parent, (MethodType, partial)):
         return False
@@ -117,9 +131,9 @@ def is_torchs(function: Any) -> bool:
     return isinstance(function, BuiltinFunctionType) or hasattr(function, "__objclass__")
 
 
-def traceable_forward(child: nn.Module, may_have_children: bool = False) -> Any:
+def traceable_forward(child: nn.Module, most_layers: int = 0) -> Any:
     """The function that a call of `child` comes down to, or None if it has to be called."""
-    if why_it_must_be_called(child, may_have_children):
+    if why_it_must_be_called(child, most_layers):
         return None
     own = modules.instance_method(child, "forward")
     forward = own if own is not None and hasattr(own, "plain") else type(child).forward
@@ -128,14 +142,25 @@ def traceable_forward(child: nn.Module, may_have_children: bool = False) -> Any:
     return forward.plain if hasattr(forward, "plain") else forward  # Our layers have a plain twin.
 
 
-def why_it_must_be_called(child: nn.Module, may_have_children: bool = False) -> str | None:
+def why_it_must_be_called(child: nn.Module, most_layers: int = 0) -> str | None:
     stateless = not modules.has_contents(child)
     is_linear = isinstance(child, nn.Linear) or type(child).__name__ == "Conv1D"
-    if not (stateless or (may_have_children if modules.children(child) else is_linear)):
+    has_too_much = (
+        has_too_many_layers(child, most_layers) if modules.children(child) else not is_linear
+    )
+    if has_too_much and not stateless:
         return "it has parameters, buffers or children"
     if modules.is_intercepted(child, stateless):
         return "it has hooks"
+    # By `kernelize`'s contract, a layer that it has swapped still computes what its class does.
     own = modules.instance_method(child, "forward")
-    if own is not None and not is_ours(own):
+    if not (own is None or is_ours(own) or modules.is_kernelized(child)):
         return "its forward has been replaced, by another kernel perhaps"
     return None
+
+
+def has_too_many_layers(child: nn.Module, most_layers: int) -> bool:
+    inner = [each for each in modules.children(child).values() if each is not None]
+    if not most_layers:
+        return len(modules.children(child)) > 0
+    return sum([modules.has_contents(each) for each in inner]) > most_layers

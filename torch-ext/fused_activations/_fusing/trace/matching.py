@@ -9,15 +9,17 @@ from ..._core.gating import Gating, gating_spec, named_spec
 from ..._core.spec import Spec
 from . import algebra, named
 from .algebra import Polynomial
-from .symbols import Slot, Step, Unproven
+from .symbols import METADATA, Slot, Step, Unproven
 
 _NOT_GATED = "is not activation(gate) · up between modules"
 _HALVES = {(0, 1): "gate_first", (1, 0): "gate_last"}
 _EVEN = [(..., slice(None, None, 2)), (..., slice(0, None, 2))]
 _ODD = (..., slice(1, None, 2))
-_STRUCTURAL = {"input", "tensor", "child", "linear", "dropout", "dtype", "branch", "return"}
+_STRUCTURAL = {"input", "tensor", "child", "linear", "dropout", "branch", "return", *METADATA}
 _STRUCTURAL |= {"chunk", "getitem", "clamp", "t"}
-_MAY_FOLLOW = ("linear", "child", "dropout", "return")  # These may take a unary activation.
+_LAYERS = ("linear", "child")
+_MAY_FOLLOW = (*_LAYERS, "dropout", "return", *METADATA)  # These may take a unary activation.
+_CASTS = ("to", "float", "half", "bfloat16")
 _GROUP_LIMIT = 24  # No way of writing an activation takes more steps.
 
 
@@ -38,14 +40,22 @@ class Matcher:
     Args:
         plain_tensors: The indices of the steps that read a tensor of no subclass.
         layers: The indices of the steps that call a LoRA layer or a linear layer on one tensor.
+        is_list: Whether the method loops over a list of layers.
     """
 
-    def __init__(self, steps: list[Step], plain_tensors: set[int], layers: set[int]) -> None:
-        self.layers, self._tolerance = layers, algebra.FLOAT32_TOLERANCE
-        transposes = {
-            i for i, s in enumerate(steps) if s.op == "t" and s.inputs()[0] in plain_tensors
-        }
-        self.steps, self._plain_tensors = steps, plain_tensors | transposes
+    def __init__(
+        self, steps: list[Step], plain_tensors: set[int], layers: set[int], is_list: bool
+    ) -> None:
+        self.steps, self.layers, self._is_list = steps, layers, is_list
+        self._plain_tensors, self._tolerance = set(plain_tensors), algebra.FLOAT32_TOLERANCE
+        for index, step in enumerate(steps):  # A weight stays plain if it is transposed or cast.
+            tensors = [i for i in step.inputs() if steps[i].op not in METADATA]
+            if (
+                step.op in ("t", *_CASTS)
+                and len(tensors) == 1
+                and tensors[0] in self._plain_tensors
+            ):
+                self._plain_tensors.add(index)
         # These children's steps read no tensor and call no other child, as an activation's do.
         busy = {step.caller for step in steps if step.op in ("tensor", "child")}
         self._stateless = {step.caller for step in steps} - busy - {None}
@@ -55,7 +65,7 @@ class Matcher:
         for index, step in enumerate(steps):
             for operand in step.inputs():
                 self.users[operand].append(index)
-            inherited = any(self._from_input[i] for i in step.inputs())
+            inherited = step.op not in METADATA and any(self._from_input[i] for i in step.inputs())
             self._from_input.append(inherited or step.op in ("input", "child"))
 
     def find(self) -> Group:
@@ -72,7 +82,7 @@ class Matcher:
         unknown = [s.op for i, s in enumerate(self.steps) if self._is_unknown(i)]
         if telling or unknown:
             raise Unproven(telling[0] if telling else f"calls {unknown[0]}")
-        only_input = not any(step.op in ("child", "linear") for step in self.steps)
+        only_input = not any(step.op in _LAYERS for step in self.steps)
         raise Unproven("is not one of our activations" if only_input else _NOT_GATED)
 
     def holds_in_float64(self, group: Group) -> bool:
@@ -105,7 +115,8 @@ class Matcher:
         return is_layer or self.is_plain_linear(index, of)
 
     def _is_unknown(self, index: int) -> bool:
-        return not self._is_pointwise(index) and self.steps[index].op not in _STRUCTURAL
+        is_structural = self.steps[index].op in _STRUCTURAL or index in self._plain_tensors
+        return not (is_structural or self._is_pointwise(index))
 
     def _is_pointwise(self, index: int) -> bool:
         """Arithmetic with a parameter does not count, so that its result can be a gate or an up."""
@@ -252,7 +263,7 @@ class Matcher:
         if self.steps[source].op == "input":
             wanted = len(self.steps) == len(members) + 2
         else:
-            wanted = self.steps[source].op in ("linear", "child") and self._pays(source, members)
+            wanted = self.steps[source].op in _LAYERS and self._pays(source, members)
             wanted = wanted and all(u.op in _MAY_FOLLOW for u in users)
         if not wanted:
             raise Unproven(_NOT_GATED)
@@ -268,10 +279,14 @@ class Matcher:
         """Whether to fuse a unary activation in this method, and not as a child or not at all."""
         steps, root = [self.steps[i] for i in members], max(members)
         follows = self.is_projection(source)
-        precedes = len(self.users[root]) == 1 and self.is_projection(self.users[root][0], root)
+        users = self._readers(root)
+        if [self.steps[i].op for i in users] == ["dropout"]:  # So that train() stops nothing.
+            root, users = users[0], self._readers(users[0])
+        precedes = len(users) == 1 and self.is_projection(users[0], root)
         # Any other activation among the children would run its own code here, instead of ours.
         others = [i for i in range(len(self.steps)) if i not in members and self._is_pointwise(i)]
         is_alone = not any(self.steps[i].caller in self._stateless for i in others)
+        is_alone |= self._is_list  # `_check_list` tests that, and gives the reason.
         if len(steps) == 1 and steps[0].op in ("sigmoid", "tanh", "relu"):
             # torch's own are one kernel each, and keep as little as ours would.
             return steps[0].op == "relu" and follows and precedes and is_alone
@@ -285,7 +300,7 @@ class Matcher:
         if any(set(self.users[i]) - inside for i in (*group.sources, *group.members[:-1])):
             raise Unproven("also uses a value from inside its activation")
         # Our call comes later than the steps that it replaces, so nothing may be written meanwhile.
-        users = [i for i in self.users[group.members[-1]] if self.steps[i].op != "dtype"]
+        users = self._readers(group.members[-1])
         if not users:
             raise Unproven("does not use its activation")
         if any(self.steps[i].mutates for i in set(range(group.members[0], users[0])) - inside):
@@ -295,4 +310,20 @@ class Matcher:
         exposed = not all(map(self.is_fresh, group.sources))
         if exposed and set(writes) & (set(group.sources) | views):
             raise Unproven("works in place on a tensor that others may hold")
+        if self._is_list:
+            self._check_list(group)
         return group
+
+    def _check_list(self, group: Group) -> None:
+        """Unless a list of layers is one MLP, its activations do better fused one by one."""
+        steps, end = self.steps, len(self.steps)
+        if any(self._is_pointwise(i) and steps[i].caller for i in {*range(end)} - {*group.members}):
+            raise Unproven("has more than one activation")
+        later = [i for i in range(group.members[-1], end) if steps[i].op in _LAYERS]
+        is_between = later and all(steps[i].op in _LAYERS for i in group.sources)
+        if not (is_between and any(map(self.is_projection, (*group.sources, later[0])))):
+            raise Unproven("does not have its activation between projections")
+
+    def _readers(self, index: int) -> list[int]:
+        """The steps that use that one's values."""
+        return [i for i in self.users[index] if self.steps[i].op not in METADATA]

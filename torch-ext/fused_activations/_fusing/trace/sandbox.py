@@ -18,7 +18,7 @@ _REFUSED = {
         "DELETE_GLOBAL", "DELETE_DEREF", "DELETE_ATTR", "DELETE_SUBSCR",
     ),
     "imports a module or defines a function": ("IMPORT_", "MAKE_FUNCTION", "LOAD_BUILD_CLASS"),
-    "has a loop": ("FOR_ITER", "JUMP_BACKWARD", "POP_JUMP_BACKWARD", "YIELD_"),
+    "is a generator": ("YIELD_",),
     "has a try, with or match statement": ("SETUP_", "PUSH_EXC_INFO", "MATCH_"),
 }  # fmt: skip
 
@@ -61,6 +61,7 @@ def last_test_for_none(code: CodeType) -> int:
     """The offset of the last `is None` on a value that the code has computed or been given, or -1.
 
     A symbol cannot notice such a test, and so it would always pass for something other than None.
+    A test inside a loop counts as being at the loop's end, since it may yet come again.
     """
     steps = [step for step in dis.get_instructions(code) if step.opname != "LOAD_CONST"]
     offsets = [
@@ -69,7 +70,14 @@ def last_test_for_none(code: CodeType) -> int:
         if (step.opname == "IS_OP" or step.opname.endswith(("IF_NONE", "IF_NOT_NONE")))
         and operand.opname not in ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF")
     ]
-    return max(offsets, default=-1)
+    ends = [end for start, end in _loops(code) if any(start <= each <= end for each in offsets)]
+    return max(offsets + ends, default=-1)
+
+
+def _loops(code: CodeType) -> list[tuple[int, int]]:
+    """For each backward jump, the offset that it goes to, and its own."""
+    jumps = [s for s in dis.get_instructions(code) if s.opcode in dis.hasjabs + dis.hasjrel]
+    return [(step.argval, step.offset) for step in jumps if step.argval <= step.offset]
 
 
 @lru_cache(maxsize=4096)
@@ -79,9 +87,8 @@ def _objection(code: CodeType) -> str | None:
         for reason, starts in _REFUSED.items():
             if step.opname.startswith(starts):
                 return reason
-        if step.opcode in dis.hasjabs and step.argval <= step.offset:
-            return "has a loop"
         # No stand-in could answer this as the real objects would.
         if step.opname == "IS_OP" and previous.opname != "LOAD_CONST":
             return "compares two objects with `is`"
-    return None
+    for_loops = {step.offset for step in steps if step.opname == "FOR_ITER"}
+    return "has a while loop" if any(start not in for_loops for start, _ in _loops(code)) else None

@@ -10,9 +10,11 @@ from torch import Tensor
 
 from ..._core.spec import GELU_NAMES
 
+METADATA = ("dtype", "device")  # A step with such an `op` reads that attribute of a tensor.
+
 
 class Unproven(Exception):
-    """We cannot show what a method computes. The message is a phrase, such as "has a loop"."""
+    """We cannot show what a method computes. The message is a phrase, such as "calls print"."""
 
 
 class Slot(NamedTuple):
@@ -26,7 +28,7 @@ class Step(NamedTuple):
 
     Args:
         op: What it means: a function's or method's name without underscores, such as "mul". Others
-            are "input", "tensor" (an attribute), "child" (a call of one), "dtype" and "branch".
+            are "input", "tensor" (an attribute), "child" (a call of one), "branch" and METADATA.
         target: A function; a method's name; the index of the tensor or child among the trace's
             values; or for a branch, the way that it went.
         mutates: Whether it writes its result over its first argument.

@@ -8,6 +8,7 @@ steps are exactly what the method would do.
 from __future__ import annotations
 
 import builtins
+from collections.abc import Iterator
 from functools import lru_cache, partial
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, Callable
@@ -21,11 +22,14 @@ from .conv1d import operands_of_conv1d
 from .facts import FUNCTION, LITERALS, MODULE, Access, Fact, FactKind, Finding, Read
 from .methods import FEED_FORWARD
 from .sandbox import last_test_for_none, may_yet_test_for_none, sandboxed
-from .symbols import Slot, Step, Symbol, Unproven, meaning, refuse
+from .symbols import METADATA, Slot, Step, Symbol, Unproven, meaning, refuse
 
 _PURE_BUILTINS = ("abs", "bool", "float", "getattr", "hasattr", "int", "len", "max", "min", "str")
 _STEP_LIMIT = 256
 _PATH_LIMIT = 8
+# A program checks all its facts again after each call of a child, so a long list would be slow.
+_CALLS_IN_A_LIST = 4
+_ANY_NUMBER = 2**30
 _MAY_BE_NONE = "tests for None after it calls a child, which could return None"
 _CALLED_BY_FUNCTIONAL = {
     "relu": {"relu", "relu_"},
@@ -58,8 +62,12 @@ class Ref:
         tracer, index = _place(self)
         return tracer.call(index, args, kwargs)
 
+    def __iter__(self) -> Iterator[Any]:
+        tracer, index = _place(self)
+        return tracer.loop_over(index)
+
     # Python would otherwise answer these itself, and the trace would take the answer for a fact.
-    __bool__ = __iter__ = __contains__ = __eq__ = __ne__ = refuse("tests an object of its own")
+    __bool__ = __contains__ = __eq__ = __ne__ = refuse("tests an object of its own")
     __repr__ = __hash__ = refuse("inspects an object of its own")
 
 
@@ -80,6 +88,7 @@ class Tracer:
     ) -> None:
         self.facts: list[Fact] = []
         self.implied: set[str] = set()  # The steps also go through these names under `torch`.
+        self.listed: set[int] = set()  # The indices of the layers that a loop has gone through.
         self._function, self._look_up, self.excluded = function, look_up, excluded
         # A child can change anything, so a read counts as new after each call of one.
         self._indices: dict[tuple[Read, int], int] = {}
@@ -134,6 +143,18 @@ class Tracer:
         if fact.kind is FactKind.ABSENT:
             return self._builtin(read.key) if read.access is Access.GLOBAL else _absent(read.key)
         return Ref(self, index)
+
+    def loop_over(self, index: int) -> Iterator[Any]:
+        """What the method gets from a loop over the value with that index."""
+        names = self.read(Read(index, Access.LAYERS))
+        if names is None:
+            raise Unproven("loops over something other than a list of layers")
+        for name in names.split(".")[:-1]:
+            read = Read(index, Access.ATTRIBUTE, name)
+            self.listed.add(self._index_of(read))
+            yield self.read(read)
+            if len(self.called_children()) > _CALLS_IN_A_LIST:
+                raise Unproven("calls too many other layers")
 
     def called_children(self) -> list[int]:
         return [step.target for step in self._steps if step.op == "child"]
@@ -231,20 +252,16 @@ class Tracer:
 
     def _call_child(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Trace a simple child's forward. Any other child will really be called."""
-        read = self.fact(index).read
-        excluded = read.parent == MODULE and read.key in self.excluded
-        # BERT's two halves hold linear layers of their own, and are traced all the same.
-        # So is a child that takes two tensors, which may be a gate that is built from modules.
         symbols = [x for x in (*args, *kwargs.values()) if type(x) is Symbol]
-        is_half_or_gate = self._function.__name__ == FEED_FORWARD or len(symbols) == 2
-        may_have_children = read.parent == MODULE and is_half_or_gate
-        forward = None if excluded else self.read(Read(index, Access.FORWARD, may_have_children))
+        is_excluded = self.path(index).partition(".")[0] in self.excluded
+        read = Read(index, Access.FORWARD, self._most_layers(index, len(symbols)))
+        forward = None if is_excluded else self.read(read)
         if forward is not None:
             before, outer = list(self._steps), self._caller
             positions, self._caller = [x.of_step for x in symbols], index
             try:
                 result = forward(Ref(self, index), *args, **kwargs)
-                if type(result) is Symbol:
+                if type(result) is Symbol and self._is_worth_tracing(index, len(before), positions):
                     return self._as_linear(len(before), result)
             except Unproven:
                 pass
@@ -260,6 +277,27 @@ class Tracer:
             for position, cell in enumerate(function.__closure__ or ()):
                 cell.cell_contents = self.read(Read(place, Access.CELL, position))
         return result
+
+    def _most_layers(self, index: int, tensors: int) -> int:
+        """How many layers a child may hold, and still be traced."""
+        # BERT's two halves hold linear layers of their own. So may a child that takes two tensors,
+        # which can be a gate that is built from modules.
+        is_half_or_gate = self._function.__name__ == FEED_FORWARD or tensors == 2
+        if is_half_or_gate and self.fact(index).read.parent == MODULE:
+            return _ANY_NUMBER
+        # In a list, diffusers' GEGLU holds one. A child with more may be an MLP by itself.
+        return int(index in self.listed)
+
+    def _is_worth_tracing(self, index: int, start: int, inputs: list[int]) -> bool:
+        """False for a subclass of `nn.Linear` whose steps do more to x than project it.
+
+        Called as a module, such a layer is one step, next to which an activation can be found.
+        """
+        if not issubclass(self.fact(index).value, nn.Linear):
+            return True
+        steps = [step for step in self._steps[start:] if step.op not in METADATA]
+        users = [step for step in steps if set(step.inputs()) & set(inputs)]
+        return [step.op for step in users] == ["linear"] and users[0] is steps[-1]
 
     def _as_linear(self, start: int, result: Symbol) -> Symbol:
         """If a child's steps are those of a Conv1D with plain tensors, make them a linear one."""
@@ -284,6 +322,10 @@ class Tracer:
             p, training = settings.get("p", 0.5), settings.get("training", True)
             if isinstance(p, (int, float)) and (p == 0 or (training is False and 0 <= p <= 1)):
                 return settings["input"]  # torch, too, returns the very same tensor.
+        if name == "type_as" and [*map(type, args)] == [Symbol, Symbol]:  # It reads no values.
+            self.implied.add("Tensor.type_as")
+            device, dtype = (self.record(op, None, args[1:]) for op in ("device", "dtype"))
+            return self.record("to", "to", (args[0], device, dtype))
         position = _inplace_position(target)
         flagged = args[position] if position < len(args) else kwargs.get("inplace")
         mutates = name.endswith("_") or bool(flagged)
