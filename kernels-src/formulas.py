@@ -58,6 +58,8 @@ CAP = tl.constexpr(tuple(c / TO_EXPONENT.value**k for k, c in enumerate(TANH.val
 # therefore changes no result, and prevents inf · 0.
 TAIL = tl.constexpr(1000.0)
 
+KEEP_NAN = tl.constexpr(tl.PropagateNan.ALL)
+
 
 @triton.jit
 def constant(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
@@ -261,6 +263,23 @@ def gelu_tanh(x: tl.tensor, unused: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tu
     first = polynomial(tl.minimum(x * x, TAIL * TAIL), (GELU_LINEAR, 3 * GELU_CUBIC), 2)
     third = constant(6 * GELU_CUBIC, x.dtype)
     return self_gated(x, sigmoid_of(z, (first, bounded(x) * third, third), MAX_ORDER))
+
+
+@triton.jit
+def gelu_tanh_16(x: tl.tensor, unused: tl.tensor, MAX_ORDER: tl.constexpr) -> tl.tuple:
+    """In the slope σ·(1 + x·z'·(1 - σ)), the first 1 hides what 1 - σ loses by cancelling."""
+    if MAX_ORDER > 1:
+        series = gelu_tanh(x, unused, MAX_ORDER)
+    else:
+        floored = tl.maximum(x, -TAIL, KEEP_NAN)
+        x = tl.minimum(floored, TAIL, KEEP_NAN)
+        square = x * x
+        exponent = x * polynomial(square, (GELU_LINEAR * -LOG2_E, GELU_CUBIC * -LOG2_E), 2)
+        root = tl.rsqrt(1.0 + tl.exp2(exponent))
+        sigma = root * root
+        x_dz = x * polynomial(square, (GELU_LINEAR, 3 * GELU_CUBIC), 2)
+        series = (floored * sigma, sigma * tl.fma(x_dz, 1.0 - sigma, 1.0))
+    return series
 
 
 @triton.jit

@@ -24,6 +24,7 @@ BAND = gl.constexpr(16)  # Tiles go this far down before moving right, to share 
 
 # How a tile's sums are spread over a multiplying group.
 ACCUMULATOR = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
+WORDS = gl.constexpr(gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0]))  # VECTORS, in pairs.
 
 
 @gluon.jit
@@ -194,9 +195,16 @@ def multiply(
 
 
 @gluon.jit
-def block_corner(turn: gl.tensor, sizes: gl.tuple, WEIGHTS: gl.constexpr) -> gl.tuple:
-    """The three lowest bits of a turn are its place in a pair, its group, and its pair."""
-    row, column = tile_corner(turn // 8, sizes, WEIGHTS)
+def corner_after(
+    corner: gl.tuple, turn: gl.tensor, sizes: gl.tuple, WEIGHTS: gl.constexpr
+) -> gl.tuple:
+    """The corner of that turn's block, given the one before.
+
+    The three lowest bits of a turn are its place in a pair, its group, and its pair.
+    """
+    row, column = corner[0] & -128, corner[1] & -(256 // WEIGHTS)
+    if turn & 7 == 0:  # Its divisions would delay the loads of every block.
+        row, column = tile_corner(turn // 8, sizes, WEIGHTS)
     return row + (turn & 2) * 32, column + ((turn & 4) * 32 + (turn & 1) * 64) // WEIGHTS
 
 
@@ -207,28 +215,51 @@ def locate(
     row: gl.tensor,
     column: gl.tensor,
     sizes: gl.tuple,
+    LAYOUT: gl.constexpr,
 ) -> gl.tuple:
-    """The pointers to half a block, and a mask of those that exist.
+    """The pointers to half a block, and a mask of those that exist. They may point to words.
 
-    Each `// 8 * 8` changes nothing, but shows the compiler that it may access 8 elements at once.
+    Each `// 8 * RUN` also shows the compiler that it may access 8 elements at once.
     """
-    rows = gl.arange(0, 32, gl.SliceLayout(1, VECTORS))[:, None]
-    columns = gl.arange(0, 64, gl.SliceLayout(0, VECTORS))[None, :]
-    stride, column = stride // 8 * 8, column // 8 * 8
-    start = tensor + row.to(gl.int64) * stride + column
-    mask = (rows < sizes[0] - row) & (columns < (sizes[1] - column) // 8 * 8)
-    return start + (rows * stride + columns), mask
+    RUN: gl.constexpr = 128 // tensor.dtype.element_ty.primitive_bitwidth
+    rows = gl.arange(0, 32, gl.SliceLayout(1, LAYOUT))[:, None]
+    columns = gl.arange(0, 8 * RUN, gl.SliceLayout(0, LAYOUT))[None, :]
+    start = tensor + row.to(gl.int64) * (stride // 8 * RUN) + column // 8 * RUN
+    mask = (rows < sizes[0] - row) & (columns // RUN < (sizes[1] - column) // 8)
+    return start + (rows * (stride // 8) * RUN + columns), mask
 
 
 @gluon.jit
-def load_saved(saved: gl.tuple, stride: gl.tensor, corner: gl.tuple, sizes: gl.tuple) -> gl.tuple:
-    """The upper half of a block from each saved tensor, and then the lower half from each."""
+def start_loading(
+    saved: gl.tuple, stride: gl.tensor, corner: gl.tuple, sizes: gl.tuple
+) -> gl.tuple:
+    """The upper half of a block from each saved tensor, and then the lower half from each.
+
+    They come as words of two elements, or the compiler would unpack them, and so wait, at once.
+    """
     halves = ()  # type: gl.tuple
     for half in gl.static_range(2):
         for i in gl.static_range(len(saved)):
-            at, mask = locate(saved[i], stride, corner[0] + 32 * half, corner[1], sizes)
+            words = saved[i].to(gl.pointer_type(gl.int32))
+            at, mask = locate(words, stride, corner[0] + 32 * half, corner[1], sizes, WORDS)
             halves += (gl.load(at, mask, eviction_policy="evict_first"),)
     return halves
+
+
+@gluon.jit
+def finish_loading(halves: gl.tuple, DTYPE: gl.constexpr) -> gl.tuple:
+    """The elements of those words. This waits for their loads here, before any others start.
+
+    A warp cannot wait for its older loads alone, so a later first use would wait for the new ones.
+    The program's second index is 0. The assembler does not know that, and so keeps this use.
+    """
+    COPY: gl.constexpr = "{ .reg .b32 zero; mov.b32 zero, %ctaid.y; xor.b32 $0, $1, zero; }"
+    loaded = ()  # type: gl.tuple
+    for i in gl.static_range(len(halves)):
+        words = gl.inline_asm_elementwise(COPY, "=r,r", [halves[i]], gl.int32, False, 1)
+        bits = gl.join(words.to(gl.int16), (words >> 16).to(gl.int16)).reshape(32, 64)
+        loaded += (gl.convert_layout(bits, VECTORS, assert_trivial=True).to(DTYPE, bitcast=True),)
+    return loaded
 
 
 @gluon.jit
@@ -249,13 +280,13 @@ def finish(
 ) -> None:
     """An output may be a saved tensor, because the thread that stores an element has loaded it."""
     slots, ring = blocks
-    next_corner = block_corner(gl.to_tensor(0), sizes, WEIGHTS)
-    next_saved = load_saved(saved, stride, next_corner, sizes)
+    next_corner = tile_corner(gl.to_tensor(0), sizes, WEIGHTS)
+    next_saved = start_loading(saved, stride, next_corner, sizes)
     for turn in range(0, 8 * tiles, WEIGHTS):
         row, column = next_corner
-        loaded = next_saved
-        next_corner = block_corner(turn + WEIGHTS, sizes, WEIGHTS)
-        next_saved = load_saved(saved, stride, next_corner, sizes)
+        loaded = finish_loading(next_saved, slots.dtype)
+        next_corner = corner_after(next_corner, turn + WEIGHTS, sizes, WEIGHTS)
+        next_saved = start_loading(saved, stride, next_corner, sizes)
         for i in gl.static_range(WEIGHTS):
             wait_until_full(ring, turn + i)
         for half in gl.static_range(2):  # A whole block at once would need too many registers.
@@ -273,7 +304,7 @@ def finish(
             results = RULE(wide, options, FORMULA, RULE_ARGUMENT) + narrow
             for i in gl.static_range(len(outputs)):
                 own_stride = sizes[1] if STORED[i] == HIDDEN else stride
-                at, mask = locate(outputs[i], own_stride, row + 32 * half, column, sizes)
+                at, mask = locate(outputs[i], own_stride, row + 32 * half, column, sizes, VECTORS)
                 gl.store(
                     at, results[STORED[i]].to(slots.dtype), mask, eviction_policy="evict_first"
                 )

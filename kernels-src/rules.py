@@ -15,7 +15,7 @@ import math
 import triton
 import triton.language as tl
 
-from .formulas import constant, soft_cap
+from .formulas import KEEP_NAN, constant, soft_cap
 
 # The kernels pass the options as a tuple, in this order. An unused option is replaced by its
 # neutral value, so that the compiler removes the arithmetic on it. The offset is negated and
@@ -25,8 +25,6 @@ GATE_LOW, GATE_HIGH, UP_LOW, UP_HIGH, UP_OFFSET, GATE_SCALE, SCALE = map(tl.cons
 PARAMETER, VALUE_LOW, VALUE_HIGH, UP_SOFTCAP = map(tl.constexpr, range(7, 11))
 NO_BOUNDS = (-math.inf, math.inf)
 NEUTRAL_OPTIONS = tl.constexpr((*NO_BOUNDS, *NO_BOUNDS, 0.0, 1.0, 1.0, 0.0, *NO_BOUNDS))
-
-KEEP_NAN = tl.constexpr(tl.PropagateNan.ALL)
 
 
 @triton.jit

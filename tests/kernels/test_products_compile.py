@@ -223,7 +223,10 @@ def test_gluon_can_call_every_formula():
         options += (number, number, number)
         gl.store(at, RULE((tile, tile, tile), options, FORMULA, True)[0])
 
-    rule, names = private("_kernels.rules").backward_and_forward, [*ACTIVATIONS, "gelu_16"]
+    rule, names = (
+        private("_kernels.rules").backward_and_forward,
+        [*ACTIVATIONS, "gelu_16", "gelu_tanh_16"],
+    )
     for name in names:
         kernel[(1,)](torch.empty(128), rule, getattr(private("_kernels.formulas"), name))
     assert len(binaries(kernel)) == len(names)
