@@ -47,7 +47,7 @@ jobs:
           name: huggingface
       - name: Build with kernel-builder
         run: |
-          nix build --print-build-logs --no-write-lock-file ".#backendBundle.${{ matrix.backend }}"
+          nix build --print-build-logs --no-update-lock-file ".#backendBundle.${{ matrix.backend }}"
           mkdir build
           cp --recursive --dereference --no-preserve=mode result/torch-* build
       - uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
