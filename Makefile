@@ -2,6 +2,7 @@
 ifeq ($(origin PYTHON),undefined)
 PYTHON := .venv/bin/python
 SETUP := .venv/installed
+PEERS := .venv/peers
 endif
 WORKERS ?= 2
 # Many tests start a process. Without cached bytecode, each one would compile torch from source.
@@ -41,8 +42,14 @@ lint: $(SETUP)
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 
-bench: build
-	$(LOCAL_BUILD) $(PYTHON) -m benchmarks
+bench: build $(PEERS)
+	$(LOCAL_BUILD) $(PYTHON) -m benchmarks $(ARGS)
+
+# Unsloth and SonicMoE would each bring a torch and a transformers of their own choice.
+.venv/peers: | $(SETUP)
+	$(PYTHON) -m pip install --quiet --no-compile "jax[cuda13]" quack-kernels==0.6.5 nvidia-cutlass-dsl==4.7.0
+	$(PYTHON) -m pip install --quiet --no-compile --no-deps unsloth==2026.10.9 sonic-moe==0.1.2.post1
+	touch $@
 
 # Without torch's caching allocator, a stray access cannot land in a neighbouring tensor unseen.
 # With the sanitizer's backtraces of the host, the tests that use torch.func fail inside torch.

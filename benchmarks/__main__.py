@@ -6,8 +6,9 @@ import argparse
 import importlib
 import json
 import platform
+import time
 import warnings
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,6 @@ MEASURED_BY = {
         "speed": ["one_token", "large", "activations", "gates", "other_cases", "cpu"],
         "errors": ["accuracy", "cache"],
         "pinn": ["training", "derivatives"],
-        "equations": ["equations", "equations_on_cpu", "deepxde"],
         "mlps": ["mlp_training", "mlp_decoding", "mlp_prefill"],
         "serving": ["fp8", "block_formats", "graphs"],
         "models": ["layer", "generation", "capacity"],
@@ -38,38 +38,44 @@ MEASURED_BY = {
         ],
         "floor": ["floor", "floor_with_new_lengths", "floor_without_hopper"],
         "checkpointed": ["checkpointed", "checkpointed_without_hopper"],
-        "whole_models": ["whole_models"],  # Last, because it needs the most memory.
+        "ungated": ["ungated"],
+        "whole_models": ["whole_models"],
+        # These come last: JAX keeps some of the GPU's memory, and DeepXDE changes torch's defaults.
+        "equations": ["equations_on_cpu", "equations", "deepxde"],
     }.items()
     for part in parts
 }
 PARTS = list(MEASURED_BY)
 ON_CPU = ("cpu", "equations_on_cpu")
 
+# The packages whose versions are stored with a part's figures, by its module, and then by its name.
+LORA = ["liger-kernel", "transformers", "peft", "bitsandbytes"]
+PEERS = {
+    **dict.fromkeys(["speed", "errors"], ["liger-kernel"]),
+    **dict.fromkeys(["mlps", "models"], ["liger-kernel", "transformers"]),
+    **dict.fromkeys(["finetuning", "experts", "floor", "whole_models"], LORA),
+    "serving": ["liger-kernel", "torchao"],
+    "checkpointed": [*LORA, "unsloth"],
+    "ungated": ["peft", "diffusers"],
+}
+FURTHER_PEERS = {
+    "experts": ["sonic-moe", "quack-kernels"],
+    "equations": ["jax"],
+    "deepxde": ["deepxde"],
+}
+
 
 def setting(part: str) -> str:
+    """The machine, and then the versions. It raises if a peer is not installed."""
     if part in ON_CPU:
         return f"{torch.get_num_threads()} {platform.machine()} threads, torch {torch.__version__}"
-    has_lora = MEASURED_BY[part] in (
-        "finetuning",
-        "experts",
-        "floor",
-        "checkpointed",
-        "whole_models",
-    )
-    has_models = has_lora or MEASURED_BY[part] in ("models", "mlps")
-    without_liger = {"equations": ["jax"], "deepxde": ["deepxde"], "training": []}
-    peers = without_liger.get(part, ["liger-kernel"])
-    peers += ["transformers"] * has_models + ["peft"] * has_lora
-    peers += ["bitsandbytes"] * (MEASURED_BY[part] in ("floor", "checkpointed") or "4_bits" in part)
-    peers += ["sonic-moe", "quack-kernels"] * (part == "experts")
-    peers += ["unsloth"] * (MEASURED_BY[part] == "checkpointed")
-    peers += ["torchao"] * (part == "block_formats")
+    peers = PEERS.get(MEASURED_BY[part], []) + FURTHER_PEERS.get(part, [])
     versions = [f"torch {torch.__version__}", f"Triton {version('triton')}"]
     versions += [f"{peer} {version(peer)}" for peer in peers]
     return ", ".join([torch.cuda.get_device_name(), *versions])
 
 
-def measure(part: str) -> dict[str, Any]:
+def measure(part: str) -> list[Any]:
     from tests.oracles import fa
 
     print(f"Measuring {part}", flush=True)
@@ -82,7 +88,7 @@ def measure(part: str) -> dict[str, Any]:
     device, backend = ("cpu", "torch") if part in ON_CPU else ("cuda", "triton")
     if fa.backend(torch.empty(1, device=device)) != backend:
         raise RuntimeError(f"{part} must run on the {backend} backend, but another is forced")
-    return {"setting": setting(part), "rows": list(rows())}
+    return list(rows())
 
 
 def main() -> None:
@@ -94,19 +100,24 @@ def main() -> None:
     )
     what.add_argument("--redraw", action="store_true", help="measure nothing; needs no GPU")
     options = parser.parse_args()
-    parts = [] if options.redraw else options.only
+    parts = [] if options.redraw else sorted(options.only, key=PARTS.index)
     raw = options.output / "benchmarks.json"
     if options.redraw and not raw.is_file():
         parser.error(f"there is nothing to redraw: {raw} does not exist")
     if set(parts) - set(ON_CPU) and not torch.cuda.is_available():
         parser.error(f"every part but {' and '.join(ON_CPU)} needs a GPU, and torch finds none")
+    try:
+        settings = {part: setting(part) for part in parts}
+    except PackageNotFoundError as missing:
+        parser.error(f"{missing.name} is not installed. docs/benchmarks.md lists what is needed")
 
     options.output.mkdir(parents=True, exist_ok=True)
     results = json.loads(raw.read_text()) if raw.is_file() else {}
     for part in parts:
-        results[part] = measure(part)
+        start = time.perf_counter()
+        results[part] = {"setting": settings[part], "rows": measure(part)}
         raw.write_text(json.dumps(results) + "\n")
-        print(report.section(results, part), flush=True)
+        print(f"{report.section(results, part)}\nThat took {time.perf_counter() - start:.0f} s.")
     report.write(results, options.output)
     if options.output.resolve() == ROOT / "docs":
         for page in "README.md", "CARD.md":

@@ -158,4 +158,3 @@ def deepxde() -> Iterator[Row]:
                 times = interleaved({k: wall_time(call, 5) for k, call in calls.items()}, 9)
                 name += f", {size[0]:,} points, {size[2]} layers of {size[1]}"
                 yield {"case": name, **{k: [times[k], peaks[k]] for k in calls}}
-    torch.set_default_device(None)  # Importing DeepXDE has made that the GPU.

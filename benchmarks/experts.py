@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,7 +15,7 @@ from torch import Tensor
 from tests.oracles import fa
 
 from .finetuning import BLOCKS, block, block_variant, in_4_bits, qwen, steps
-from .floor import without_hopper_kernels
+from .floor import ROUTES
 from .models import PEERS, Row, on_the_same_weights
 from .serving import captured
 from .speed import randn
@@ -25,7 +24,6 @@ from .whole_models import forward_and_backward, optimizer_steps
 
 QWEN = "Qwen3-30B-A3B"
 WEIGHTS = ("gate_up_proj", "down_proj")
-ROUTES: dict[str, Any] = {"ours": nullcontext, "plain": without_hopper_kernels}
 
 
 def with_expert_lora(model: Any, rank: int = 16) -> Any:

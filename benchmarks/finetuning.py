@@ -24,6 +24,7 @@ from .models import PEERS, TOKENS, Row, Variant, llama, on_the_same_weights, var
 from .speed import randn
 from .timing import always, gpu_time, interleaved, peak_bytes, wall_time
 
+PROJECTIONS = [f"{name}_proj" for name in ("gate", "up", "down", "q", "k", "v", "o")]
 QWEN = partial(Qwen3MoeConfig, norm_topk_prob=True, head_dim=128)
 BLOCKS = {  # The defaults of these configs are the sizes of the models.
     "Qwen3-30B-A3B": (Qwen3MoeSparseMoeBlock, QWEN, 16384),
@@ -31,9 +32,8 @@ BLOCKS = {  # The defaults of these configs are the sizes of the models.
 }
 
 
-def with_lora(module: Any, dropout: float = 0.0) -> Any:
-    """peft's default: float32 adapters, here of rank 16 on every linear layer."""
-    names = [f"{name}_proj" for name in ("gate", "up", "down", "q", "k", "v", "o")]
+def with_lora(module: Any, dropout: float = 0.0, names: list[str] = PROJECTIONS) -> Any:
+    """peft's default: float32 adapters, here of rank 16."""
     config = LoraConfig(r=16, lora_alpha=32, lora_dropout=dropout, target_modules=names)
     for parameter in inject_adapter_in_model(config, module).parameters():
         if parameter.requires_grad:

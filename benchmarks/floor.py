@@ -6,9 +6,9 @@ import importlib
 import itertools
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Callable
+from typing import Any, Callable
 from unittest import mock
 
 import torch
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from tests.oracles import fa
 
 from .finetuning import block, block_variant, in_4_bits, with_lora
-from .mlps import SIZES, llama_mlp
+from .mlps import SIZES, listed_mlp, llama_mlp
 from .models import Row, variant
 from .speed import randn
 from .timing import free_memory, interleaved, wall_time
@@ -36,6 +36,7 @@ def projection() -> nn.Module:
 # For each setup, what builds its module, and whether it runs under autocast.
 SETUPS: dict[str, tuple[Callable[[], nn.Module], bool]] = {
     "plain": (lambda: llama_mlp(HIDDEN, WIDTH), False),
+    "no gate": (lambda: listed_mlp(HIDDEN, WIDTH, "tanh"), False),
     "LoRA": (lambda: with_lora(llama_mlp(HIDDEN, WIDTH)), True),
     "with dropout": (lambda: with_lora(llama_mlp(HIDDEN, WIDTH), 0.05), True),
     "no autocast": (lambda: with_lora(llama_mlp(HIDDEN, WIDTH)), False),
@@ -100,6 +101,9 @@ def without_hopper_kernels() -> Iterator[None]:
         forget()
         yield
     forget()
+
+
+ROUTES: dict[str, Any] = {"ours": nullcontext, "plain": without_hopper_kernels}
 
 
 def floor() -> Iterator[Row]:

@@ -33,6 +33,12 @@ def llama_mlp(hidden: int, width: int) -> nn.Module:
         return LlamaMLP(LlamaConfig(hidden_size=hidden, intermediate_size=width)).bfloat16()
 
 
+def listed_mlp(hidden: int, width: int, approximate: str) -> nn.Module:
+    with torch.device("cuda"):
+        layers = nn.Linear(hidden, width), nn.GELU(approximate), nn.Linear(width, hidden)
+    return nn.Sequential(*layers).bfloat16()
+
+
 def steps(case: str, size: tuple[int, ...], mlp: nn.Module, forwards: dict[str, Forward]) -> Row:
     """Each contender's µs and peak bytes, for the gradients of x and of every parameter."""
     x, grad = randn(1, *size[:2]).requires_grad_(), randn(1, *size[:2])

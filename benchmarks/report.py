@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from functools import partial
 from pathlib import Path
 from typing import Callable
@@ -20,6 +21,7 @@ PAGES: dict[str, dict[str, Callable[[Rows], str]]] = {
         "whole_models": tables.whole_models_table,
         "capacity": partial(tables.contenders_table, "How much fits on the card"),
         "mlp_training": tables.mlp_training_table,
+        "ungated": partial(tables.routes_table, "Without a gate"),
         "layer": tables.layer_table,
         "lora": partial(tables.finetuning_table, "An MLP with LoRA"),
         "experts": partial(tables.finetuning_table, "A block of experts"),
@@ -67,7 +69,19 @@ PAGES: dict[str, dict[str, Callable[[Rows], str]]] = {
 
 def section(results: Results, part: str) -> str:
     (render,) = (parts[part] for parts in PAGES.values() if part in parts)
-    return f"{render(results[part]['rows'])}\n\nMeasured on {results[part]['setting']}.\n"
+    return f"{render(results[part]['rows'])}\n"
+
+
+def machines(results: Results, parts: list[str]) -> str:
+    """One sentence for each machine, with all the versions. The commonest machine comes first."""
+    settings = {part: results[part]["setting"].split(", ") for part in parts}
+    sentences: list[str] = []
+    for machine, _ in Counter(setting[0] for setting in settings.values()).most_common():
+        own = [part for part in parts if settings[part][0] == machine]
+        versions = ", ".join(dict.fromkeys(item for part in own for item in settings[part][1:]))
+        subject = " and ".join(f"`{part}`" for part in own) + " ran" if sentences else "Measured"
+        sentences.append(f"{subject} on {machine}, with {versions}.")
+    return " ".join(sentences) + "\n"
 
 
 def write(results: Results, directory: Path) -> None:
@@ -75,7 +89,8 @@ def write(results: Results, directory: Path) -> None:
     for name, parts in PAGES.items():
         page = directory / name
         prose = page.read_text("utf-8").partition(MARKER)[0] if page.exists() else ""
-        sections = [section(results, part) for part in parts if part in results]
+        shown = [part for part in parts if part in results]
+        sections = [machines(results, shown), *(section(results, part) for part in shown)]
         page.write_text("\n".join([f"{prose}{MARKER}\n", *sections]), "utf-8")
     if results.keys() >= headline.PARTS:
         headline.chart(results).savefig(directory / "benchmarks.png", dpi=110)

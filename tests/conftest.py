@@ -46,6 +46,7 @@ def pytest_configure(config):
         variants = config.option.variants or fresh_build(config)
         os.environ["LOCAL_KERNELS"] = f"org/fused-activations={variants.resolve()}"
     os.environ.pop("FUSED_ACTIVATIONS_BACKEND", None)
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # Each of TRL's trainers would report to the Hub.
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"
 

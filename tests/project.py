@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import string
 import subprocess
 
 from support import CHECKPOINT, ROOT, output_of_python
@@ -17,10 +18,17 @@ def examples(page):
 
 def save_small_checkpoint(directory):
     """Code that runs in `directory` gets this in place of the model that the docs download."""
-    from transformers import LlamaConfig, LlamaForCausalLM
+    from tokenizers import Tokenizer, models
+    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
     config = LlamaConfig(vocab_size=100, hidden_size=64, intermediate_size=192, num_hidden_layers=2)
     LlamaForCausalLM(config).save_pretrained(directory / CHECKPOINT)
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    letters = {token: i for i, token in enumerate([*special.values(), *string.printable[:97]])}
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer(models.BPE(letters, [])), **special
+    )
+    tokenizer.save_pretrained(directory / CHECKPOINT)
 
 
 def copy_project(root, names=SOURCES):

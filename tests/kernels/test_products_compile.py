@@ -30,6 +30,12 @@ needs_gluon = pytest.mark.skipif(
 )
 
 
+@pytest.fixture(autouse=True)
+def linker(request):
+    if "gfx942" in request.node.name and triton.__version__.startswith("3.4."):
+        pytest.skip("Triton 3.4 links AMD kernels with ROCm's own linker")
+
+
 def binaries(kernel):
     return list(kernel.device_caches[0][0].values())
 
@@ -37,8 +43,6 @@ def binaries(kernel):
 @pytest.mark.parametrize("target", ["sm_80", "gfx942"])
 @compiling
 def test_the_few_token_kernel_compiles_once_for_each_bound_and_fits(target):
-    if target == "gfx942" and triton.__version__.startswith("3.4."):
-        return  # That release links AMD kernels with ROCm's own linker.
     StandInGPU(target, shared_memory=2**16)
     for tokens in range(1, 65):
         ours("gated")(
@@ -64,8 +68,6 @@ def sort_with_torch():
 )
 @compiling
 def test_the_experts_kernels_compile_once_for_short_runs_and_once_for_long(target, dtype):
-    if target == "gfx942" and triton.__version__.startswith("3.4."):
-        return
     gpu, counts = StandInGPU(target, shared_memory=2**16), []
     sort_with_torch()
     for tokens in 3, 16, 100, 129:

@@ -35,6 +35,7 @@ def run_examples(page, tmp_path, monkeypatch):
 
 PRINTED = {
     "finetuning.md": "all the projections and their LoRA; keeps gate and up\n",
+    "trainers.md": "10 fused, 0 skipped",
     "backends.md": "self-check: passed",
 }
 TESTED_APART = ("README.md", "architecture.md", "fusing.md")
@@ -43,6 +44,8 @@ WITH_EXAMPLES = [page for page in PAGES if examples(page) and page.name not in T
 
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_the_examples_run(page, capsys, tmp_path, monkeypatch):
+    if page.name == "trainers.md":
+        pytest.importorskip("trl")
     run_examples(page, tmp_path, monkeypatch)
     assert PRINTED.get(page.name, "") in capsys.readouterr().out
 

@@ -17,6 +17,6 @@ __all__ = ["hub_activation", "liger"]
 
 def __getattr__(name: str) -> _typing.Any:
     """A framework's module loads only when it is asked for."""
-    if name != "deepxde":
+    if name not in ("axolotl", "deepxde"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return _importlib.import_module(f".{name}", __name__)
