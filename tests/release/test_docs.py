@@ -15,7 +15,7 @@ from support import ON_GPU, ROOT, fa, needs_triton, randn, tensors_kept
 
 DOCS = ROOT / "docs"
 STORED = DOCS / "benchmarks.json"
-PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]
 
 
 def run_examples(page, tmp_path, monkeypatch):
