@@ -68,7 +68,8 @@ FURTHER_PEERS = {
 def setting(part: str) -> str:
     """The machine, and then the versions. It raises if a peer is not installed."""
     if part in ON_CPU:
-        return f"a CPU ({platform.machine()}; threads: {torch.get_num_threads()}), torch {torch.__version__}"
+        machine = f"a CPU ({platform.machine()}; threads: {torch.get_num_threads()})"
+        return f"{machine}, torch {torch.__version__}"
     peers = PEERS.get(MEASURED_BY[part], []) + FURTHER_PEERS.get(part, [])
     versions = [f"torch {torch.__version__}", f"Triton {version('triton')}"]
     versions += [f"{peer} {version(peer)}" for peer in peers]

@@ -70,6 +70,15 @@ def adjusted_interpreter():
 
 
 @pytest.fixture(autouse=True)
+def no_batch_is_too_small(monkeypatch):
+    """On a GPU, `fuse` would leave the tests' tiny MLPs without a gate to torch."""
+    if torch.cuda.is_available() and not UNDER_BUILDER:
+        from support import private
+
+        monkeypatch.setattr(private("_host.devices"), "host_bound_work", lambda device: 0)
+
+
+@pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
 

@@ -135,6 +135,17 @@ def outruns_the_host(device: torch.device) -> bool:
     return target is not None and target.backend == "cuda" and 90 <= target.arch < 110
 
 
+def host_bound_work(device: torch.device) -> int:
+    """The multiplications in a projection below which a training step of ours waits for Python.
+
+    It was measured on Hopper, and is halved for slower devices. A CPU waits for nothing.
+    """
+    if device.type in ("cpu", "meta"):
+        return 0
+    is_fastest = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
+    return 2**35 if is_fastest else 2**34
+
+
 @cache
 def shared_memory(device: torch.device) -> int:
     """The most bytes of it that a program can have."""

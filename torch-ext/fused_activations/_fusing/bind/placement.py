@@ -61,6 +61,7 @@ class Placement:
             spec, len(group.sources), saves, keep,
             alike=in_place or narrows, widens=widens, up_first=group.sources[0] > group.sources[-1],
             serves_float64=matcher.holds_in_float64(group),
+            is_one_kernel=len(members) == 1 and members[0].op != "activate",
             linear=plain_layers[-1].target if plain_layers else None,
         )  # fmt: skip
 
@@ -104,6 +105,10 @@ class Placement:
         called = [f" ({path} is called, because {why})" for path, why in whys.items() if why][:1]
         if reach is Reach.NOTHING and self.call.saves is not Saves.AS_TORCH:
             return "its last call ran the original forward's steps, which alone took its tensors"
+        if reach is Reach.TOO_SMALL:
+            return (
+                "its last call ran the original forward's steps, which train so few tokens faster"
+            )
         quantized = sum(map(lora.is_quantized, layers.values())) > len(self.group.sources)
         expected = self._expected_reach(layers, bool(called), quantized)
         if reach is None:

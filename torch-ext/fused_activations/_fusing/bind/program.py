@@ -151,6 +151,7 @@ class _PathWriter:
         self._source, self._steps, self._for_dynamo = source, steps, for_dynamo
         self._checked_calls, self._recheck = tracer.calls_before_last_read(), recheck
         self.place = Placement(tracer, steps, keep)
+        self._tests_size = self.place.call.is_one_kernel and not for_dynamo
 
     def only_call(self) -> str | None:
         """The source of our call's settings, if the method does nothing but activate x."""
@@ -195,11 +196,12 @@ class _PathWriter:
     def _from_input(self) -> list[str]:
         """The lines for the projections that wait for our call, and for all that it may replace."""
         place, sources = self.place, self.place.group.sources
-        lines = self._from_projections()
+        asks = place.adapts_all or (place.projects and not place.adapts_down)
+        lines = self._from_projections(is_second=asks)
         if place.projects or place.adapts_all:
             calls = [[self._repeat(i), *self._check_after(i)] for i in sorted(sources)]
             lines = [*chain(*calls), *lines]
-        if not (place.adapts_all or (place.projects and not place.adapts_down)):
+        if not asks:
             return lines
         layers = (*sources, *[place.user] * (place.adapts_all or place.joins))
         result = place.user if place.user in layers else place.group.members[-1]
@@ -210,7 +212,7 @@ class _PathWriter:
             cases.append(self._case(Reach.ALL_LORA, f"v{result}", f"tensors, {modules}"))
         return choice + _branches(cases, lines)
 
-    def _from_projections(self) -> list[str]:
+    def _from_projections(self, is_second: bool) -> list[str]:
         place, (_, sources, members) = self.place, self.place.group
         user, hidden = place.user, members[-1]
         layers = (user,) if place.joins or place.adapts_down else ()
@@ -226,7 +228,12 @@ class _PathWriter:
             cases.append(
                 (test, [*body, free, f"v{user} = {add}({self._layer(user)}, v{user}, v{hidden})"])
             )
-        return self._choose(routes.from_projections, sources, layers) + _branches(cases, lines)
+        choice = self._choose(routes.from_projections, sources, layers)
+        if is_second and self._tests_size:
+            choice = _indented(
+                [f"if route is not {self._source.constant(routes.SMALL_BATCH)}:"], choice
+            )
+        return choice + _branches(cases, lines)
 
     def _choose(self, choose: Any, inputs: Sequence[int], layers: Sequence[int]) -> list[str]:
         """The lines that set `tensors` and `route`, for those steps' results and layers."""
@@ -236,15 +243,17 @@ class _PathWriter:
         binder, reader = self._sites.setdefault((choose, *inputs), (Binder(choose), Reader(site)))
         target = "route" if self._for_dynamo else "route = runner.route"
         route = f"{target} = {name(binder)}.route({{}}, tensors, {len(inputs)})".format
+        is_small = "route.fewest and tensors[0].numel() < route.fewest"
+        by_size = [f"if {is_small}: {target} = {name(routes.SMALL_BATCH)}"] * self._tests_size
         if any(i in self.place.layers for i in layers):
             read = f"{name(reader)}.read(v{inputs[0]}, {', '.join(map(self._layer, layers))})"
             otherwise = f" if layers else {name(routes.UNFUSED)}" * (site is Site.INPUT)
             lines = [f"layers, tensors = {read}", f"tensors = {self._slots(inputs)} + tensors"]
-            return [*lines, route(f"({self._text(call)}, layers)") + otherwise]
+            return [*lines, route(f"({self._text(call)}, layers)") + otherwise, *by_size]
         operands = [self._steps[i].inputs()[1:] for i in layers]
         states = tuple([Layer(len(each)) for each in operands])
         request = self._text((call, states)) if self._for_dynamo else name((call, states))
-        return [f"tensors = {self._slots([*inputs, *chain(*operands)])}", route(request)]
+        return [f"tensors = {self._slots([*inputs, *chain(*operands)])}", route(request), *by_size]
 
     def _case(self, reach: Reach, results: str, tensors: str = "tensors") -> tuple[str, list[str]]:
         return f"route.reach is {self._source.constant(reach)}", [

@@ -5,7 +5,7 @@ after them, if it has had to compute them itself. A LoRA layer that is called as
 binding.py remembers each answer for its state.
 
 Tensors that only torch takes, such as a bool mask, get the module's own steps. So a fused module
-raises only where its own code would.
+raises only where its own code would. So does a batch that is too small for us to gain on.
 """
 
 from __future__ import annotations
@@ -30,6 +30,7 @@ from ..._core.tensors import (
     autocast_dtype,
     linear_dtype,
 )
+from ..._host import devices
 from ..._host.distributed import are_dtensors, is_pending
 from ..._mlp.adapters import Copies
 from ..._mlp.passes import WHOLE_MLP
@@ -67,6 +68,7 @@ class Call(NamedTuple):
     # Only float64 notices rounded constants, `.float()` or softplus's threshold.
     serves_float64: bool
     up_first: bool  # Whether the module calls the up projection before the gate's.
+    is_one_kernel: bool  # Whether the activation is a single operation of torch's.
     linear: Any  # The function that its plain layers call, or None if it has none.
 
     def serves(self, x: Tensor) -> bool:
@@ -87,14 +89,16 @@ class Reach(Enum):
     DOWN = 3  # The activation and the whole down projection: the output.
     INPUT = 4  # The projections, the activation and any down projection: the last one's result.
     ALL_LORA = 5  # All but the base layers, which are called as modules.
+    TOO_SMALL = 6  # Nothing, because torch is faster on so few tokens.
 
 
 class Route(NamedTuple):
     reach: Reach
     run: Any = None
+    fewest: int = 0  # If its first tensor has fewer elements, a call takes SMALL_BATCH instead.
 
 
-UNFUSED = Route(Reach.NOTHING)
+UNFUSED, SMALL_BATCH = Route(Reach.NOTHING), Route(Reach.TOO_SMALL)
 
 Request = tuple[Call, tuple[Layer, ...]]
 
@@ -122,7 +126,9 @@ def from_input(request: Request, tensors: Tensors, is_bound: bool) -> Route:
             return UNFUSED
         return Route(Reach.ALL_LORA, partial(beside_bases, Binder(_from_bases), request))
     run = _with_layers(call, mlp, layers, tensors, is_bound)
-    return UNFUSED if run is None else Route(Reach.INPUT, run)
+    if run is None:
+        return UNFUSED
+    return Route(Reach.INPUT, run, _fewest_elements(request, tensors, takes_x=True))
 
 
 def of_one_layer(layers: tuple[Layer, ...], tensors: Tensors, is_bound: bool) -> Route:
@@ -166,10 +172,11 @@ def from_projections(request: Request, tensors: Tensors, is_bound: bool) -> Rout
     if not _can_activate(call, inputs):
         return UNFUSED
     dtype = dtype_after(inputs[0], False, call.widens)
+    fewest = _fewest_elements(request, tensors, takes_x=False)
     if layers and dtype is inputs[0].dtype and (layers[0].base or layers[0].adapters):
         mlp = lay_out(call.spec, call.keep, len(inputs), (), (layers[0].base,))
         if (run := _with_layers(call, mlp, layers, tensors, is_bound)) is not None:
-            return Route(Reach.DOWN if layers[0].base else Reach.DOWN_LORA, run)
+            return Route(Reach.DOWN if layers[0].base else Reach.DOWN_LORA, run, fewest)
 
     records = is_grad_enabled() and inputs[0].requires_grad
     if (dtype is not inputs[0].dtype and call.alike) or (records and call.saves is Saves.AS_TORCH):
@@ -185,7 +192,29 @@ def from_projections(request: Request, tensors: Tensors, is_bound: bool) -> Rout
         run = partial(_on_a_converted_gate, run, dtype)
     elif records and call.saves is Saves.COPY:
         run = partial(_on_a_copy, run)
-    return Route(Reach.ACTIVATION, run)
+    return Route(Reach.ACTIVATION, run, fewest)
+
+
+def _fewest_elements(request: Request, tensors: Tensors, takes_x: bool) -> int:
+    """How large the first tensor must be for a route to train at least as fast as torch does.
+
+    If torch's activation is one kernel, we save hardly a launch, and our backward is Python. That
+    loses for as long as the host sets the pace.
+    """
+    (call, layers), first = request, tensors[0]
+    if not call.is_one_kernel or call.keep is not Keep.PROJECTIONS or is_dynamo_compiling():
+        return 0
+    if not (is_grad_enabled() and any([each.requires_grad for each in tensors])):
+        return 0
+    if any([layer.adapters or layer.is_quantized or not layer.base for layer in layers]):
+        return 0
+    # A physics-informed network has float32 activations, whose higher derivatives do gain.
+    if len(layers) == takes_x and linear_dtype(first.dtype, first.device).itemsize > 2:
+        return 0
+    # A shallow GEMM takes as long as its memory traffic, as does an activation alone.
+    depth = first.shape[-1] if takes_x else tensors[1].shape[0] if layers else 0
+    activations = devices.host_bound_work(first.device) // max(depth, 1024)
+    return activations * depth // max(tensors[1].shape[0], 1) if takes_x else activations
 
 
 def _with_layers(
