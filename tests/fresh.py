@@ -1,5 +1,6 @@
 """Processes that have imported torch and nothing of ours. Forking one saves seconds."""
 
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -11,6 +12,7 @@ _context.set_forkserver_preload(["torch", "torch.fx.experimental.symbolic_shapes
 
 
 def _child(code, environment, sender):
+    gc.set_threshold(50_000)  # As in conftest.py.
     os.environ.clear()
     os.environ.update({name: value for name, value in environment.items() if value is not None})
     try:

@@ -6,6 +6,13 @@ import operator
 
 import numpy as np
 
+# Triton's functions that give operands a common type, and how many each takes. Releases differ.
+_CONVERSIONS = {
+    "binary_op_type_checking_impl": 2,
+    "ternary_op_type_checking_impl": 3,
+    "broadcast_impl_value": 2,
+}
+
 
 def pass_over_nan():
     """Make `tl.minimum` and `tl.maximum` ignore a NaN, as on a GPU. Older releases return it."""
@@ -52,17 +59,30 @@ def speed_up():
 
     # It promotes and broadcasts the operands of each operation, even if they are alike.
     semantic = interpreter.interpreter_semantic
-    promote = semantic.binary_op_type_checking_impl
+    for name, operands in _CONVERSIONS.items():
+        if hasattr(semantic, name):
+            setattr(semantic, name, _remembering(getattr(semantic, name), operands))
 
-    def promoted(a, b, *args, **kwargs):
-        dtype = getattr(a, "dtype", None)
-        needs_no_widening = dtype is tl.float32 or dtype is tl.float64
-        is_same_dtype = needs_no_widening and getattr(b, "dtype", None) is dtype
-        if is_same_dtype and vars(a.type) is vars(b.type):
-            return a, b
-        return promote(a, b, *args, **kwargs)
 
-    semantic.binary_op_type_checking_impl = promoted
+def _remembering(convert, count):
+    """Spare `convert` the calls in which it has left the tensors alone, and only made constants."""
+    known = {}
+
+    def converted(*args, **kwargs):
+        operands = args[:count]
+        key = (
+            *[getattr(x, "kind", None) or repr(x) for x in operands],
+            *args[count:],
+            *kwargs.items(),
+        )
+        if constants := known.get(key):
+            return tuple([x if made is None else made for x, made in zip(operands, constants)])
+        results = convert(*args, **kwargs)
+        if all(x is y or type(x) in (int, float) for x, y in zip(operands, results)):
+            known[key] = [None if x is y else y for x, y in zip(operands, results)]
+        return results
+
+    return converted
 
 
 def _remember_types():
@@ -80,7 +100,7 @@ def _remember_types():
     def make_tensor(self, handle, type):
         if not hasattr(type, "tensor_state"):
             new_tensor(self, None, type)
-            type.tensor_state = vars(self)
+            type.tensor_state = {**vars(self), "kind": str(type)}
         self.__dict__ = {**type.tensor_state, "handle": handle}
 
     tl.block_type.__init__, tl.tensor.__init__ = make_type, make_tensor

@@ -58,15 +58,19 @@ every_target = pytest.mark.parametrize(
 
 
 @every_target
+@pytest.mark.parametrize("dtype", ["bfloat16", exhaustive("float64")])
 @compiling
-def test_the_kernels_compile(target):
-    gpu = StandInGPU(target)
-    # Arithmetic in float32, and in float64.
-    pairs = list(itertools.product(ACTIVATIONS, [torch.bfloat16, torch.float64]))
-    for name, dtype in pairs:
-        x = torch.empty(4, 64, dtype=dtype)
+def test_every_formula_compiles(target, dtype):
+    gpu, x = StandInGPU(target), torch.empty(4, 64, dtype=getattr(torch, dtype))
+    for name in ACTIVATIONS:
         value_and_grads(by_name(name), [x, x])
-    x = x.double()
+    assert len(gpu.binaries) == 2 * len(ACTIVATIONS)
+
+
+@every_target
+@compiling
+def test_the_options_and_layouts_compile(target):
+    gpu, x = StandInGPU(target), torch.empty(4, 64, dtype=torch.float64)
     for dtype in DTYPES:
         value_and_grads(interleaved, [x.to(dtype)])
     value_and_grads(fa.silu, [x.half()])
@@ -74,7 +78,7 @@ def test_the_kernels_compile(target):
     value_and_grads(scaled, huge.chunk(2, -1))
     value_and_grads(fa.silu_mul, [x.bfloat16(), x[0, 0]])
     value_and_grads(row_scaled, [x.bfloat16(), x[:, 0].float()])
-    assert len(gpu.binaries) == 2 * (len(pairs) + len(DTYPES) + 4)
+    assert len(gpu.binaries) == 2 * (len(DTYPES) + 4)
     assert all(binary.startswith(b"\x7fELF") for binary in gpu.binaries)
 
 

@@ -207,7 +207,7 @@ def recorded(graphs):
     return backend
 
 
-@pytest.mark.parametrize("kind", ["llama", exhaustive("phi3"), "gpt-oss", exhaustive("gpt2")])
+@pytest.mark.parametrize("kind", ["gpt-oss", *map(exhaustive, ["llama", "phi3", "gpt2"])])
 def test_a_fused_model_compiles_as_one_graph(kind):
     settings = {"experts_implementation": "batched_mm"} if kind == "gpt-oss" else {}
     model, graphs = build(kind, use_cache=False, **settings).eval(), []
@@ -334,7 +334,9 @@ def test_our_operations_are_in_the_builds_namespace_and_pass_opcheck(backend):
     torch.library.opcheck(ops.launch, launches.calls[0])
 
 
-@pytest.mark.parametrize("kind, strict", [*((kind, False) for kind in CALLS), ("others", True)])
+@pytest.mark.parametrize(
+    "kind, strict", [*((kind, False) for kind in CALLS), exhaustive("others", True)]
+)
 def test_an_export_holds_only_torchs_operations_and_serves_every_token_count(kind, strict):
     module = Together(kind)
     example, tokens = module.example(5), torch.export.Dim("tokens", min=3)
