@@ -69,14 +69,15 @@ def test_the_route_follows_each_batch(slow_host, kind):
         lambda: twins(MLP())[0],
         lambda: twins(listed(with_forward(lambda self, x: x * torch.sigmoid(1.702 * x))))[0],
         lambda: twins(listed(fa.Activation("gelu")))[0],
-        lambda: twins(listed(nn.GELU()), keep="input")[0],
+        lambda: twins(listed(nn.GELU()), keep="projections")[0],
+        lambda: twins(listed(nn.GELU()), cache_quantized_input=True)[0],
         lambda: twins(with_lora(listed(nn.GELU()), targets=["0", "2"]))[0],
         lambda: twins(listed(nn.GELU()).requires_grad_(False))[0],
         lambda: twins(nn.SiLU())[0],
     ],
-    ids=["gated", "written out", "ours", "keep", "LoRA", "frozen", "alone in float64"],
+    ids=["gated", "written out", "ours", "keep", "FP8", "LoRA", "frozen", "alone in float64"],
 )
-def test_whatever_gains_on_a_small_batch_stays_fused(slow_host, build):
+def test_whatever_gains_or_was_asked_for_stays_fused(slow_host, build):
     module = build()
     module(example(1, 4).requires_grad_(isinstance(module, nn.SiLU)))
     assert not is_left_to_torch(module)
@@ -111,5 +112,5 @@ def test_the_cpu_keeps_its_memory_saving():
 def test_on_a_gpu_a_large_batch_is_fused_and_a_small_one_is_not():
     layers = nn.Linear(1024, 4096), nn.GELU(), nn.Linear(4096, 1024)
     fused, _ = twins(nn.Sequential(*layers).to(DEVICE, torch.float16))
-    for tokens, kept in (1024, 2), (8192, 1):
+    for tokens, kept in (1024, 2), (16384, 1):
         assert wide_tensors(fused, randn(tokens, 1024, dtype=torch.float16), 4096) == kept

@@ -52,7 +52,8 @@ def fuse(
     Args:
         model: Any module. Its state_dict and its classes do not change.
         cache_quantized_input: True means keep="fp8".
-        keep: What the MLPs save, as for `gated_mlp`. The default is "projections". The report says
+        keep: What the MLPs save, as for `gated_mlp`. The default is "projections", except that a
+            GPU then trains small batches of an MLP without a gate by torch's steps. The report says
             where "input" is not possible, because a projection has to be called as a module.
         exclude: fnmatch patterns of module paths to leave alone, with all that is under them.
             A pattern that matches no module gives a warning.
@@ -63,6 +64,7 @@ def fuse(
     """
     _check_model(model)
     kept = _what_to_keep(cache_quantized_input, keep)
+    is_keep_given = keep is not None or kept is Keep.FP8
     excluded = _excluded_modules(model, exclude)
     if not modules.CAN_INSPECT:
         return explain(model)
@@ -85,7 +87,7 @@ def fuse(
         names = tuple(n for n, c in module.named_children() if excluded and _holds_any(c, excluded))
         function = _function_to_fuse(module, method)
         outlined = function is not _class_method(module, method)
-        runner = Runner(FusingOptions(kept, names, outlined), warned)
+        runner = Runner(FusingOptions(kept, names, outlined, is_keep_given), warned)
         outcome = runner.outcome(module, function)
         if isinstance(outcome, Program) and not _replacement(module, method):
             fused.append((runner, module, function))

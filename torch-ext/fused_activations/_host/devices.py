@@ -138,12 +138,12 @@ def outruns_the_host(device: torch.device) -> bool:
 def host_bound_work(device: torch.device) -> int:
     """The multiplications in a projection below which a training step of ours waits for Python.
 
-    It was measured on Hopper, and is halved for slower devices. A CPU waits for nothing.
+    It was measured on Hopper with a slow host, and is scaled by the others' speed at GEMMs.
     """
     if device.type in ("cpu", "meta"):
         return 0
-    is_fastest = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
-    return 2**35 if is_fastest else 2**34
+    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+    return 2**36 if capability[0] in (9, 10) else 2**35 if capability == (8, 0) else 2**34
 
 
 @cache

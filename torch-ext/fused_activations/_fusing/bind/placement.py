@@ -33,7 +33,7 @@ class Placement:
         adapts_all: Whether it tries to take the whole MLP, with all its adapters.
     """
 
-    def __init__(self, tracer: Tracer, steps: list[Step], keep: Keep) -> None:
+    def __init__(self, tracer: Tracer, steps: list[Step], keep: Keep, may_decline: bool) -> None:
         facts = {i: tracer.fact(s.target) for i, s in enumerate(steps) if s.op == "tensor"}
         plain = {i for i, fact in facts.items() if fact.kind is FactKind.TENSOR and fact.value}
         classes = _layers(tracer, steps)
@@ -57,11 +57,12 @@ class Placement:
         widens = self.has_power and not feeds_linear  # Autocast narrows a linear layer's input.
         spec = group.spec._replace(in_float32=narrows or _may_overflow(group, self.has_power))
         plain_layers = [steps[i] for i in (*group.sources, user) if matcher.is_plain_linear(i)]
+        is_one_kernel_of_torchs = len(members) == 1 and members[0].op != "activate"
         self.call = Call(
             spec, len(group.sources), saves, keep,
             alike=in_place or narrows, widens=widens, up_first=group.sources[0] > group.sources[-1],
             serves_float64=matcher.holds_in_float64(group),
-            is_one_kernel=len(members) == 1 and members[0].op != "activate",
+            declines_small_batches=may_decline and is_one_kernel_of_torchs,
             linear=plain_layers[-1].target if plain_layers else None,
         )  # fmt: skip
 
@@ -106,9 +107,7 @@ class Placement:
         if reach is Reach.NOTHING and self.call.saves is not Saves.AS_TORCH:
             return "its last call ran the original forward's steps, which alone took its tensors"
         if reach is Reach.TOO_SMALL:
-            return (
-                "its last call ran the original forward's steps, which train so few tokens faster"
-            )
+            return "its last call ran the original forward's steps, the faster for so few tokens"
         quantized = sum(map(lora.is_quantized, layers.values())) > len(self.group.sources)
         expected = self._expected_reach(layers, bool(called), quantized)
         if reach is None:

@@ -61,8 +61,12 @@ class _Statement(NamedTuple):
     taken: bool | None = None  # For a branch, whose line is its test, the way that this path goes.
 
 
-def write_program(function: Any, tracer: Tracer, keep: Keep, for_dynamo: bool) -> Program:
-    """With `for_dynamo`, the program spells out its `Call` instead of reading it from a constant.
+def write_program(
+    function: Any, tracer: Tracer, keep: Keep, may_decline: bool, for_dynamo: bool
+) -> Program:
+    """If it `may_decline`, the program runs the method's own steps on batches that would lose.
+
+    With `for_dynamo`, the program spells out its `Call` instead of reading it from a constant.
 
     Under `dynamic=True`, Dynamo makes a symbol of each float that it reads from a constant, and
     starts again when the symbol turns out to be fixed. It renames a generated function's constants
@@ -74,7 +78,7 @@ def write_program(function: Any, tracer: Tracer, keep: Keep, for_dynamo: bool) -
         objects = objects_among(tracer.facts)
         recheck = write_recheck(function, tracer.facts, objects), resumer(function, tracer)
         head = [f"objects = (v0, {', '.join(map(source.path, objects))})"]
-    shared: Any = keep, for_dynamo, recheck, {}
+    shared: Any = keep, may_decline, for_dynamo, recheck, {}
     writers = [_PathWriter(source, tracer, steps, *shared) for steps in paths]
     projects = all(writer.place.projects for writer in writers)
     for writer in writers:  # The paths must agree up to their branches.
@@ -143,6 +147,7 @@ class _PathWriter:
         tracer: Tracer,
         steps: list[Step],
         keep: Keep,
+        may_decline: bool,
         for_dynamo: bool,
         recheck: Any,
         sites: dict[Any, tuple[Binder[Any], Reader]],
@@ -150,8 +155,7 @@ class _PathWriter:
         self._sites = sites
         self._source, self._steps, self._for_dynamo = source, steps, for_dynamo
         self._checked_calls, self._recheck = tracer.calls_before_last_read(), recheck
-        self.place = Placement(tracer, steps, keep)
-        self._tests_size = self.place.call.is_one_kernel and not for_dynamo
+        self.place = Placement(tracer, steps, keep, may_decline)
 
     def only_call(self) -> str | None:
         """The source of our call's settings, if the method does nothing but activate x."""
@@ -213,6 +217,7 @@ class _PathWriter:
         return choice + _branches(cases, lines)
 
     def _from_projections(self, is_second: bool) -> list[str]:
+        """It `is_second` if the program has already asked `from_input`."""
         place, (_, sources, members) = self.place, self.place.group
         user, hidden = place.user, members[-1]
         layers = (user,) if place.joins or place.adapts_down else ()
@@ -229,10 +234,9 @@ class _PathWriter:
                 (test, [*body, free, f"v{user} = {add}({self._layer(user)}, v{user}, v{hidden})"])
             )
         choice = self._choose(routes.from_projections, sources, layers)
-        if is_second and self._tests_size:
-            choice = _indented(
-                [f"if route is not {self._source.constant(routes.SMALL_BATCH)}:"], choice
-            )
+        if is_second and place.call.declines_small_batches:
+            declined = self._source.constant(routes.SMALL_BATCH)
+            choice = _indented([f"if route is not {declined}:"], choice)
         return choice + _branches(cases, lines)
 
     def _choose(self, choose: Any, inputs: Sequence[int], layers: Sequence[int]) -> list[str]:
@@ -244,7 +248,8 @@ class _PathWriter:
         target = "route" if self._for_dynamo else "route = runner.route"
         route = f"{target} = {name(binder)}.route({{}}, tensors, {len(inputs)})".format
         is_small = "route.fewest and tensors[0].numel() < route.fewest"
-        by_size = [f"if {is_small}: {target} = {name(routes.SMALL_BATCH)}"] * self._tests_size
+        decline = f"if {is_small}: {target} = {name(routes.SMALL_BATCH)}"
+        by_size = [decline] if call.declines_small_batches else []
         if any(i in self.place.layers for i in layers):
             read = f"{name(reader)}.read(v{inputs[0]}, {', '.join(map(self._layer, layers))})"
             otherwise = f" if layers else {name(routes.UNFUSED)}" * (site is Site.INPUT)

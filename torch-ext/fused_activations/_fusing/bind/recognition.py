@@ -23,6 +23,7 @@ class FusingOptions(NamedTuple):
     keep: Keep = Keep.PROJECTIONS
     excluded: tuple[str, ...] = ()  # These children must be called, whatever they are.
     outlined: bool = False  # Whether the function is a piece of the method (see outlining.py).
+    is_keep_given: bool = False  # Whether the user has asked for `keep`, which then always holds.
 
 
 class Refusal(NamedTuple):
@@ -59,8 +60,10 @@ def examine(module: nn.Module, function: Any, options: FusingOptions) -> Outcome
 def _outcome(
     function: Any, tracer: Tracer, options: FusingOptions, for_dynamo: bool = False
 ) -> Outcome:
+    # A compiled graph has no Python between its launches, so no batch is too small for it.
+    may_decline = not (for_dynamo or options.is_keep_given)
     try:
-        return write_program(function, tracer, options.keep, for_dynamo)
+        return write_program(function, tracer, options.keep, may_decline, for_dynamo)
     except Unproven as reason:
         return Refusal(f"its {getattr(function, '__name__', 'forward')} {reason}")
 

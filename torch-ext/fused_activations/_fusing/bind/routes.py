@@ -5,7 +5,7 @@ after them, if it has had to compute them itself. A LoRA layer that is called as
 binding.py remembers each answer for its state.
 
 Tensors that only torch takes, such as a bool mask, get the module's own steps. So a fused module
-raises only where its own code would. So does a batch that is too small for us to gain on.
+raises only where its own code would. A batch that is too small to gain also gets those steps.
 """
 
 from __future__ import annotations
@@ -68,7 +68,7 @@ class Call(NamedTuple):
     # Only float64 notices rounded constants, `.float()` or softplus's threshold.
     serves_float64: bool
     up_first: bool  # Whether the module calls the up projection before the gate's.
-    is_one_kernel: bool  # Whether the activation is a single operation of torch's.
+    declines_small_batches: bool  # See `_fewest_elements`.
     linear: Any  # The function that its plain layers call, or None if it has none.
 
     def serves(self, x: Tensor) -> bool:
@@ -202,17 +202,18 @@ def _fewest_elements(request: Request, tensors: Tensors, takes_x: bool) -> int:
     loses for as long as the host sets the pace.
     """
     (call, layers), first = request, tensors[0]
-    if not call.is_one_kernel or call.keep is not Keep.PROJECTIONS or is_dynamo_compiling():
+    if not (call.declines_small_batches and is_grad_enabled()):
         return 0
-    if not (is_grad_enabled() and any([each.requires_grad for each in tensors])):
+    if not any([each.requires_grad for each in tensors]):
         return 0
     if any([layer.adapters or layer.is_quantized or not layer.base for layer in layers]):
         return 0
     # A physics-informed network has float32 activations, whose higher derivatives do gain.
-    if len(layers) == takes_x and linear_dtype(first.dtype, first.device).itemsize > 2:
+    has_down = len(layers) > int(takes_x)
+    if not has_down and linear_dtype(first.dtype, first.device).itemsize > 2:
         return 0
     # A shallow GEMM takes as long as its memory traffic, as does an activation alone.
-    depth = first.shape[-1] if takes_x else tensors[1].shape[0] if layers else 0
+    depth = first.shape[-1] if takes_x else tensors[1].shape[0] if has_down else 0
     activations = devices.host_bound_work(first.device) // max(depth, 1024)
     return activations * depth // max(tensors[1].shape[0], 1) if takes_x else activations
 
