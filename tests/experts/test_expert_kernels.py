@@ -45,7 +45,7 @@ SIZES += [(1100, 3, 5, 320, 448), (300, 1, 3, 128, 80), (3001, 8, 130, 256, 128)
 SIZES += [(1, 8, 128, 512, 264), (40, 3, 4, 33, 1031), (3001, 4, 33, 1096, 1160)] * ON_GPU
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", [DTYPES[0], *map(exhaustive, DTYPES[1:])], ids=str)
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
 @pytest.mark.parametrize("gpt_oss", [False, True], ids=["qwen", "gpt-oss"])
 def test_ragged_sizes_are_accurate_and_deterministic(backend, gpt_oss, sizes, dtype):

@@ -373,7 +373,7 @@ def in_4_bits(model, decoded=False, **options):
     ],
     ids=KINDS,
 )
-@pytest.mark.parametrize("has_lora", [False, True], ids=["frozen", "LoRA"])
+@pytest.mark.parametrize("has_lora", [exhaustive(False), True], ids=["frozen", "LoRA"])
 def test_experts_in_4_bits(backend, kind, options, has_lora):
     plain, fused = (in_4_bits(small(kind), decoded, **options) for decoded in (True, False))
     if has_lora:

@@ -143,7 +143,12 @@ def checkpointed(module, *inputs):
 
 @pytest.mark.parametrize(
     "keep, function",
-    [("projections", call), ("projections", checkpointed), ("fp8", call), ("input", call)],
+    [
+        ("projections", call),
+        ("projections", checkpointed),
+        exhaustive("fp8", call),
+        ("input", call),
+    ],
 )
 @pytest.mark.parametrize("kind", [exhaustive(k) if "mixtral" in k else k for k in KINDS])
 def test_a_new_number_of_tokens_decides_nothing_and_gives_its_own_results(

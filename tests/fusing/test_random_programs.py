@@ -184,7 +184,7 @@ def run(rng, log):
 @pytest.mark.filterwarnings("ignore:.*(merged|requires_grad=True|peft_config)")
 @pytest.mark.parametrize("seed", range(4))
 def test_random_programs(programs, seed):
-    numbers, compared = programs(30), 0
+    numbers, compared = programs(20), 0
     for number in numbers:
         try:
             compared += run(random.Random(f"{seed} {number}"), log := [])

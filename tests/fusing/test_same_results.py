@@ -504,7 +504,7 @@ def random_change(rng, namespace):
     )
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [0, 1, 2, *map(exhaustive, range(3, 6))])
 def test_random_forwards_that_change_after_fusing(backend, seed):
     rng, fused_states = random.Random(seed), 0
     for _ in range(10):

@@ -188,10 +188,11 @@ def test_the_4_bit_kernel_stores_vectors_and_fuses_no_multiplication_with_an_add
         assert set(re.findall(r"\b(?:mul|add|fma)\S*\.f32", ptx)) == {"mul.rn.f32", "add.rn.f32"}
 
 
+@pytest.mark.parametrize("activations", [["silu", "gelu_tanh"], exhaustive(ACTIVATIONS)])
 @compiling
-def test_a_t4_gets_the_pointwise_and_4_bit_kernels_and_the_vendors_gemms():
+def test_a_t4_gets_the_pointwise_and_4_bit_kernels_and_the_vendors_gemms(activations):
     gpu = StandInGPU("sm_75", shared_memory=2**16)
-    for dtype, names in (torch.float16, ACTIVATIONS), (torch.float32, ["silu"]):
+    for dtype, names in (torch.float16, activations), (torch.float32, ["silu"]):
         x, before = torch.empty(8, 8, dtype=dtype), len(gpu.binaries)
         for name in names:
             value_and_grads(by_name(name), [x, x])

@@ -166,7 +166,7 @@ def hopper_steps(kind, activation, dtype, biases=True, transposed=False):
         exhaustive("gated", "silu", "bfloat16", False, False),
         ("gated", "LoRA", "bfloat16", False, False),
         exhaustive("gated", "LoRA", "float16", False, False),
-        ("unary", "gelu", "bfloat16", True, True),
+        exhaustive("unary", "gelu", "bfloat16", True, True),
         exhaustive("packed", "every option", "float16", True, False),
     ],
 )

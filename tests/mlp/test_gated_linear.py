@@ -19,6 +19,7 @@ from support import (
     allocations,
     assert_identical,
     bytes_of,
+    exhaustive,
     fa,
     falls_back,
     randn,
@@ -56,7 +57,7 @@ def test_it_computes_its_formula(backend, gating):
     torch.testing.assert_close(actual, value_and_grads(true, inputs, grad), rtol=1e-12, atol=1e-12)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", [*DTYPES[:2], *map(exhaustive, DTYPES[2:])], ids=str)
 def test_recomputing_changes_no_bit(backend, dtype):
     inputs, grad = operands(70, 1040, dtype=dtype)[:3], randn(70, 5, dtype=dtype)
     copies = [x.clone() for x in (*inputs, grad)]

@@ -15,6 +15,7 @@ from support import (
     allocations,
     assert_identical,
     compiled,
+    exhaustive,
     fa,
     forget_plans,
     private,
@@ -211,9 +212,10 @@ def test_a_gpu_without_fp8_gives_the_same_bytes(backend):
 
 
 @triton_only
-def test_it_compiles_once_for_all_token_counts(backend):
+@pytest.mark.parametrize("formats", [["mxfp8", "nvfp4"], exhaustive(FORMATS)], ids=["two", "all"])
+def test_it_compiles_once_for_all_token_counts(backend, formats):
     def function(x):
-        return [y for f in FORMATS for y in fa.gated_quantized(x, x, f, swizzle=f == "mxfp8")]
+        return [y for f in formats for y in fa.gated_quantized(x, x, f, swizzle=f == "mxfp8")]
 
     prepared = compiled(function, dynamic=True)
     for rows, stance in (5, "default"), (200, "fail_on_recompile"):

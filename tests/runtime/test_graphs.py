@@ -131,6 +131,7 @@ def test_one_token_in_inference_mode(backend):
         assert_same(compiled(eager)(*inputs), eager(*inputs))
 
 
+@pytest.mark.exhaustive  # The other tests trace the same graphs, and on a GPU use Inductor too.
 @triton_only
 def test_inductor_keeps_the_accuracy_the_layouts_and_a_multiplier_argument(backend):
     def function(tails, image, other, multiplier):
@@ -155,7 +156,7 @@ def test_inductor_keeps_the_accuracy_the_layouts_and_a_multiplier_argument(backe
         assert actual[3].stride() == image.stride()
 
 
-@pytest.mark.parametrize("kind", ["llama", "phi3"])
+@pytest.mark.parametrize("kind", ["llama", exhaustive("phi3")])
 def test_a_compiled_mlp_keeps_two_wide_tensors_of_three_or_one_with_the_cache(backend, kind):
     mlp = build(kind, torch.bfloat16, intermediate_size=256).model.layers[0].mlp
     if backend == "torch":
