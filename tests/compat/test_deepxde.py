@@ -131,7 +131,8 @@ def check_what_is_left_to_deepxde():
     for reason, equation, prepare in [
         ("a derivative of order 5", fifth_order, None),
         ("call autograd themselves", by_hand, None),
-        ("BatchNorm in training", lambda x, y: dde.grad.hessian(y, x), with_batch_norm),
+        # torch 2.14 refuses to train on a second derivative through it.
+        ("BatchNorm in training", lambda x, y: dde.grad.jacobian(y, x, j=0), with_batch_norm),
     ]:
         with one_warning(f"leaves this model's derivatives to DeepXDE: .*{reason}"):
             model = assert_same_training(with_equation(equation, 1), prepare=prepare, lbfgs=False)
