@@ -69,6 +69,14 @@ def adjusted_interpreter():
         interpreter.pass_over_nan()
 
 
+@pytest.fixture(autouse=True, scope="session")
+def quick_seeding():
+    """For each kind of device that is absent, `manual_seed` would format and keep a traceback."""
+    for device in torch.cuda, torch.xpu, torch.mtia:
+        if not device.is_available():
+            device.manual_seed_all = lambda seed: None
+
+
 @pytest.fixture(autouse=True)
 def no_batch_is_too_small(monkeypatch):
     """On a GPU, `fuse` would leave the tests' tiny MLPs without a gate to torch."""

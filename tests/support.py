@@ -35,6 +35,9 @@ falls_back = pytest.mark.filterwarnings("ignore:fused-activations is using plain
 stops_fusing = pytest.mark.filterwarnings("ignore:fused-activations has stopped fusing")
 triton_only = pytest.mark.parametrize("backend", ["triton"], indirect=True)
 torch_only = pytest.mark.parametrize("backend", ["torch"], indirect=True)
+torch_is_exhaustive = pytest.mark.parametrize(
+    "backend", ["triton", pytest.param("torch", marks=pytest.mark.exhaustive)], indirect=True
+)
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 

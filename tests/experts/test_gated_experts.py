@@ -24,6 +24,7 @@ from support import (
     private,
     randn,
     tensors_kept,
+    torch_is_exhaustive,
     value_and_grads,
 )
 
@@ -200,6 +201,7 @@ def test_meta_tensors_give_the_shape():
 
 
 @pytest.mark.parametrize("keep", ["projections", exhaustive("fp8"), exhaustive("input")])
+@torch_is_exhaustive
 def test_one_compiled_graph_serves_any_tokens_and_choices(backend, short_tiles, keep):
     function = compiled(lambda index, *t: ours(index, keep=keep)(*t), dynamic=True)
     for tokens in 5, 7:

@@ -27,6 +27,7 @@ from support import (
     private,
     randn,
     tensors_kept,
+    torch_is_exhaustive,
     value_and_grads,
 )
 
@@ -229,6 +230,7 @@ def step(module, call=None, inputs=None, loss=torch.sin):
 
 
 @pytest.mark.parametrize("keep", ["projections", "input", exhaustive("fp8")])
+@torch_is_exhaustive
 def test_checkpointing_compiling_and_second_derivatives(backend, short_tiles, keep):
     plain, fused = (built("mixtral grouped_mm LoRA") for _ in range(2))
     plain.get_base_layer().config._experts_implementation = "eager"

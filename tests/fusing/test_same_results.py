@@ -29,6 +29,7 @@ from support import (
     forget_plans,
     stops_fusing,
     tensor,
+    torch_is_exhaustive,
     value_and_grads,
 )
 from twins import MLP, WIDTH, assert_alike, example, step, twins, wide_tensors, with_forward
@@ -117,6 +118,7 @@ def test_whatever_is_read_from_outside_may_change(source, compiling, monkeypatch
     assert not torch.allclose(before[0], plain(x))
 
 
+@torch_is_exhaustive
 def test_it_compiles_when_every_size_and_number_is_symbolic(backend):
     module = with_forward(lambda self, x: MLP.forward(self, x) * self.scale, MLP, scale=0.5)
     fused, plain = twins(module)

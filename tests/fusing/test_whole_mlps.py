@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from models import assert_same, build, our_calls, results, transformers
-from support import DEVICE, bytes_of, compiled, fa, randn, stops_fusing, tensors_kept
+from support import DEVICE, bytes_of, compiled, exhaustive, fa, randn, stops_fusing, tensors_kept
 from twins import MLP, WIDTH, assert_alike, example, step, twins, wide_tensors, with_forward
 
 SIZES = {"hidden_size": 4, "intermediate_size": WIDTH, "num_attention_heads": 2}
@@ -84,7 +84,7 @@ def test_transformers_mlps_run_as_one_operation(name):
     assert wide(fused, x) == wide(plain, x) and fa.explain(fused).fused == []
 
 
-@pytest.mark.parametrize("name", ["GPT-2", "BERT", "Whisper's decoder"])
+@pytest.mark.parametrize("name", [exhaustive("GPT-2"), "BERT", "Whisper's decoder"])
 def test_they_compile_and_survive_copies(name):
     x, (fused, plain) = example(1, 7, 4), twins(built(name).eval())
     options = {"attention_mask": None} if "Whisper" in name else {}

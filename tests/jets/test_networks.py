@@ -22,6 +22,7 @@ from support import (
     exhaustive,
     fa,
     in_fresh_process,
+    torch_is_exhaustive,
     triton_only,
 )
 
@@ -202,7 +203,11 @@ def test_a_checkpoint_recomputes_the_same_though_its_input_is_used_again(backend
 
 @pytest.mark.parametrize(
     "name, operator",
-    [("modified", "matrix"), ("hard constraints", "dims"), exhaustive("potential", "laplacian")]
+    [
+        exhaustive("modified", "matrix"),
+        ("hard constraints", "dims"),
+        exhaustive("potential", "laplacian"),
+    ]
     + [("deeponet", "hessian"), exhaustive("fourier", "diagonal")],
 )
 def test_it_compiles_as_one_graph(name, operator):
@@ -215,6 +220,7 @@ def test_it_compiles_as_one_graph(name, operator):
     assert_right(*network(name, 5), operator, fa=Compiled)
 
 
+@torch_is_exhaustive
 def test_one_compiled_graph_serves_every_number_of_points(backend):
     model = on_device(Plain(depth=2))
     function = compiled(lambda x: fa.laplacian(model, x, weights=[1, -2.5, 0]), dynamic=True)

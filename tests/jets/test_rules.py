@@ -180,6 +180,7 @@ def test_instance_norm_updates_and_uses_its_running_statistics():
     assert_right(lambda x: ours.eval()(x[:, None].sin())[:, 0])
 
 
+@pytest.mark.exhaustive  # test_networks.py compiles whole networks.
 def test_operators_and_modules_mean_the_same_when_compiled():
     modules = [nn.LeakyReLU(0.1, True), nn.ELU(), nn.Dropout(), nn.BatchNorm1d(4), nn.Softmax(1)]
     layers = on_device(nn.Sequential(*modules, nn.LayerNorm(4), nn.Softplus(2))).eval()

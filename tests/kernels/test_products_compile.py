@@ -25,6 +25,8 @@ compiling = in_fresh_process(
     CUDA_VISIBLE_DEVICES="",
 )
 versions = private("_host.versions")
+# The slowest test is left to `make test-oldest-gluon`, so that CI runs it only once.
+IS_OLDEST_GLUON = versions.release(triton.__version__) == versions.OLDEST_GLUON
 needs_gluon = pytest.mark.skipif(
     versions.release(triton.__version__) < versions.OLDEST_GLUON, reason="needs a newer Triton"
 )
@@ -189,7 +191,14 @@ def test_the_hopper_kernel_compiles_once_and_its_products_overlap(
 
 
 @needs_gluon
-@pytest.mark.parametrize("form", ["gated", exhaustive("transposed"), exhaustive("not gated")])
+@pytest.mark.parametrize(
+    "form",
+    [
+        "gated" if IS_OLDEST_GLUON else exhaustive("gated"),
+        exhaustive("transposed"),
+        exhaustive("not gated"),
+    ],
+)
 @compiling
 def test_the_grouped_hopper_kernels_compile_once_and_keep_their_loads_in_flight(form):
     StandInGPU()

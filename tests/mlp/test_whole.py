@@ -23,12 +23,12 @@ from support import (
     assert_identical,
     bytes_of,
     compiled,
-    exhaustive,
     fa,
     forget_plans,
     private,
     randn,
     tensors_kept,
+    torch_is_exhaustive,
     torch_only,
     triton_only,
     value_and_grads,
@@ -245,7 +245,7 @@ def test_higher_derivatives_in_every_mode(backend, keep, kind):
     assert_close(*(torch.func.hessian(f, (0, 1))(*inputs) for f in (function, plain(kind))))
 
 
-@pytest.mark.parametrize("backend", ["triton", exhaustive("torch")], indirect=True)
+@torch_is_exhaustive
 @pytest.mark.parametrize("kind, dynamic", [("gated", True), ("unary", False)])
 @pytest.mark.parametrize("keep", ["projections", "input"])
 def test_it_compiles_and_keeps_as_little(backend, tile, keep, kind, dynamic):

@@ -38,6 +38,7 @@ def test_each_method_solves_the_wave_equation(tmp_path):
     assert (tmp_path / "new" / "errors.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.exhaustive  # jets/test_partials.py has its equation.
 def test_the_plate_is_solved(tmp_path):
     arguments = ["plate", "--steps", "100", "--plot", str(tmp_path / "new" / "errors.png")]
     code = f"from examples.solve_plate import *; import sys; sys.argv = {arguments}; main()"

@@ -270,6 +270,7 @@ def test_transforms_and_subclasses_compile_as_the_plain_expression():
     torch.testing.assert_close(actual, function(F.silu, *inputs))
 
 
+@pytest.mark.exhaustive
 @triton_only
 def test_compiled_autograd(backend):
     inputs = [x.requires_grad_() for x in randn(4, 4, 4).unbind()]
