@@ -35,9 +35,6 @@ falls_back = pytest.mark.filterwarnings("ignore:fused-activations is using plain
 stops_fusing = pytest.mark.filterwarnings("ignore:fused-activations has stopped fusing")
 triton_only = pytest.mark.parametrize("backend", ["triton"], indirect=True)
 torch_only = pytest.mark.parametrize("backend", ["torch"], indirect=True)
-torch_is_exhaustive = pytest.mark.parametrize(
-    "backend", ["triton", pytest.param("torch", marks=pytest.mark.exhaustive)], indirect=True
-)
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
@@ -103,6 +100,15 @@ def compiled(function, **options):
 def exhaustive(*values):
     """A slow case, beside others that check the same mechanism. It needs --exhaustive, or a GPU."""
     return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+# For slow tests of code that both backends share.
+torch_is_exhaustive = pytest.mark.parametrize(
+    "backend", ["triton", exhaustive("torch")], indirect=True
+)
+triton_is_exhaustive = pytest.mark.parametrize(
+    "backend", [exhaustive("triton"), "torch"], indirect=True
+)
 
 
 def assert_identical(actual, expected):

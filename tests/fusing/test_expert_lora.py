@@ -28,6 +28,7 @@ from support import (
     randn,
     tensors_kept,
     torch_is_exhaustive,
+    triton_is_exhaustive,
     value_and_grads,
 )
 
@@ -77,6 +78,7 @@ def assert_same_in_low_rank(model, expected):
     [("mixtral", "fuse"), *[(kind, "peft") for kind in KINDS]]
     + [exhaustive(kind, "fuse") for kind in KINDS[1:]],
 )
+@triton_is_exhaustive
 def test_no_merged_weight_and_no_full_gradient_exists(backend, kind, first):
     forget_plans()  # A pass that is already recorded would not call `backward`.
     expected, model = results(with_expert_lora(small(kind))), small(kind)
@@ -149,6 +151,7 @@ SWITCHES = {
 
 @pytest.mark.parametrize("kind", ["mixtral", exhaustive("gpt-oss"), exhaustive("llama4")])
 @pytest.mark.parametrize("switch", SWITCHES)
+@triton_is_exhaustive
 def test_pefts_switches(backend, kind, switch):
     plain, fused = twins(kind)
     for model in plain, fused:

@@ -30,6 +30,7 @@ from support import (
     stops_fusing,
     tensor,
     torch_is_exhaustive,
+    triton_is_exhaustive,
     value_and_grads,
 )
 from twins import MLP, WIDTH, assert_alike, example, step, twins, wide_tensors, with_forward
@@ -507,6 +508,7 @@ def random_change(rng, namespace):
 
 
 @pytest.mark.parametrize("seed", [0, 1, 2, *map(exhaustive, range(3, 6))])
+@triton_is_exhaustive
 def test_random_forwards_that_change_after_fusing(backend, seed):
     rng, fused_states = random.Random(seed), 0
     for _ in range(10):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from jet_checks import assert_right, points
 from pinns import nested_hessian
 
-from support import DEVICE, fa
+from support import DEVICE, exhaustive, fa
 
 pytestmark = pytest.mark.filterwarnings("ignore:fused-activations has no rule")
 
@@ -66,7 +66,7 @@ def model_of(lines):
     return namespace["model"]
 
 
-@pytest.mark.parametrize("written", ["t", "h"])
+@pytest.mark.parametrize("written", ["t", exhaustive("h")])
 @pytest.mark.parametrize("taken", TAKEN)
 def test_a_write_shows_wherever_the_memory_is_shared(taken, written):
     lines = ["h = torch.cat([x, x * x], 1).view(-1, 2, 3) + 1", f"t = {taken}", f"{written} *= 2"]

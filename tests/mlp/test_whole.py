@@ -30,6 +30,7 @@ from support import (
     tensors_kept,
     torch_is_exhaustive,
     torch_only,
+    triton_is_exhaustive,
     triton_only,
     value_and_grads,
 )
@@ -263,6 +264,7 @@ def test_it_compiles_and_keeps_as_little(backend, tile, keep, kind, dynamic):
         assert_close(function(*inputs), plain(kind)(*inputs))
 
 
+@triton_is_exhaustive
 def test_it_compiles_under_autocast(backend, keep):
     def mixed(function, *inputs):
         with torch.autocast(DEVICE, torch.float16):

@@ -25,6 +25,7 @@ from support import (
     randn,
     tensor,
     tensors_kept,
+    triton_is_exhaustive,
     triton_only,
     value_and_grads,
 )
@@ -79,6 +80,7 @@ def test_float32_follows_float64_between_those_points(backend, name):
 
 
 @pytest.mark.parametrize("name", [exhaustive(n) if n == "gelu" else n for n in SMOOTH])
+@triton_is_exhaustive
 def test_orders_beyond_the_kernels_match_mpmath(backend, name):
     points = (-25, -7, -1.25, 0.5, 3, 40)
     x, series = tensor(points, torch.float64), true_derivatives(name, points, 31)
