@@ -47,8 +47,9 @@ bench: build $(PEERS)
 
 # Unsloth and SonicMoE would each bring a torch and a transformers of their own choice.
 .venv/peers: | $(SETUP)
-	$(PYTHON) -m pip install --quiet --no-compile "jax[cuda13]" quack-kernels==0.6.5 nvidia-cutlass-dsl==4.7.0
-	$(PYTHON) -m pip install --quiet --no-compile --no-deps unsloth==2026.10.9 sonic-moe==0.1.2.post1
+	$(PYTHON) -m pip install --quiet --no-compile "jax[cuda13]" quack-kernels==0.6.5 "nvidia-cutlass-dsl[cu13]==4.7.0"
+	$(PYTHON) -m pip install --quiet --no-compile --no-deps unsloth==2026.10.9 \
+		"sonic-moe==0.1.2.post1; python_version >= '3.12'"
 	touch $@
 
 # Without torch's caching allocator, a stray access cannot land in a neighbouring tensor unseen.

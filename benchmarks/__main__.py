@@ -6,6 +6,7 @@ import argparse
 import importlib
 import json
 import platform
+import sys
 import time
 import warnings
 from importlib.metadata import PackageNotFoundError, version
@@ -59,7 +60,7 @@ PEERS = {
     "ungated": ["peft", "diffusers"],
 }
 FURTHER_PEERS = {
-    "experts": ["sonic-moe", "quack-kernels"],
+    "experts": ["sonic-moe", "quack-kernels"] if sys.version_info >= (3, 12) else [],
     "equations": ["jax"],
     "deepxde": ["deepxde"],
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -68,7 +69,8 @@ def experts() -> Iterator[Row]:
         module = block(name)
         names = [n for n in PEERS if name == QWEN or n != "Liger"]
         forwards = {n: block_variant(module, n) for n in names}
-        forwards |= {"SonicMoE": with_sonic_moe(module)} if name == QWEN else {}
+        if name == QWEN and sys.version_info >= (3, 12):  # SonicMoE has no release for older ones.
+            forwards["SonicMoE"] = with_sonic_moe(module)
         yield steps(name, (tokens, module.experts.config.hidden_size), module, forwards, wall=True)
 
 
