@@ -147,7 +147,7 @@ def checkpointed(module, *inputs):
         ("projections", call),
         ("projections", checkpointed),
         exhaustive("fp8", call),
-        ("input", call),
+        exhaustive("input", call),
     ],
 )
 @pytest.mark.parametrize("kind", [exhaustive(k) if "mixtral" in k else k for k in KINDS])

@@ -289,7 +289,7 @@ NEAR_OVERFLOW = {
 }
 
 
-@pytest.mark.parametrize("route", ["projections", "input", "hooked"])
+@pytest.mark.parametrize("route", ["projections", exhaustive("input"), "hooked"])
 @pytest.mark.parametrize("target", ["gate_proj", "down_proj"])
 @pytest.mark.parametrize("case", NEAR_OVERFLOW)
 def test_float16_is_finite_wherever_pefts_is(backend, case, target, route):

@@ -52,8 +52,17 @@ EXPECTED = {
 }
 
 
+ONE_ACTIVATION = [kind for kind in CONFIGS if kind != "llama4"]
+ON_TRITON = ("llama", "gemma", "phi3", "mixtral", "gpt2")  # Split, packed, experts and no gate.
+
+
 @pytest.mark.parametrize("training", [True, exhaustive(False)], ids=["train", "eval"])
-@pytest.mark.parametrize("kind", [kind for kind in CONFIGS if kind != "llama4"])  # It has two.
+@pytest.mark.parametrize(
+    "backend, kind",
+    [("torch", kind) for kind in ONE_ACTIVATION]
+    + [("triton", k) if k in ON_TRITON else exhaustive("triton", k) for k in ONE_ACTIVATION],
+    indirect=["backend"],
+)
 def test_our_code_runs_and_changes_neither_logits_nor_gradients(backend, kind, training):
     model = build(kind).train(training)
     expected, state = results(model), copy.deepcopy(model.state_dict())

@@ -57,7 +57,7 @@ def allowed_error(series, order, x, dtype, in_kernel=True):
     return (error + (ulp(series[order], dtype) if dtype.itemsize == 2 else 0)).clamp(min=1e-25)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", [exhaustive(DTYPES[0]), *DTYPES[1:]], ids=str)
 @pytest.mark.parametrize("name", SMOOTH)
 def test_orders_1_to_8_match_mpmath(backend, name, dtype):
     x, series = tensor(POINTS, dtype), true_derivatives(name, POINTS, 9)
