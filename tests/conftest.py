@@ -83,7 +83,7 @@ def no_batch_is_too_small(monkeypatch):
     if torch.cuda.is_available() and not UNDER_BUILDER:
         from support import private
 
-        monkeypatch.setattr(private("_host.devices"), "host_bound_work", lambda device: 0)
+        monkeypatch.setattr(private("_host.devices"), "small_batch_limit", lambda device: 0)
 
 
 @pytest.fixture(autouse=True)

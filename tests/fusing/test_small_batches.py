@@ -24,7 +24,7 @@ def no_batch_is_too_small():
 def slow_host(monkeypatch):
     """The tests' MLPs need FEWEST tokens, on the CPU too."""
     work = FEWEST * WIDTH * 1024
-    monkeypatch.setattr(private("_host.devices"), "host_bound_work", lambda device: work)
+    monkeypatch.setattr(private("_host.devices"), "small_batch_limit", lambda device: work)
 
 
 def listed(*middle, dtype=torch.float64):
@@ -39,7 +39,7 @@ def hooked(index, dtype=torch.float64):
 
 def is_left_to_torch(module):
     (details,) = fa.explain(module).details.values()
-    return "so few tokens" in details
+    return "faster on few tokens" in details
 
 
 SMALL_ONES_LOSE = {

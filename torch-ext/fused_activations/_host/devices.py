@@ -135,10 +135,11 @@ def outruns_the_host(device: torch.device) -> bool:
     return target is not None and target.backend == "cuda" and 90 <= target.arch < 110
 
 
-def host_bound_work(device: torch.device) -> int:
-    """The multiplications in a projection below which a training step of ours waits for Python.
+def small_batch_limit(device: torch.device) -> int:
+    """A training batch is small if one projection takes fewer multiplications than this.
 
-    It was measured on Hopper with a slow host, and is scaled by the others' speed at GEMMs.
+    The GPU then waits for our Python. The limit was measured on Hopper with a slow host, and is
+    scaled by the other GPUs' speed at GEMMs. Unlike `outruns_the_host`, this needs no Triton.
     """
     if device.type in ("cpu", "meta"):
         return 0

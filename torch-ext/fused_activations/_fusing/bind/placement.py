@@ -106,8 +106,8 @@ class Placement:
         called = [f" ({path} is called, because {why})" for path, why in whys.items() if why][:1]
         if reach is Reach.NOTHING and self.call.saves is not Saves.AS_TORCH:
             return "its last call ran the original forward's steps, which alone took its tensors"
-        if reach is Reach.TOO_SMALL:
-            return "its last call ran the original forward's steps, the faster for so few tokens"
+        if reach is Reach.SMALL_BATCH:
+            return "its last call ran the original forward's steps, which are faster on few tokens"
         quantized = sum(map(lora.is_quantized, layers.values())) > len(self.group.sources)
         expected = self._expected_reach(layers, bool(called), quantized)
         if reach is None:

@@ -200,12 +200,12 @@ class _PathWriter:
     def _from_input(self) -> list[str]:
         """The lines for the projections that wait for our call, and for all that it may replace."""
         place, sources = self.place, self.place.group.sources
-        asks = place.adapts_all or (place.projects and not place.adapts_down)
-        lines = self._from_projections(is_second=asks)
+        tries_input = place.adapts_all or (place.projects and not place.adapts_down)
+        lines = self._from_projections(after_input=tries_input)
         if place.projects or place.adapts_all:
             calls = [[self._repeat(i), *self._check_after(i)] for i in sorted(sources)]
             lines = [*chain(*calls), *lines]
-        if not asks:
+        if not tries_input:
             return lines
         layers = (*sources, *[place.user] * (place.adapts_all or place.joins))
         result = place.user if place.user in layers else place.group.members[-1]
@@ -216,8 +216,8 @@ class _PathWriter:
             cases.append(self._case(Reach.ALL_LORA, f"v{result}", f"tensors, {modules}"))
         return choice + _branches(cases, lines)
 
-    def _from_projections(self, is_second: bool) -> list[str]:
-        """It `is_second` if the program has already asked `from_input`."""
+    def _from_projections(self, after_input: bool) -> list[str]:
+        """With `after_input`, `from_input` comes first, and may have declined the batch."""
         place, (_, sources, members) = self.place, self.place.group
         user, hidden = place.user, members[-1]
         layers = (user,) if place.joins or place.adapts_down else ()
@@ -234,7 +234,7 @@ class _PathWriter:
                 (test, [*body, free, f"v{user} = {add}({self._layer(user)}, v{user}, v{hidden})"])
             )
         choice = self._choose(routes.from_projections, sources, layers)
-        if is_second and place.call.declines_small_batches:
+        if after_input and place.call.declines_small_batches:
             declined = self._source.constant(routes.SMALL_BATCH)
             choice = _indented([f"if route is not {declined}:"], choice)
         return choice + _branches(cases, lines)
@@ -247,7 +247,7 @@ class _PathWriter:
         binder, reader = self._sites.setdefault((choose, *inputs), (Binder(choose), Reader(site)))
         target = "route" if self._for_dynamo else "route = runner.route"
         route = f"{target} = {name(binder)}.route({{}}, tensors, {len(inputs)})".format
-        is_small = "route.fewest and tensors[0].numel() < route.fewest"
+        is_small = "route.min_elements and tensors[0].numel() < route.min_elements"
         decline = f"if {is_small}: {target} = {name(routes.SMALL_BATCH)}"
         by_size = [decline] if call.declines_small_batches else []
         if any(i in self.place.layers for i in layers):

@@ -68,7 +68,7 @@ class Call(NamedTuple):
     # Only float64 notices rounded constants, `.float()` or softplus's threshold.
     serves_float64: bool
     up_first: bool  # Whether the module calls the up projection before the gate's.
-    declines_small_batches: bool  # See `_fewest_elements`.
+    declines_small_batches: bool  # Whether torch trains those instead: see `_min_elements`.
     linear: Any  # The function that its plain layers call, or None if it has none.
 
     def serves(self, x: Tensor) -> bool:
@@ -89,16 +89,16 @@ class Reach(Enum):
     DOWN = 3  # The activation and the whole down projection: the output.
     INPUT = 4  # The projections, the activation and any down projection: the last one's result.
     ALL_LORA = 5  # All but the base layers, which are called as modules.
-    TOO_SMALL = 6  # Nothing, because torch is faster on so few tokens.
+    SMALL_BATCH = 6  # Nothing, because torch is faster on so few tokens.
 
 
 class Route(NamedTuple):
     reach: Reach
     run: Any = None
-    fewest: int = 0  # If its first tensor has fewer elements, a call takes SMALL_BATCH instead.
+    min_elements: int = 0  # A call whose first tensor has fewer takes SMALL_BATCH instead.
 
 
-UNFUSED, SMALL_BATCH = Route(Reach.NOTHING), Route(Reach.TOO_SMALL)
+UNFUSED, SMALL_BATCH = Route(Reach.NOTHING), Route(Reach.SMALL_BATCH)
 
 Request = tuple[Call, tuple[Layer, ...]]
 
@@ -128,7 +128,7 @@ def from_input(request: Request, tensors: Tensors, is_bound: bool) -> Route:
     run = _with_layers(call, mlp, layers, tensors, is_bound)
     if run is None:
         return UNFUSED
-    return Route(Reach.INPUT, run, _fewest_elements(request, tensors, takes_x=True))
+    return Route(Reach.INPUT, run, _min_elements(request, tensors, takes_x=True))
 
 
 def of_one_layer(layers: tuple[Layer, ...], tensors: Tensors, is_bound: bool) -> Route:
@@ -172,11 +172,11 @@ def from_projections(request: Request, tensors: Tensors, is_bound: bool) -> Rout
     if not _can_activate(call, inputs):
         return UNFUSED
     dtype = dtype_after(inputs[0], False, call.widens)
-    fewest = _fewest_elements(request, tensors, takes_x=False)
+    min_elements = _min_elements(request, tensors, takes_x=False)
     if layers and dtype is inputs[0].dtype and (layers[0].base or layers[0].adapters):
         mlp = lay_out(call.spec, call.keep, len(inputs), (), (layers[0].base,))
         if (run := _with_layers(call, mlp, layers, tensors, is_bound)) is not None:
-            return Route(Reach.DOWN if layers[0].base else Reach.DOWN_LORA, run, fewest)
+            return Route(Reach.DOWN if layers[0].base else Reach.DOWN_LORA, run, min_elements)
 
     records = is_grad_enabled() and inputs[0].requires_grad
     if (dtype is not inputs[0].dtype and call.alike) or (records and call.saves is Saves.AS_TORCH):
@@ -192,10 +192,10 @@ def from_projections(request: Request, tensors: Tensors, is_bound: bool) -> Rout
         run = partial(_on_a_converted_gate, run, dtype)
     elif records and call.saves is Saves.COPY:
         run = partial(_on_a_copy, run)
-    return Route(Reach.ACTIVATION, run, fewest)
+    return Route(Reach.ACTIVATION, run, min_elements)
 
 
-def _fewest_elements(request: Request, tensors: Tensors, takes_x: bool) -> int:
+def _min_elements(request: Request, tensors: Tensors, takes_x: bool) -> int:
     """How large the first tensor must be for a route to train at least as fast as torch does.
 
     If torch's activation is one kernel, we save hardly a launch, and our backward is Python. That
@@ -214,7 +214,7 @@ def _fewest_elements(request: Request, tensors: Tensors, takes_x: bool) -> int:
         return 0
     # A shallow GEMM takes as long as its memory traffic, as does an activation alone.
     depth = first.shape[-1] if takes_x else tensors[1].shape[0] if has_down else 0
-    activations = devices.host_bound_work(first.device) // max(depth, 1024)
+    activations = devices.small_batch_limit(first.device) // max(depth, 1024)
     return activations * depth // max(tensors[1].shape[0], 1) if takes_x else activations
 
 

@@ -160,7 +160,8 @@ def why_it_must_be_called(child: nn.Module, most_layers: int = 0) -> str | None:
 
 
 def has_too_many_layers(child: nn.Module, most_layers: int) -> bool:
-    inner = [each for each in modules.children(child).values() if each is not None]
+    """A layer is a child with contents. If `most_layers` is 0, any child is too many."""
     if not most_layers:
         return len(modules.children(child)) > 0
+    inner = [each for each in modules.children(child).values() if each is not None]
     return sum([modules.has_contents(each) for each in inner]) > most_layers
