@@ -12,7 +12,7 @@ _context.set_forkserver_preload(["torch", "torch.fx.experimental.symbolic_shapes
 
 
 def _child(code, environment, sender):
-    gc.set_threshold(50_000)  # As in conftest.py.
+    gc.set_threshold(50_000)  # With torch loaded, a full collection is slow.
     os.environ.clear()
     os.environ.update({name: value for name, value in environment.items() if value is not None})
     try:

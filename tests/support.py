@@ -111,6 +111,13 @@ triton_is_exhaustive = pytest.mark.parametrize(
 )
 
 
+def on_both_backends(name, cases, on_triton):
+    """Parametrizes `name`. On Triton, the cases that are not in `on_triton` are exhaustive."""
+    pairs = [("torch", case) for case in cases]
+    pairs += [("triton", c) if c in on_triton else exhaustive("triton", c) for c in cases]
+    return pytest.mark.parametrize(f"backend, {name}", pairs, indirect=["backend"])
+
+
 def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 

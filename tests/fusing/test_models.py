@@ -30,6 +30,7 @@ from support import (
     assert_identical,
     exhaustive,
     fa,
+    on_both_backends,
     randn,
     real_checkpoint,
     stops_fusing,
@@ -57,12 +58,7 @@ ON_TRITON = ("llama", "gemma", "phi3", "mixtral", "gpt2")  # Split, packed, expe
 
 
 @pytest.mark.parametrize("training", [True, exhaustive(False)], ids=["train", "eval"])
-@pytest.mark.parametrize(
-    "backend, kind",
-    [("torch", kind) for kind in ONE_ACTIVATION]
-    + [("triton", k) if k in ON_TRITON else exhaustive("triton", k) for k in ONE_ACTIVATION],
-    indirect=["backend"],
-)
+@on_both_backends("kind", ONE_ACTIVATION, ON_TRITON)
 def test_our_code_runs_and_changes_neither_logits_nor_gradients(backend, kind, training):
     model = build(kind).train(training)
     expected, state = results(model), copy.deepcopy(model.state_dict())

@@ -65,6 +65,7 @@ def test_every_formula_compiles(target, dtype):
     for name in ACTIVATIONS:
         value_and_grads(by_name(name), [x, x])
     assert len(gpu.binaries) == 2 * len(ACTIVATIONS)
+    assert all(binary.startswith(b"\x7fELF") for binary in gpu.binaries)
 
 
 @every_target

@@ -25,7 +25,7 @@ compiling = in_fresh_process(
     CUDA_VISIBLE_DEVICES="",
 )
 versions = private("_host.versions")
-# The slowest test is left to `make test-oldest-gluon`, so that CI runs it only once.
+# The experts' kernels compile slowly, so CI leaves them to `make test-oldest-gluon`.
 IS_OLDEST_GLUON = versions.release(triton.__version__) == versions.OLDEST_GLUON
 needs_gluon = pytest.mark.skipif(
     versions.release(triton.__version__) < versions.OLDEST_GLUON, reason="needs a newer Triton"

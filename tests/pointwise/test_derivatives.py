@@ -22,6 +22,7 @@ from support import (
     exhaustive,
     fa,
     leaves,
+    on_both_backends,
     randn,
     tensor,
     tensors_kept,
@@ -165,12 +166,7 @@ FORMS = (
 )
 
 
-@pytest.mark.parametrize(
-    "backend, entry",
-    [("torch", entry) for entry in ENTRY_POINTS]
-    + [("triton", e) if e in FORMS else exhaustive("triton", e) for e in ENTRY_POINTS],
-    indirect=["backend"],
-)
+@on_both_backends("entry", ENTRY_POINTS, FORMS)
 def test_gradcheck_in_every_mode(backend, entry):
     function, _, arity = ENTRY_POINTS[entry]
     inputs = leaves(arity, 2)
