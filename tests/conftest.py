@@ -47,8 +47,15 @@ def pytest_configure(config):
         os.environ["LOCAL_KERNELS"] = f"org/fused-activations={variants.resolve()}"
     os.environ.pop("FUSED_ACTIVATIONS_BACKEND", None)
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # Each of TRL's trainers would report to the Hub.
+    # The workers and their children then take far fewer page faults, which are slow in a VM.
+    tunables = "hugetlb=1", f"top_pad={2**26}", f"mmap_threshold={2**30}"
+    os.environ.setdefault("GLIBC_TUNABLES", ":".join(f"glibc.malloc.{each}" for each in tunables))
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Libraries call `gc.collect`, which need not visit the imported modules.
 
 
 def fresh_build(config):

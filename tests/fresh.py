@@ -1,4 +1,4 @@
-"""Processes that have imported torch and nothing of ours. Forking one saves seconds."""
+"""Processes that have imported torch and kernels, but nothing of ours. Forking saves seconds."""
 
 import gc
 import multiprocessing
@@ -8,7 +8,7 @@ import traceback
 from multiprocessing.connection import wait
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch.fx.experimental.symbolic_shapes", "pytest"])
+_context.set_forkserver_preload(["torch.fx.experimental.symbolic_shapes", "kernels", "pytest"])
 
 
 def _child(code, environment, sender):
