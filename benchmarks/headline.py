@@ -129,7 +129,8 @@ def draw(axes: Axes, groups: dict[str, dict[str, float]], style: str) -> None:
         places = [place + step * (i - (len(figures) - 1) / 2) for i in range(len(figures))]
         colours = [COLOURS[name] for name in figures]
         bars = axes.bar(places, list(figures.values()), 0.93 * step, color=colours)
-        axes.bar_label(bars, fmt=style, fontsize=7, padding=1)
+        backing = {"color": "white", "pad": 0}  # Eager's line would strike through a label.
+        axes.bar_label(bars, fmt=style, fontsize=7, padding=2, bbox=backing)
     axes.axhline(1, color="black", linewidth=0.6, linestyle="--", zorder=0)
     axes.set_xticks(range(len(groups)), list(groups), fontsize=9)
     axes.set(yticks=[], ymargin=0.1, xlim=(-0.5, len(groups) - 0.5))
