@@ -1,6 +1,8 @@
 """Builds the package for `get_kernel`, and turns on Triton's interpreter if there is no GPU."""
 
+import atexit
 import collections
+import compileall
 import gc
 import importlib.util
 import os
@@ -56,6 +58,7 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     gc.freeze()  # Libraries call `gc.collect`, which need not visit the imported modules.
+    atexit.register(gc.unfreeze)  # Or Triton's bindings would report leaks.
 
 
 def fresh_build(config):
@@ -64,6 +67,8 @@ def fresh_build(config):
     directory = tempfile.TemporaryDirectory()
     config.add_cleanup(directory.cleanup)
     build(Path(directory.name))
+    # `get_kernel` fails if it hashes a variant while another process writes bytecode there.
+    compileall.compile_dir(directory.name, quiet=1)
     return Path(directory.name)
 
 
