@@ -49,7 +49,7 @@ def pytest_configure(config):
         os.environ["LOCAL_KERNELS"] = f"org/fused-activations={variants.resolve()}"
     os.environ.pop("FUSED_ACTIVATIONS_BACKEND", None)
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # Each of TRL's trainers would report to the Hub.
-    # The workers and their children then take far fewer page faults, which are slow in a VM.
+    # With these, the workers' malloc uses huge pages and keeps freed memory, which saves time.
     tunables = "hugetlb=1", f"top_pad={2**26}", f"mmap_threshold={2**30}"
     os.environ.setdefault("GLIBC_TUNABLES", ":".join(f"glibc.malloc.{each}" for each in tunables))
     if not torch.cuda.is_available():
@@ -58,7 +58,7 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     gc.freeze()  # Libraries call `gc.collect`, which need not visit the imported modules.
-    atexit.register(gc.unfreeze)  # Or Triton's bindings would report leaks.
+    atexit.register(gc.unfreeze)  # At exit, Triton would report frozen objects as leaks.
 
 
 def fresh_build(config):
