@@ -6,7 +6,6 @@ import argparse
 import importlib
 import json
 import platform
-import sys
 import time
 import warnings
 from importlib.metadata import PackageNotFoundError, version
@@ -15,7 +14,7 @@ from typing import Any
 
 import torch
 
-from . import headline, report
+from . import MEASURES_SONIC_MOE, headline, report
 from .timing import free_memory
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -60,7 +59,7 @@ PEERS = {
     "ungated": ["peft", "diffusers"],
 }
 FURTHER_PEERS = {
-    "experts": ["sonic-moe", "quack-kernels"] if sys.version_info >= (3, 12) else [],
+    "experts": ["sonic-moe", "quack-kernels"] if MEASURES_SONIC_MOE else [],
     "equations": ["jax"],
     "deepxde": ["deepxde"],
 }

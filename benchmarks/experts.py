@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -15,6 +14,7 @@ from torch import Tensor
 
 from tests.oracles import fa
 
+from . import MEASURES_SONIC_MOE
 from .finetuning import BLOCKS, block, block_variant, in_4_bits, qwen, steps
 from .floor import ROUTES
 from .models import PEERS, Row, on_the_same_weights
@@ -69,7 +69,7 @@ def experts() -> Iterator[Row]:
         module = block(name)
         names = [n for n in PEERS if name == QWEN or n != "Liger"]
         forwards = {n: block_variant(module, n) for n in names}
-        if name == QWEN and sys.version_info >= (3, 12):  # SonicMoE has no release for older ones.
+        if name == QWEN and MEASURES_SONIC_MOE:
             forwards["SonicMoE"] = with_sonic_moe(module)
         yield steps(name, (tokens, module.experts.config.hidden_size), module, forwards, wall=True)
 
